@@ -1,0 +1,17 @@
+"""The one error that users see, and the check for optional dependencies."""
+
+from importlib.util import find_spec
+
+
+class MPDError(ValueError):
+    """Bad input or a missing piece. The message names the cause and the remedy in a line or two."""
+
+
+def require(extra: str, *modules: str) -> None:
+    """Refuse to go on without `modules`, naming the extra that installs them."""
+    missing = [name for name in modules if find_spec(name) is None]
+    if missing:
+        raise MPDError(
+            f"This needs {' and '.join(missing)}. In a clone of mpd, run: pip install '.[{extra}]' "
+            f"(the '{extra}' extra of multi-prompt-decoder)."
+        )

@@ -1,0 +1,1 @@
+"""Batch scoring, the server, NVIDIA Triton and the client."""
