@@ -1,0 +1,37 @@
+"""The flags that every command which reads a table shares."""
+
+import argparse
+from dataclasses import fields
+
+from mpd.tables.options import INPUT_FORMATS, TableOptions
+
+
+def add_table_options(parser: argparse.ArgumentParser, labelled: bool = True) -> None:
+    add = parser.add_argument_group("reading the table").add_argument
+    add("--text-column", metavar="NAME", help="the column of texts (default: text)")
+    add("--text2-column", metavar="NAME", help="the second text of a pair (default: text2, if present)")
+    if labelled:
+        add("--label-column", metavar="NAME", help="the column of labels (default: label)")
+        add("--label-separator", metavar="SEP", help="split a cell into several labels at SEP")
+    add("--input-format", choices=INPUT_FORMATS, help="default: from the file's name")
+    add("--encoding", metavar="NAME", help="such as cp1252 or utf-16 (default: utf-8)")
+    add(
+        "--delimiter",
+        metavar="CHAR",
+        type=lambda text: "\t" if text in ("tab", r"\t") else text,
+        help="between cells (default: whichever of , ; tab | the header uses)",
+    )
+    add("--no-quotes", action="store_true", help='" is an ordinary character, and every line is a row')
+    add("--header-row", metavar="N", type=int, help="default: the row that names the text column")
+    add(
+        "--columns",
+        metavar="A,B",
+        type=lambda text: tuple(text.split(",")),
+        help="names for the columns of a file that has no header",
+    )
+    add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the one with the text column)")
+
+
+def table_options(args: argparse.Namespace) -> TableOptions:
+    given = {field.name: getattr(args, field.name, None) for field in fields(TableOptions)}
+    return TableOptions(**{name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,109 @@
+"""Some rows of a table, whatever its format, and the columns that matter in them."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from mpd.errors import MPDError
+from mpd.tables.sources import Source
+
+CHUNK_ROWS = 4096
+CHUNK_SIZE = 8_000_000  # characters, or bytes of Parquet
+MAX_COLUMNS = 16_384  # as in Excel
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    source: Source
+    numbers: list[int]  # each row's number in its file, as a spreadsheet or an editor shows it
+    columns: dict[str, Any]  # lists, or Arrow arrays from Parquet, so that no type is lost
+    problems: dict[int, str] = field(default_factory=dict)  # malformed rows, by position
+    titles: dict[str, str] = field(default_factory=dict)  # the header's words for columns that share a name
+    objects: list[str] | None = None  # from JSON, each row as it was written
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def place(self, index: int) -> str:
+        unit = "line" if self.source.format in ("jsonl", "txt") else "row"
+        return f"{self.source.name}, {unit} {self.numbers[index]}"
+
+    def find(self, name: str, flag: str) -> str | None:
+        """The column that the user means by `name`: letter case and spaces count only to break a tie."""
+        found = [key for key in self.columns if plain(self.titles.get(key, key)) == plain(name)]
+        if len(found) > 1:
+            found = [key for key in found if self.titles.get(key, key) == name] or found
+        if len(found) > 1:
+            raise MPDError(
+                f"{self.source.name} has {len(found)} columns called {name!r}. "
+                f"Rename one, or give its exact spelling with {flag}."
+            )
+        return found[0] if found else name if name in self.columns else None
+
+    def require(self, name: str, flag: str) -> None:
+        if self.find(name, flag) is None:
+            raise no_column(self.source.name, name, flag, self.columns)
+
+    def values(self, name: str, flag: str) -> list[Any]:
+        key = self.find(name, flag)
+        if key is None:  # rows of JSON may leave a key out
+            return [None] * len(self)
+        column = self.columns[key]
+        return column if isinstance(column, list) else column.to_pylist()
+
+    def texts(self, name: str, name2: str | None) -> list[Any]:
+        """The texts, or pairs if there is a second column. Cells that are not text are passed on."""
+        first = map(_as_text, self.values(name, "--text-column"))
+        if name2 is None:
+            return list(first)
+        return list(zip(first, map(_as_text, self.values(name2, "--text2-column")), strict=True))
+
+
+def _as_text(value: Any) -> Any:
+    # A review that reads 10 is a number to a spreadsheet, and pandas writes NaN for a missing one.
+    if type(value) in (int, float):
+        return str(value) if value == value else None
+    return value
+
+
+def plain(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def cell_text(value: Any) -> str:
+    """Any cell as a CSV file holds it."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)
+
+
+def no_column(where: str, name: str, flag: str, present: Iterable[str], more: str = "") -> MPDError:
+    names = [repr(column[:40]) for column in present]
+    listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "") or "none"
+    return MPDError(
+        f"{where} has no column {name!r}; it has {listed}.\nName the right one with {flag}{more}."
+    )
+
+
+def check_width(source: Source, width: int) -> None:
+    if width > MAX_COLUMNS:
+        raise MPDError(f"{source.name} has over {MAX_COLUMNS:,} columns. Keep the ones that you need.")
+
+
+def grouped(rows: Iterable[T], size: Callable[[T], int], count: int) -> Iterator[list[T]]:
+    """Runs of `count` rows, or of fewer where they are large."""
+    group: list[T] = []
+    total = 0
+    for row in rows:
+        group.append(row)
+        total += size(row)
+        if len(group) == count or total >= CHUNK_SIZE:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group

@@ -1,0 +1,95 @@
+"""What CSV files and worksheets share: a header somewhere near the top, then rows of cells."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count as counting
+from typing import Any
+
+from mpd.errors import MPDError
+from mpd.tables.chunks import Chunk, cell_text, check_width, grouped, no_column, plain
+from mpd.tables.options import TableOptions
+from mpd.tables.sources import Source
+
+HEAD_ROWS = 100  # how far down a header is looked for
+
+
+def filled(row: Sequence[Any]) -> int:
+    return sum(bool(cell_text(cell).strip()) for cell in row)
+
+
+def find_header(head: Sequence[Sequence[Any]], options: TableOptions) -> int | None:
+    """The index of the first row that names the text column, among the first rows of a file."""
+    wanted = plain(options.text_column)
+    for index, row in enumerate(head):
+        if options.header_row in (None, index + 1) and any(plain(cell_text(cell)) == wanted for cell in row):
+            return index
+    return None
+
+
+def check_title(where: str, head: Sequence[Sequence[Any]], header: int, options: TableOptions) -> None:
+    """Refuse a header that may be data, as in a chat export whose column `type` holds the word text."""
+    if options.header_row or header == 0:
+        return
+    above = [filled(row) for row in head[:header]]
+    if above[-1] >= filled(head[header]) or sum(width >= max(filled(head[header]), 3) for width in above):
+        raise MPDError(
+            f"{where}: row {header + 1} holds {options.text_column!r}, but the rows above it look like data.\n"
+            f"If it is the header, add --header-row {header + 1}. If not, name the column with --text-column."
+        )
+
+
+def no_header(where: str, head: Sequence[Sequence[Any]], options: TableOptions) -> MPDError:
+    if not any(map(filled, head)):
+        return MPDError(f"{where} is empty. It needs a header, then a row for each text.")
+    if options.header_row:
+        head = head[options.header_row - 1 :][:1]
+    likeliest = next((row for row in head if filled(row) > 1), next(filter(filled, head), []))
+    more = ", or use --columns if there is no header, or --input-format or --encoding if those are wrong"
+    return no_column(where, options.text_column, "--text-column", map(cell_text, likeliest), more)
+
+
+def grid_chunks(
+    source: Source,
+    header: list[str],
+    rows: Iterable[tuple[int, list[Any]]],
+    size: Callable[[tuple[int, list[Any]]], int],
+    count: int,
+) -> Iterator[Chunk]:
+    """Chunks of numbered rows. A table with no rows gives one empty chunk, which carries its columns."""
+    width = len(header)
+    check_width(source, width)
+    keys = _unique(header)
+    titles = {key: title for key, title in zip(keys, header, strict=True) if key != title}
+    if width > 1:  # files joined with `cat` repeat their header
+        rows = (row for row in rows if row[1] != header)
+    empty = True
+    for group in grouped(rows, size, count):
+        empty, problems = False, {}
+        for index, (_, row) in enumerate(group):
+            if len(row) != width:
+                if filled(extra := row[width:]):
+                    problems[index] = (
+                        f"the row has more cells than the header; the rest are {cell_text(extra)}"
+                    )
+                row[:] = row[:width] + [None] * (width - len(row))
+        cells = map(list, zip(*(row for _, row in group), strict=True))
+        yield Chunk(
+            source, [number for number, _ in group], dict(zip(keys, cells, strict=True)), problems, titles
+        )
+    if empty:
+        yield Chunk(source, [], {key: [] for key in keys}, titles=titles)
+
+
+def _unique(header: list[str]) -> list[str]:
+    """Number repeated names as pandas does: note, note.1, note.2."""
+    taken = set(header)
+    repeats: dict[str, Iterator[int]] = {}
+    keys = []
+    for title in header:
+        key = title
+        if title in repeats:
+            while key in taken:
+                key = f"{title}.{next(repeats[title])}"
+            taken.add(key)
+        repeats.setdefault(title, counting(1))
+        keys.append(key)
+    return keys

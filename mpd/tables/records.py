@@ -1,0 +1,156 @@
+"""Reading JSON Lines, JSON and plain lines."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+from mpd.errors import MPDError
+from mpd.tables.chunks import Chunk, check_width, grouped, plain
+from mpd.tables.options import TableOptions
+from mpd.tables.sources import Source, read_lines
+
+MAX_JSON = 256_000_000  # characters in a JSON document, which has to be parsed whole
+MAX_DEPTH = 100
+
+
+class Record(NamedTuple):
+    number: int
+    cells: dict[str, Any]
+    written: str
+    problem: str | None = None
+
+
+def read_jsonl(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
+    return _chunks(source, _line_records(read_lines(source, options), options), options, count)
+
+
+def read_json(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
+    lines = read_lines(source, options, MAX_JSON)
+    head: list[str] = []
+    for line in lines:
+        head.append(line)
+        if line.strip() and sum(bool(seen.strip()) for seen in head[-100:]) == 2:
+            break
+    written = [line.strip() for line in head if line.strip()]
+    if (
+        len(written) > 1
+        and written[0].startswith("{")
+        and written[0].endswith("}")
+        and written[1].startswith("{")
+    ):
+        # Spark and Hugging Face datasets write JSON Lines under this name.
+        return _chunks(source, _line_records(chain(head, lines), options), options, count)
+    rows = _rows_of(source, _parse_document(source, chain(head, lines)), options)
+    records = (_record(n, row, json.dumps(row, ensure_ascii=False), options) for n, row in enumerate(rows, 1))
+    return _chunks(source, records, options, count)
+
+
+def read_txt(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
+    """Every line is a text, an empty one too, so that results line up with the file."""
+    lines = enumerate((line.rstrip("\r\n") for line in read_lines(source, options)), 1)
+    empty = True
+    for group in grouped(lines, lambda row: len(row[1]), count):
+        first = [plain(cell.strip('"')) for cell in re.split("[\t,;]", group[0][1])]
+        if empty and options.input_format is None and plain(options.text_column) in first:
+            raise MPDError(
+                f"{source.name} starts with what looks like a header. If it is a table, add --input-format tsv "
+                "(or csv). If every line is a text, add --input-format txt."
+            )
+        empty = False
+        yield Chunk(
+            source, [number for number, _ in group], {options.text_column: [line for _, line in group]}
+        )
+    if empty:
+        yield Chunk(source, [], {options.text_column: []})
+
+
+def _line_records(lines: Iterable[str], options: TableOptions) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if not (line := line.strip()):
+            continue
+        try:
+            yield _record(number, json.loads(line), line, options)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too large or too deep")
+            yield Record(number, {}, "{}", f"the line is not valid JSON ({cause}): {line}")
+
+
+def _record(number: int, value: Any, written: str, options: TableOptions) -> Record:
+    if written.count("[") + written.count("{") > MAX_DEPTH and _too_deep(value):
+        return Record(number, {}, "{}", f"the row is nested over {MAX_DEPTH} deep: {written}")
+    if isinstance(value, dict):
+        return Record(number, value, written)
+    if value is None or isinstance(value, str):
+        cells = {options.text_column: value}
+        return Record(number, cells, json.dumps(cells, ensure_ascii=False))
+    return Record(number, {}, "{}", f"the row is not a JSON object: {written}")
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    return bool(level)
+
+
+def _parse_document(source: Source, lines: Iterable[str]) -> Any:
+    parts, size = [], 0
+    for line in lines:
+        parts.append(line)
+        if (size := size + len(line)) > MAX_JSON:
+            raise MPDError(
+                f"{source.name} has over {MAX_JSON:,} characters. Save it as JSON Lines, which streams."
+            )
+    try:
+        return json.loads("".join(parts))
+    except (ValueError, RecursionError) as error:
+        raise MPDError(f"{source.name} is not valid JSON: {error}. Mend it, or check --encoding.") from None
+
+
+def _rows_of(source: Source, document: Any, options: TableOptions) -> list[Any]:
+    if isinstance(document, list):
+        return document
+    if isinstance(document, dict):
+        values = list(document.values())
+        if any(plain(key) == plain(options.text_column) for key in document):
+            if all(
+                isinstance(value, dict) and value.keys() == values[0].keys() for value in values
+            ):  # pandas
+                return [{key: column[index] for key, column in document.items()} for index in values[0]]
+            if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+                return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+            return [document]
+        lists = [
+            value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)
+        ]
+        if len(lists) == 1:  # {"data": [...]}
+            return lists[0]
+    raise MPDError(
+        f'{source.name} does not hold one list of rows, like [{{"{options.text_column}": "..."}}]. '
+        "Save it so, or check --text-column."
+    )
+
+
+def _chunks(source: Source, records: Iterable[Record], options: TableOptions, count: int) -> Iterator[Chunk]:
+    empty = True
+    for group in grouped(records, lambda record: len(record.written) + len(record.problem or ""), count):
+        keys = dict.fromkeys(chain.from_iterable(record.cells for record in group))
+        check_width(source, len(keys))
+        problems = {index: record.problem for index, record in enumerate(group) if record.problem}
+        columns = {key: [record.cells.get(key) for record in group] for key in keys}
+        chunk = Chunk(
+            source, [r.number for r in group], columns, problems, objects=[r.written for r in group]
+        )
+        if empty and 0 in problems and chunk.find(options.text_column, "--text-column") is None:
+            raise MPDError(f"{chunk.place(0)}: {problems[0][:160]!r}. Check --input-format and --encoding.")
+        empty = False
+        yield chunk
+    if empty:
+        yield Chunk(source, [], {options.text_column: []})

@@ -1,0 +1,120 @@
+"""From what the user typed to files, their formats and their lines."""
+
+import codecs
+import glob
+import gzip
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from mpd.errors import MPDError
+from mpd.tables.options import INPUT_FORMATS, TableOptions
+
+MAX_LINE = 32_000_000  # characters in a line or a cell
+SUFFIXES = {name: name for name in INPUT_FORMATS} | {
+    "ndjson": "jsonl",
+    "tab": "tsv",
+    "pq": "parquet",
+    "xlsm": "xlsx",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as the user knows it
+    path: Path | None  # None is standard input
+    format: str
+
+    @property
+    def is_pipe(self) -> bool:
+        """Whether it can be read only once."""
+        return self.path is None or not self.path.is_file()
+
+
+def is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def format_of(path: Path) -> str | None:
+    return SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix[1:])
+
+
+def find_sources(source: str | os.PathLike[str], options: TableOptions) -> list[Source]:
+    """The files that a path, a folder, a glob or `-` stands for, in order of name."""
+    name = os.fspath(source)
+    if name == "-":
+        return [Source("standard input", None, options.input_format or "csv")]
+    name = os.path.expanduser(name)
+    matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
+    if not matches:
+        raise MPDError(f"There is no file {name}. Give a local file, a folder, a quoted glob or -.")
+    paths: set[Path] = set()
+    for match in map(Path, matches):
+        paths.update(_tables_in(match, options) if match.is_dir() else [match])
+    if not paths:
+        raise MPDError(f"{name} holds no table. The formats are {', '.join(INPUT_FORMATS)}.")
+    return [_source(path, options) for path in sorted(paths)]
+
+
+def _source(path: Path, options: TableOptions) -> Source:
+    form = options.input_format or format_of(path)
+    if form is None:
+        raise MPDError(
+            f"{path} is not named like a format that mpd reads ({', '.join(INPUT_FORMATS)}). "
+            "Save it as one of them, or say which it is with --input-format."
+        )
+    return Source(str(path), path, form)
+
+
+def _tables_in(folder: Path, options: TableOptions) -> list[Path]:
+    # Spark's _SUCCESS, Excel's ~$ lock files and our own unfinished work are not data.
+    files = [
+        path
+        for path in folder.rglob("*")
+        if path.is_file()
+        and not any(part.startswith((".", "_", "~$")) for part in path.relative_to(folder).parts)
+    ]
+    tables = [path for path in files if format_of(path)]
+    if options.input_format:
+        return [path for path in tables if format_of(path) == options.input_format] or files
+    if len(formats := {str(format_of(path)) for path in tables}) > 1:
+        raise MPDError(
+            f"{folder} mixes {' and '.join(sorted(formats))} files. "
+            f"Choose with --input-format, or a quoted glob such as '{folder}/*.{min(formats)}'."
+        )
+    return tables
+
+
+@contextmanager
+def open_bytes(source: Source) -> Iterator[IO[bytes]]:
+    if source.path is None:
+        yield sys.stdin.buffer
+        return
+    opener: Any = gzip.open if is_gzip(source.path) else open
+    with opener(source.path, "rb") as file:
+        yield file
+
+
+def read_lines(source: Source, options: TableOptions, limit: int = MAX_LINE) -> Iterator[str]:
+    """Lines with their own endings, which may be part of a quoted cell."""
+    encoding = "utf-8-sig" if codecs.lookup(options.encoding).name == "utf-8" else options.encoding
+    with open_bytes(source) as file:
+        text = io.TextIOWrapper(file, encoding, newline="")
+        try:
+            while line := text.readline(limit + 1):
+                if len(line) > limit:
+                    raise MPDError(f"{source.name} has a line of over {limit:,} characters. Split it.")
+                yield line
+        except UnicodeError:
+            raise MPDError(
+                f"{source.name} is not {options.encoding} text. Name its encoding, such as --encoding cp1252 "
+                "(Excel's CSV) or --encoding utf-16 (Excel's Unicode Text)."
+            ) from None
+        finally:
+            if not file.closed:
+                text.detach()  # or it would close standard input
