@@ -1,0 +1,12 @@
+"""Turn a few labelled examples into a fast text classifier."""
+
+from pathlib import Path as _Path
+
+# In a checkout, export/, kernels/ and serving/ stand beside this folder rather than inside it.
+_checkout = _Path(__file__).parent.parent
+if (_checkout / "kernels" / "sinkhorn_numpy.py").exists():
+    __path__.append(str(_checkout))
+
+from mpd.errors import MPDError  # noqa: E402
+from mpd.task import Task  # noqa: E402
+

@@ -1,0 +1,59 @@
+"""Every export runs beside torch before it is kept, on texts and shapes that it was not built with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpd.encoders import Encoder
+from mpd.errors import MPDError
+from mpd.layout import lay_out
+from mpd.prompts import Prompts, build_prompts
+
+MAX_FP32_ERROR = 1e-4  # as a share of the largest value
+MIN_COSINE = {"fp32": 0.9999, "fp16": 0.99, "int8": 0.8}
+
+_TEXTS = [
+    "No.",
+    "A slow start, then it never lets go.",
+    "When does the night train to Lisbon leave?",
+    "The council approved the new bridge by eleven votes to four.",
+    "i ordered the blue one and got a green one, which is 2 sizes too small",
+    "Sales of electric vans doubled in the spring, while diesel fell for the ninth month in a row.",
+    "The keeper saved a penalty.",
+    "We walked up from the harbour, past the school and the shuttered market, until the road gave out. " * 4,
+]
+_TEMPLATES = ["{text} That is {mask}.", "Subject: {mask}. {text}"]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    error: float  # the largest difference, as a share of the largest value
+    cosine: float  # the mean over texts, once what all texts have in common is taken away
+
+    def __str__(self) -> str:
+        return f"largest error {self.error:.1e}, centred cosine {self.cosine:.4f}"
+
+
+def sample_prompts(encoder: Encoder, texts: Sequence[str], templates: Sequence[str]) -> Prompts:
+    spec = encoder.spec
+    templates = templates[: None if spec.shares_passes else 1] if spec.masked else ["{text}"]
+    layouts = lay_out(templates, encoder.tokenizer, spec.special, True, spec.max_length)
+    return build_prompts(texts, encoder.tokenizer, layouts, spec.max_length)[0][0]
+
+
+def check_export(exported: Encoder, reference: Encoder) -> Mismatch:
+    prompts = sample_prompts(reference, _TEXTS, _TEMPLATES)
+    found, expected = exported.encode(prompts), reference.encode(prompts)
+    error = np.max([np.abs(found[name] - values).max() / np.abs(values).max() for name, values in expected.items()])
+    mismatch = Mismatch(float(error), float(np.min([centred_cosine(found[name], expected[name]) for name in expected])))
+    precision = exported.spec.precision
+    if not (mismatch.cosine >= MIN_COSINE[precision] and (precision != "fp32" or error <= MAX_FP32_ERROR)):
+        remedy = "mpd can't run this model." if precision == "fp32" else "Use --precision fp32."
+        raise MPDError(f"{exported.spec.model} in {precision} differs from torch ({mismatch}). {remedy}")
+    return mismatch
+
+
+def centred_cosine(a: np.ndarray, b: np.ndarray) -> float:
+    a, b = a - a.mean(axis=0), b - b.mean(axis=0)
+    return float(np.mean((a * b).sum(-1) / (np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1))))

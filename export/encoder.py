@@ -1,0 +1,63 @@
+"""From a checkpoint to a checked encoder folder."""
+
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+
+from mpd.encoders import stored
+from mpd.encoders.checkpoint import Checkpoint
+from mpd.encoders.cpu import CpuEncoder
+from mpd.encoders.reference import TorchEncoder
+from mpd.errors import MPDError
+from mpd.export import bert, bert_cuda, modernbert, t5
+from mpd.export.check import Mismatch, check_export, sample_prompts
+from mpd.export.graph import Graph
+from mpd.export.int8 import Int8Dense, measure
+from mpd.export.packed import FloatDense
+from mpd.files import staged
+
+_OTHER_FAMILIES = {"modernbert": modernbert.build, "t5": t5.build}
+# Each calibration text is read through one of these sets, in turn.
+_CALIBRATION_TEMPLATES = [
+    ["{text} It was {mask}."],
+    ["[ Topic : {mask} ] {text}", "{text} This is about {mask}."],
+    ["{text}? {mask}, it is.", "{text} A {mask} one.", "{mask} : {text}"],
+]
+
+
+def export_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> Mismatch:
+    """Write `folder`, if the export agrees with torch, and say how closely."""
+    with staged(folder) as new:
+        new.mkdir()
+        write_encoder(checkpoint, precision, new)
+        return check_export(CpuEncoder(new), TorchEncoder(checkpoint))
+
+
+def write_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
+    spec, g = replace(checkpoint.spec, precision=precision), Graph()
+    if precision != "fp16":
+        dense = Int8Dense(g, _calibrate(checkpoint)) if precision == "int8" else FloatDense(g)
+        _OTHER_FAMILIES.get(spec.architecture, bert.build)(g, dense, checkpoint, spec)
+    elif spec.architecture in _OTHER_FAMILIES:
+        raise MPDError(f"{spec.architecture} models run only on the CPU. Use --device cpu, in int8 or fp32.")
+    else:
+        bert_cuda.build(g, checkpoint, spec)
+    if spec.masked:
+        rows, biases = TorchEncoder(checkpoint).output_layer()
+        g.weight("output.bias", biases)
+        if checkpoint.model.get_output_embeddings().weight is not checkpoint.model.get_input_embeddings().weight:
+            g.weight("output.weight", rows.astype(g.weights["words"].dtype))
+    g.save(folder / stored.GRAPH, stored.WEIGHTS)
+    checkpoint.tokenizer.save(str(folder / stored.TOKENIZER), pretty=False)
+    stored.write_spec(folder, spec)
+
+
+def _calibrate(checkpoint: Checkpoint) -> dict:
+    reference = TorchEncoder(checkpoint, token_budget=1)  # a text at a time, so that no padding is measured
+    texts = (files("mpd.export") / "calibration.txt").read_text(encoding="utf-8").splitlines()
+
+    def run() -> None:
+        for index, templates in enumerate(_CALIBRATION_TEMPLATES):
+            reference.encode(sample_prompts(reference, texts[index :: len(_CALIBRATION_TEMPLATES)], templates))
+
+    return measure(checkpoint.model, run)

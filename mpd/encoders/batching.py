@@ -1,0 +1,35 @@
+"""Batches of similar lengths, sized by tokens."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from mpd.encoders import Features
+from mpd.prompts import Prompts
+
+Mapper = Callable[[Callable[[np.ndarray], Features], list[np.ndarray]], Iterable[Features]]
+
+
+def token_batches(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
+    """Row numbers of batches, longest rows first, each within `budget` tokens when padded (or one row)."""
+    order = np.argsort(-lengths, kind="stable")
+    batches, start = [], 0
+    while start < len(order):
+        size = max(1, budget // int(lengths[order[start]]))
+        batches.append(order[start : start + size])
+        start += size
+    return batches
+
+
+def encode_in_batches(
+    prompts: Prompts, run: Callable[[Prompts], Features], budget: int, mapper: Mapper = map
+) -> Features:
+    """Apply `run` to each batch, through `mapper`, and put the rows back in their order."""
+    batches = token_batches(prompts.lengths, budget)
+    features: Features = {}
+    for rows, outputs in zip(batches, mapper(lambda rows: run(prompts.take(rows)), batches), strict=True):
+        for name, values in outputs.items():
+            if name not in features:
+                features[name] = np.empty((len(prompts), *values.shape[1:]), np.float32)
+            features[name][rows] = values
+    return features

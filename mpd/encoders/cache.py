@@ -1,0 +1,43 @@
+"""Encoders are built once for each model and precision, and kept."""
+
+import logging
+import os
+from pathlib import Path
+
+from filelock import FileLock
+
+from mpd.encoders.source import Source
+from mpd.encoders.stored import check_encoder
+from mpd.errors import MPDError
+from mpd.manifest import value_hash
+
+BUILD = 1  # raise this when export writes other graphs, so that they are built anew
+
+log = logging.getLogger("mpd")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MPD_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mpd"))
+
+
+def cached_encoder(source: Source, precision: str) -> Path:
+    """The encoder's folder. If it is missing or damaged, it is built."""
+    key = value_hash([source.name, source.revision, BUILD])[:12]
+    folder = cache_folder() / f"{Path(source.name).name}-{precision}-{key}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not _is_whole(folder):
+            from mpd.encoders.checkpoint import load_checkpoint
+            from mpd.export.encoder import export_encoder
+
+            log.info("Building %s in %s. This is done once.", source.name, precision)
+            log.info("Against torch: %s.", export_encoder(load_checkpoint(source), precision, folder))
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        check_encoder(folder)
+    except MPDError:
+        return False
+    return True

@@ -1,0 +1,80 @@
+"""The torch reference: transformers' own model, which every export is checked against."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpd.encoders import Features
+from mpd.encoders.batching import encode_in_batches
+from mpd.encoders.checkpoint import Checkpoint
+from mpd.encoders.lexicon import Lexicon
+from mpd.layout import PADDING
+from mpd.prompts import HIDDEN, Prompts
+
+
+class TorchEncoder(Lexicon):
+    def __init__(self, checkpoint: Checkpoint, token_budget: int = 512) -> None:
+        self.checkpoint, self.model = checkpoint, checkpoint.model
+        self.spec, self.tokenizer = checkpoint.spec, checkpoint.tokenizer
+        self.token_budget = token_budget
+
+    def output_layer(self) -> tuple[np.ndarray, np.ndarray]:
+        layer = self.model.get_output_embeddings()
+        bias = torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias
+        return layer.weight.detach().cpu().numpy(), bias.detach().cpu().numpy()
+
+    def encode(self, prompts: Prompts) -> Features:
+        def run(batch: Prompts) -> Features:
+            with torch.inference_mode():
+                return {name: values.float().cpu().numpy() for name, values in self.forward(batch).items()}
+
+        return encode_in_batches(prompts, run, self.token_budget)
+
+    def forward(self, batch: Prompts) -> dict[str, Tensor]:
+        """One batch's features, with gradients."""
+        device = self.model.device
+        ids, positions, owners, masks = (torch.from_numpy(array).to(device) for array in vars(batch).values())
+        present = owners != PADDING
+        if self.spec.architecture == "t5":
+            return self._decode(ids, present)
+
+        bias = torch.from_numpy(batch.attention_bias()).to(device, self.model.dtype)
+        attention: Tensor | dict[str, Tensor] = bias
+        if self.spec.architecture == "modernbert":
+            far = (positions[:, None, :, None] - positions[:, None, None]).abs() > self.model.config.sliding_window
+            attention = {"full_attention": bias, "sliding_attention": bias.masked_fill(far, HIDDEN)}
+        output = self.model.base_model(
+            input_ids=ids,
+            position_ids=positions + self.checkpoint.first_position,
+            attention_mask=attention,
+            output_hidden_states=self.spec.masked,
+        )
+        last = output.last_hidden_state
+        if self.spec.pooling == "first":
+            return {"pooled": last[:, 0]}
+        if self.spec.pooling == "mean":
+            return {"pooled": (last * present[..., None]).sum(1) / present.sum(1, keepdim=True)}
+
+        at = torch.arange(len(ids), device=device)[:, None], masks
+        earlier = [output.hidden_states[layer][at] for layer in self.spec.layers[:-1]]
+        if self.spec.architecture == "modernbert":
+            earlier = list(map(self.model.base_model.final_norm, earlier))
+        dense, norm = self.checkpoint.transform
+        transformed = norm(torch.nn.functional.gelu(dense(last[at])))
+        return {"states": torch.stack([*earlier, last[at]], 2), "transformed": transformed}
+
+    def _decode(self, ids: Tensor, present: Tensor) -> dict[str, Tensor]:
+        """T5's mask state is the decoder's, where it is about to write what the mask hides."""
+        config, decoder = self.model.config, self.model.decoder
+        opening = ids.new_tensor([config.decoder_start_token_id, self.spec.special.mask]).expand(len(ids), 2)
+        read = self.model.encoder(input_ids=ids, attention_mask=present).last_hidden_state
+        output = decoder(
+            input_ids=opening,
+            encoder_hidden_states=read,
+            encoder_attention_mask=present,
+            output_hidden_states=True,
+            use_cache=False,
+        )
+        last = output.last_hidden_state[:, 1:]
+        earlier = [decoder.final_layer_norm(output.hidden_states[k][:, 1:]) for k in self.spec.layers[:-1]]
+        return {"states": torch.stack([*earlier, last], 2), "transformed": last * self.checkpoint.output_scale}
