@@ -1,5 +1,6 @@
 """Some rows of a table, whatever its format, and the columns that matter in them."""
 
+import base64
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Chunk:
     problems: dict[int, str] = field(default_factory=dict)  # malformed rows, by position
     titles: dict[str, str] = field(default_factory=dict)  # the header's words for columns that share a name
     objects: list[str] | None = None  # from JSON, each row as it was written
+    metadata: dict[bytes, bytes] | None = None  # from Parquet
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -31,27 +33,29 @@ class Chunk:
         unit = "line" if self.source.format in ("jsonl", "txt") else "row"
         return f"{self.source.name}, {unit} {self.numbers[index]}"
 
-    def find(self, name: str, flag: str) -> str | None:
-        """The column that the user means by `name`: letter case and spaces count only to break a tie."""
-        found = [key for key in self.columns if plain(self.titles.get(key, key)) == plain(name)]
-        if len(found) > 1:
-            found = [key for key in found if self.titles.get(key, key) == name] or found
-        if len(found) > 1:
-            raise MPDError(
-                f"{self.source.name} has {len(found)} columns called {name!r}. "
-                f"Rename one, or give its exact spelling with {flag}."
-            )
-        return found[0] if found else name if name in self.columns else None
+    def find(self, name: str) -> list[str]:
+        """The columns that the user may mean by `name`, whatever their letter case and spaces."""
+        return [key for key in self.columns if plain(name) in (plain(self.titles.get(key, key)), plain(key))]
 
     def require(self, name: str, flag: str) -> None:
-        if self.find(name, flag) is None:
+        if not self.find(name):
             raise no_column(self.source.name, name, flag, self.columns)
 
     def values(self, name: str, flag: str) -> list[Any]:
-        key = self.find(name, flag)
-        if key is None:  # rows of JSON may leave a key out
-            return [None] * len(self)
-        column = self.columns[key]
+        keys = self.find(name)
+        if len(keys) > 1 and self.objects:  # each row of JSON may spell the key its own way
+            rows = zip(*(self.columns[key] for key in keys), strict=True)
+            found = [[cell for cell in row if cell is not None] for row in rows]
+            if max(map(len, found)) < 2:
+                return [cells[0] if cells else None for cells in found]
+        if len(keys) > 1:
+            keys = [key for key in keys if self.titles.get(key, key) == name] or keys
+        if len(keys) > 1:
+            raise MPDError(
+                f"{self.source.name} has {len(keys)} columns called {name!r}. "
+                f"Rename one, or give its exact spelling with {flag}."
+            )
+        column = self.columns[keys[0]] if keys else [None] * len(self)
         return column if isinstance(column, list) else column.to_pylist()
 
     def texts(self, name: str, name2: str | None) -> list[Any]:
@@ -78,8 +82,13 @@ def cell_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return json_text(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     return "" if value is None else str(value)
+
+
+json_text = json.JSONEncoder(ensure_ascii=False, default=cell_text).encode
 
 
 def no_column(where: str, name: str, flag: str, present: Iterable[str], more: str = "") -> MPDError:

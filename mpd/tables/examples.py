@@ -14,6 +14,7 @@ from mpd.tables.chunks import cell_text, plain
 from mpd.tables.options import TableOptions
 from mpd.tables.reading import read_chunks
 from mpd.tables.sources import Source, find_sources
+from mpd.texts import problem
 
 DEFAULTS = TableOptions()
 
@@ -35,8 +36,8 @@ def read_examples(
     """Read the first `limit` rows of a file, a folder, a glob or `-`. A bad row is an error that names it."""
     texts, labels, places = [], [], []
     for place, text, label in islice(_rows(find_sources(source, options), options, labelled), limit):
-        if not keep_bad_texts:
-            _check_text(place, text)
+        if not keep_bad_texts and (reason := problem(text)):
+            raise MPDError(f"{place}: {reason}. Fill it in, or remove the row.")
         if labelled:
             labels.append(_label(place, label, options.label_separator))
         texts.append(text)
@@ -70,16 +71,6 @@ def _rows(sources: list[Source], options: TableOptions, labelled: bool) -> Itera
                         f"{chunk.place(index)}: {chunk.problems[index][:200]}\nMend or remove the row."
                     )
                 yield chunk.place(index), text, label
-
-
-def _check_text(place: str, text: Any) -> None:
-    parts = text if isinstance(text, tuple) else (text,)
-    for name, part in zip(("text", "second text"), parts, strict=False):
-        if not isinstance(part, str) or not part.strip():
-            state = (
-                "empty" if part is None or isinstance(part, str) else f"a {type(part).__name__}, not a string"
-            )
-            raise MPDError(f"{place}: the {name} is {state}. Fill it in, or remove the row.")
 
 
 def _label(place: str, label: Any, separator: str | None) -> Any:

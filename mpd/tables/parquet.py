@@ -26,7 +26,8 @@ def read_parquet(source: Source, file: Path | IO[bytes], count: int) -> Iterator
             for batch in parquet.iter_batches(count, use_threads=False):
                 numbers = list(range(done + 1, done + len(batch) + 1))
                 done += len(batch)
-                yield Chunk(source, numbers, dict(zip(names, batch.columns, strict=True)))
+                columns = dict(zip(names, batch.columns, strict=True))
+                yield Chunk(source, numbers, columns, metadata=batch.schema.metadata)
             if not done:
                 yield Chunk(
                     source, [], {field.name: pa.nulls(0, field.type) for field in parquet.schema_arrow}

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from mpd.errors import MPDError
@@ -28,11 +28,7 @@ def read_jsonl(source: Source, options: TableOptions, count: int) -> Iterator[Ch
 
 def read_json(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
     lines = read_lines(source, options, MAX_JSON)
-    head: list[str] = []
-    for line in lines:
-        head.append(line)
-        if line.strip() and sum(bool(seen.strip()) for seen in head[-100:]) == 2:
-            break
+    head = list(islice(lines, 4))
     written = [line.strip() for line in head if line.strip()]
     if (
         len(written) > 1
@@ -148,7 +144,7 @@ def _chunks(source: Source, records: Iterable[Record], options: TableOptions, co
         chunk = Chunk(
             source, [r.number for r in group], columns, problems, objects=[r.written for r in group]
         )
-        if empty and 0 in problems and chunk.find(options.text_column, "--text-column") is None:
+        if empty and 0 in problems and not chunk.find(options.text_column):
             raise MPDError(f"{chunk.place(0)}: {problems[0][:160]!r}. Check --input-format and --encoding.")
         empty = False
         yield chunk

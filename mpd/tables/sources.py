@@ -93,7 +93,9 @@ def _tables_in(folder: Path, options: TableOptions) -> list[Path]:
 @contextmanager
 def open_bytes(source: Source) -> Iterator[IO[bytes]]:
     if source.path is None:
-        yield sys.stdin.buffer
+        # Not sys.stdin.buffer: Python aborts at exit if a thread is still waiting on that.
+        with open(sys.stdin.fileno(), "rb", closefd=False) as file:
+            yield file
         return
     opener: Any = gzip.open if is_gzip(source.path) else open
     with opener(source.path, "rb") as file:
@@ -103,8 +105,7 @@ def open_bytes(source: Source) -> Iterator[IO[bytes]]:
 def read_lines(source: Source, options: TableOptions, limit: int = MAX_LINE) -> Iterator[str]:
     """Lines with their own endings, which may be part of a quoted cell."""
     encoding = "utf-8-sig" if codecs.lookup(options.encoding).name == "utf-8" else options.encoding
-    with open_bytes(source) as file:
-        text = io.TextIOWrapper(file, encoding, newline="")
+    with open_bytes(source) as file, io.TextIOWrapper(file, encoding, newline="") as text:
         try:
             while line := text.readline(limit + 1):
                 if len(line) > limit:
@@ -115,6 +116,3 @@ def read_lines(source: Source, options: TableOptions, limit: int = MAX_LINE) -> 
                 f"{source.name} is not {options.encoding} text. Name its encoding, such as --encoding cp1252 "
                 "(Excel's CSV) or --encoding utf-16 (Excel's Unicode Text)."
             ) from None
-        finally:
-            if not file.closed:
-                text.detach()  # or it would close standard input

@@ -1,0 +1,68 @@
+"""Moving a column between formats, with as little change as each allows."""
+
+import math
+from typing import Any
+
+import pyarrow as pa
+
+from mpd.tables.chunks import cell_text, json_text
+
+
+def as_values(column: Any) -> list[Any]:
+    """Python's values, for JSON or a workbook."""
+    if isinstance(column, list):
+        return column
+    if pa.types.is_float32(column.type):  # or 0.1 would become 0.10000000149
+        column = column.cast(pa.string()).cast(pa.float64())
+    try:
+        return column.to_pylist()
+    except ValueError:  # Python's times have no nanoseconds
+        return column.cast(_without_times(column.type)).to_pylist()
+
+
+def as_texts(column: Any) -> list[str | None]:
+    if not isinstance(column, list):
+        if pa.types.is_primitive(column.type) and not pa.types.is_duration(column.type):
+            return column.cast(pa.string()).to_pylist()
+        column = as_values(column)
+    if set(map(type, column)) <= {str, type(None)}:
+        return column
+    return [None if cell is None else cell_text(cell) for cell in column]
+
+
+def as_json(column: Any) -> list[str]:
+    return [json_text(_finite(cell)) for cell in as_values(column)]
+
+
+def as_arrow(column: Any, kind: pa.DataType) -> pa.Array:
+    if not isinstance(column, list) and (column.type == kind or kind != pa.string()):
+        return column if column.type == kind else column.cast(kind)
+    if kind != pa.string():
+        return pa.array(column, kind)
+    texts = as_texts(column)
+    try:
+        return pa.array(texts, kind)
+    except UnicodeError:
+        return pa.array([text and utf8(text) for text in texts], kind)
+
+
+def utf8(text: str) -> bytes:
+    """JSON can hold half of an emoji, which UTF-8 can't. It is written as JSON wrote it: \\ud83d."""
+    return text.encode("utf-8", "backslashreplace")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return {key: _finite(part) for key, part in value.items()} if isinstance(value, dict) else value
+
+
+def _without_times(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(_without_times(kind.value_type))
+    return pa.string() if pa.types.is_temporal(kind) else kind

@@ -1,0 +1,137 @@
+"""Writing a table, with new columns added, in a way that can be cut off and continued.
+
+Every chunk becomes bytes that are appended to a spool file. For a text format the spool is the output. Parquet
+and xlsx end in an index, so a cut-off file is useless; they are made from the spool once it is whole.
+"""
+
+import csv
+import gzip
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mpd.errors import MPDError
+from mpd.tables.cells import as_arrow, as_json, as_texts, utf8
+from mpd.tables.chunks import Chunk, json_text
+from mpd.tables.layout import Layout
+from mpd.tables.options import OUTPUT_FORMATS
+from mpd.tables.sources import format_of, is_gzip
+
+TEXT_FORMATS = ("csv", "tsv", "jsonl")
+ROW_GROUP_BYTES = 8_000_000
+
+
+def output_format(target: Path, asked: str | None) -> str:
+    form = asked or format_of(target)
+    if form not in OUTPUT_FORMATS or (not asked and target.suffix.lower() == ".xlsm"):
+        raise MPDError(f"End {target} with one of .{', .'.join(OUTPUT_FORMATS)}, or add --output-format.")
+    if is_gzip(target) and form not in TEXT_FORMATS:
+        raise MPDError(f"The {form} format is compressed already. Leave the .gz off {target}.")
+    return str(form)
+
+
+@dataclass(frozen=True)
+class Writer:
+    format: str
+    layout: Layout
+    added: pa.Schema  # the columns that follow the input's
+    gzip: bool = False
+
+    def header(self) -> bytes:
+        titles = [self.layout.titles.get(name, name) for name in self.layout.schema.names]
+        if self.format in ("jsonl", "parquet"):
+            return self._packed(b"") if self.format == "jsonl" else b""
+        return self._grid([[title] for title in titles + self.added.names])
+
+    def encode(self, chunk: Chunk, added: pa.Table) -> bytes:
+        if self.format == "jsonl":
+            return self._packed(_json_lines(chunk, added))
+        if self.format != "parquet":
+            return self._grid(self._columns(chunk) + added.columns)
+        table, sink = self.table(chunk, added), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as stream:
+            stream.write_table(table)
+        return sink.getvalue().to_pybytes()
+
+    def table(self, chunk: Chunk, added: pa.Table) -> pa.Table:
+        schema = self.layout.schema
+        try:
+            columns = list(map(as_arrow, self._columns(chunk), schema.types))
+        except pa.ArrowException as error:
+            raise MPDError(
+                f"A column of {chunk.source.name} does not fit the type that it has in the other files "
+                f"({error}).\nScore this file by itself, or write JSON Lines."
+            ) from None
+        names = [utf8(name) for name in schema.names]
+        return pa.table(columns + added.columns, names + added.column_names, metadata=schema.metadata)
+
+    def finish(self, spool: Path, finished: Path) -> Path:
+        """The complete file: the spool itself, or one made from it at `finished`."""
+        if self.format in TEXT_FORMATS:
+            return spool
+        if self.format == "parquet":
+            _write_parquet(_spooled_tables(spool), finished)
+        else:
+            from mpd.tables.workbook_writing import write_workbook
+
+            write_workbook(spool, finished)
+        return finished
+
+    def _columns(self, chunk: Chunk) -> list[Any]:
+        if late := chunk.columns.keys() - set(self.layout.schema.names):
+            raise MPDError(
+                f"The column {min(late)!r} first appears after {chunk.place(0)}, when the header has been "
+                "written. Use --output-format jsonl, or write to a file."
+            )
+        return [chunk.columns.get(name, [None] * len(chunk)) for name in self.layout.schema.names]
+
+    def _grid(self, columns: Sequence[Any]) -> bytes:
+        if self.format == "xlsx":
+            from mpd.tables.workbook_writing import spool_rows
+
+            return spool_rows(columns)
+        lines: list[str] = []
+        # Before Python 3.13 a carriage return is quoted only if lines end in one, so it is cut off afterwards.
+        writer = csv.writer(SimpleNamespace(write=lines.append), delimiter="\t" if self.format == "tsv" else ",")
+        writer.writerows(zip(*map(as_texts, columns), strict=True))
+        return self._packed(utf8("".join([line[:-2] + "\n" for line in lines])))
+
+    def _packed(self, data: bytes) -> bytes:
+        # A gzip file may be many members, one after another.
+        return gzip.compress(data, compresslevel=4, mtime=0) if self.gzip else data
+
+
+def _json_lines(chunk: Chunk, added: pa.Table) -> bytes:
+    """A row from JSON keeps its very characters, so that no number, key or absence of one is changed."""
+    new = _members(dict(zip(added.column_names, added.columns, strict=True)))
+    old = _members(chunk.columns) if chunk.objects is None else (row[1:-1].strip() for row in chunk.objects)
+    return utf8("".join(f"{{{one}, {two}}}\n" if one else f"{{{two}}}\n" for one, two in zip(old, new, strict=True)))
+
+
+def _members(columns: dict[str, Any]) -> Iterator[str]:
+    members = [map(f"{json_text(name)}: ".__add__, as_json(column)) for name, column in columns.items()]
+    return map(", ".join, zip(*members, strict=True))
+
+
+def _spooled_tables(spool: Path) -> Iterator[pa.Table]:
+    with pa.OSFile(str(spool)) as file:
+        while file.tell() < file.size():
+            yield pa.ipc.open_stream(file).read_all()
+
+
+def _write_parquet(tables: Iterator[pa.Table], path: Path) -> None:
+    group = [next(tables)]
+    with pq.ParquetWriter(path, group[0].schema) as writer:
+        size = group[0].nbytes
+        for table in tables:
+            if size >= ROW_GROUP_BYTES:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+            group.append(table)
+            size += table.nbytes
+        writer.write_table(pa.concat_tables(group))
