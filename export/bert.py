@@ -56,11 +56,21 @@ class Bert:
             relative = array(stack.relative_attention_bias(buckets))
         modules = attrgetter(*_NAMES.get(kind, _NAMES["bert"]).split())
         layers = [_layer(*modules(layer)) for layer in stack.layer]
-        return cls(array(embeddings.word_embeddings.weight), positions, Norm.of(embeddings.LayerNorm), layers, relative)
+        return cls(
+            array(embeddings.word_embeddings.weight),
+            positions,
+            Norm.of(embeddings.LayerNorm),
+            layers,
+            relative,
+        )
 
     def attention_bias(self, g: Graph) -> str:
         bias = packed.attention_bias(g)
-        return bias if self.relative_bias is None else g("Add", bias, packed.relative_bias(g, self.relative_bias))
+        return (
+            bias
+            if self.relative_bias is None
+            else g("Add", bias, packed.relative_bias(g, self.relative_bias))
+        )
 
 
 def _layer(query: Any, key: Any, value: Any, out: Any, first: Any, up: Any, down: Any, last: Any) -> Layer:
@@ -84,11 +94,16 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
         # Attention averages the values, so scaling them scales its output.
         qkv = layer.qkv.then(to_out, start=2 * spec.width)
         heads = packing.split(dense.bounded(f"{name}.qkv", entering, qkv, to_qkv))
-        context = packing.merge(packed.attend(g, *heads, bias=bias, scale=head_width**-0.5), masks if last else None)
+        context = packing.merge(
+            packed.attend(g, *heads, bias=bias, scale=head_width**-0.5), masks if last else None
+        )
         if last and masks:
             x = g("Gather", x, masks)
         residual = packed.layer_norm(g, f"{name}.input", x, norm)
-        x, norm = g("Add", dense.bounded(f"{name}.out", context, layer.out, to_out), residual), layer.attention_norm
+        x, norm = (
+            g("Add", dense.bounded(f"{name}.out", context, layer.out, to_out), residual),
+            layer.attention_norm,
+        )
 
         entering = packed.layer_norm(g, f"{name}.up.entry", x, norm.then(to_up))
         wide = g("Gelu", dense.bounded(f"{name}.up", entering, layer.up, to_up))
@@ -100,6 +115,8 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
 
     if spec.masked:
         head, head_norm = checkpoint.transform
-        packed.mask_outputs(g, states, packed.transform(g, states[-1], Linear.of(head), Norm.of(head_norm)), spec)
+        packed.mask_outputs(
+            g, states, packed.transform(g, states[-1], Linear.of(head), Norm.of(head_norm)), spec
+        )
     else:
         packing.pooled_output(packed.layer_norm(g, "last", x, norm))

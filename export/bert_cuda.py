@@ -21,7 +21,9 @@ def build(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
 
     def add_and_norm(name: str, norm: Norm, x: str, residual: str, *bias: str) -> str:
         gain, shift = half(f"{name}.gain", norm.gain), half(f"{name}.bias", norm.bias)
-        return g("com.microsoft.SkipLayerNormalization", x, residual, gain, shift, *bias, epsilon=norm.epsilon)
+        return g(
+            "com.microsoft.SkipLayerNormalization", x, residual, gain, shift, *bias, epsilon=norm.epsilon
+        )
 
     def at_masks(x: str) -> str:
         return g("GatherElements", x, mask_columns, axis=1)
@@ -32,7 +34,9 @@ def build(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
         mask_columns = g("Expand", g("Unsqueeze", "mask_positions", [2]), [1, 1, spec.width])
     bias = g("Cast", bert.attention_bias(g), to=HALF)
     words = g("Gather", half("words", bert.words), "input_ids")
-    x = add_and_norm("embedding", bert.norm, words, g("Gather", half("positions", bert.positions), "position_ids"))
+    x = add_and_norm(
+        "embedding", bert.norm, words, g("Gather", half("positions", bert.positions), "position_ids")
+    )
     states = []
 
     for number, layer in enumerate(bert.layers, 1):
@@ -52,6 +56,8 @@ def build(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
 
     if spec.masked:
         head, head_norm = checkpoint.transform
-        packed.mask_outputs(g, states, packed.transform(g, states[-1], Linear.of(head), Norm.of(head_norm)), spec)
+        packed.mask_outputs(
+            g, states, packed.transform(g, states[-1], Linear.of(head), Norm.of(head_norm)), spec
+        )
     else:
         packed.pooled_output(g, g("Cast", x, to=FLOAT), spec)

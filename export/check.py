@@ -45,8 +45,12 @@ def sample_prompts(encoder: Encoder, texts: Sequence[str], templates: Sequence[s
 def check_export(exported: Encoder, reference: Encoder) -> Mismatch:
     prompts = sample_prompts(reference, _TEXTS, _TEMPLATES)
     found, expected = exported.encode(prompts), reference.encode(prompts)
-    error = np.max([np.abs(found[name] - values).max() / np.abs(values).max() for name, values in expected.items()])
-    mismatch = Mismatch(float(error), float(np.min([centred_cosine(found[name], expected[name]) for name in expected])))
+    error = np.max(
+        [np.abs(found[name] - values).max() / np.abs(values).max() for name, values in expected.items()]
+    )
+    mismatch = Mismatch(
+        float(error), float(np.min([centred_cosine(found[name], expected[name]) for name in expected]))
+    )
     precision = exported.spec.precision
     if not (mismatch.cosine >= MIN_COSINE[precision] and (precision != "fp32" or error <= MAX_FP32_ERROR)):
         remedy = "mpd can't run this model." if precision == "fp32" else "Use --precision fp32."

@@ -30,7 +30,9 @@ def export_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> Mism
     with staged(folder) as new:
         new.mkdir()
         write_encoder(checkpoint, precision, new)
-        return check_export(CpuEncoder(new), TorchEncoder(checkpoint))
+        mismatch = check_export(CpuEncoder(new), TorchEncoder(checkpoint))
+        stored.write_spec(new, stored.read_spec(new), str(mismatch))
+    return mismatch
 
 
 def write_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
@@ -45,7 +47,10 @@ def write_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
     if spec.masked:
         rows, biases = TorchEncoder(checkpoint).output_layer()
         g.weight("output.bias", biases)
-        if checkpoint.model.get_output_embeddings().weight is not checkpoint.model.get_input_embeddings().weight:
+        if (
+            checkpoint.model.get_output_embeddings().weight
+            is not checkpoint.model.get_input_embeddings().weight
+        ):
             g.weight("output.weight", rows.astype(g.weights["words"].dtype))
     g.save(folder / stored.GRAPH, stored.WEIGHTS)
     checkpoint.tokenizer.save(str(folder / stored.TOKENIZER), pretty=False)
@@ -58,6 +63,8 @@ def _calibrate(checkpoint: Checkpoint) -> dict:
 
     def run() -> None:
         for index, templates in enumerate(_CALIBRATION_TEMPLATES):
-            reference.encode(sample_prompts(reference, texts[index :: len(_CALIBRATION_TEMPLATES)], templates))
+            reference.encode(
+                sample_prompts(reference, texts[index :: len(_CALIBRATION_TEMPLATES)], templates)
+            )
 
     return measure(checkpoint.model, run)

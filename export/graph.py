@@ -61,7 +61,9 @@ class Graph:
         tensors = [*weights, *self._constants.values()]
         graph = helper.make_graph(self._nodes, path.stem, self._inputs, self._outputs, tensors)
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
-        save_model(helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets, producer_name="mpd"), path)
+        save_model(
+            helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets, producer_name="mpd"), path
+        )
 
     def _constant(self, value: Any) -> str:
         array = np.asarray(value, np.float32 if type(value) is float else None)

@@ -33,7 +33,9 @@ def measure(model: torch.nn.Module, run: Callable[[], object]) -> dict[Any, Spre
 
     def record(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         rows = inputs[0].flatten(0, -2)
-        seen.setdefault(module, []).append((len(rows), *map(array, (rows.sum(0), rows.amin(0), rows.amax(0)))))
+        seen.setdefault(module, []).append(
+            (len(rows), *map(array, (rows.sum(0), rows.amin(0), rows.amax(0))))
+        )
 
     hooks = [m.register_forward_pre_hook(record) for m in model.modules() if isinstance(m, torch.nn.Linear)]
     try:

@@ -17,9 +17,14 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
     everywhere = packed.attention_bias(g)
     far = g("Greater", g("Abs", g("Unsqueeze", packed.distances(g), [1])), config.sliding_window)
     biases = {"full_attention": everywhere, "sliding_attention": g("Where", far, HIDDEN, everywhere)}
-    turns = {kind: _turns(g, kind, array(getattr(body.rotary_emb, f"{kind}_inv_freq")), spec) for kind in sorted(set(config.layer_types))}
+    turns = {
+        kind: _turns(g, kind, array(getattr(body.rotary_emb, f"{kind}_inv_freq")), spec)
+        for kind in sorted(set(config.layer_types))
+    }
 
-    words = packed.look_up(g, "words", array(body.embeddings.tok_embeddings.weight), packing.pack("input_ids"), spec)
+    words = packed.look_up(
+        g, "words", array(body.embeddings.tok_embeddings.weight), packing.pack("input_ids"), spec
+    )
     x = packed.layer_norm(g, "embedding", words, Norm.of(body.embeddings.norm))
     final, states = Norm.of(body.final_norm), []
     for number, (layer, kind) in enumerate(zip(body.layers, config.layer_types, strict=True), 1):
@@ -33,13 +38,19 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
         normed = packed.layer_norm(g, f"{name}.attended", x, Norm.of(layer.mlp_norm))
         up = dense.unbounded(f"{name}.up", normed, Linear.of(layer.mlp.Wi))
         wide, gate = g.several(2, "Split", up, axis=1, num_outputs=2)
-        x = g("Add", x, dense.unbounded(f"{name}.down", g("Mul", g("Gelu", wide), gate), Linear.of(layer.mlp.Wo)))
+        x = g(
+            "Add",
+            x,
+            dense.unbounded(f"{name}.down", g("Mul", g("Gelu", wide), gate), Linear.of(layer.mlp.Wo)),
+        )
         if number in spec.layers:
             states.append(packed.layer_norm(g, "last", g("Gather", x, masks), final))
 
     if spec.masked:
         head, head_norm = checkpoint.transform
-        packed.mask_outputs(g, states, packed.transform(g, states[-1], Linear.of(head), Norm.of(head_norm)), spec)
+        packed.mask_outputs(
+            g, states, packed.transform(g, states[-1], Linear.of(head), Norm.of(head_norm)), spec
+        )
     else:
         packing.pooled_output(packed.layer_norm(g, "last", x, final))
 

@@ -26,7 +26,13 @@ class FloatDense:
 
     def unbounded(self, name: str, x: str, linear: Linear) -> str:
         g = self.g
-        return g("Gemm", x, g.weight(f"{name}.weight", linear.weight), g.weight(f"{name}.bias", linear.bias), transB=1)
+        return g(
+            "Gemm",
+            x,
+            g.weight(f"{name}.weight", linear.weight),
+            g.weight(f"{name}.bias", linear.bias),
+            transB=1,
+        )
 
     def after_gelu(self, name: str, x: str, linear: Linear) -> tuple[str, np.ndarray]:
         return self.g("Gemm", x, self.g.weight(f"{name}.weight", linear.weight), transB=1), linear.bias

@@ -24,7 +24,9 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
 def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
     model, config = checkpoint.model, checkpoint.model.config
     if config.dense_act_fn not in _ACTIVATIONS:
-        raise MPDError(f"{spec.model} uses {config.dense_act_fn}. mpd runs T5 with {', '.join(_ACTIVATIONS)}.")
+        raise MPDError(
+            f"{spec.model} uses {config.dense_act_fn}. mpd runs T5 with {', '.join(_ACTIVATIONS)}."
+        )
     packing = packed.Packing.of(g, spec, config.d_kv)
     read = _encode(packing, dense, model)
     exact = packed.FloatDense(g)  # the decoder sees two tokens a text, so int8 would gain little
@@ -41,14 +43,18 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
 
     opening = g("Expand", [[config.decoder_start_token_id, spec.special.mask]], g("Shape", "mask_positions"))
     x = packed.look_up(g, "words", array(model.shared.weight), g("Reshape", opening, [-1]), spec)
-    causal = array(model.decoder.block[0].layer[0].SelfAttention.compute_bias(2, 2)) + np.float32([[0, HIDDEN], [0, 0]])
+    causal = array(model.decoder.block[0].layer[0].SelfAttention.compute_bias(2, 2)) + np.float32(
+        [[0, HIDDEN], [0, 0]]
+    )
     present = g("Where", g("Equal", g("Unsqueeze", "owners", [1, 2]), PADDING), HIDDEN, 0.0)
     states = []
     for number, block in enumerate(model.decoder.block, 1):
         name, (own, across, feed) = f"decoder{number}", block.layer
         a, normed = own.SelfAttention, _norm(g, f"{name}.own", x, own.layer_norm)
         query, key, value = project(f"{name}.own", normed, a.q, a.k, a.v)
-        x = add_context(f"{name}.own.out", x, packed.attend(g, query, key, value, g("Identity", causal), 1.0), a.o)
+        x = add_context(
+            f"{name}.own.out", x, packed.attend(g, query, key, value, g("Identity", causal), 1.0), a.o
+        )
 
         a, normed = across.EncDecAttention, _norm(g, f"{name}.across", x, across.layer_norm)
         (query,) = project(f"{name}.across", normed, a.q)
@@ -70,7 +76,11 @@ def _encode(packing: packed.Packing, dense: packed.Dense, model: Any) -> str:
     buckets = first._relative_position_bucket(
         torch.arange(-reach, reach + 1), num_buckets=config.relative_attention_num_buckets, max_distance=reach
     )
-    bias = g("Add", packed.attention_bias(g), packed.relative_bias(g, array(first.relative_attention_bias(buckets))))
+    bias = g(
+        "Add",
+        packed.attention_bias(g),
+        packed.relative_bias(g, array(first.relative_attention_bias(buckets))),
+    )
     x = packed.look_up(g, "words", array(model.shared.weight), packing.pack("input_ids"), packing.spec)
     for number, block in enumerate(model.encoder.block, 1):
         name, (own, feed) = f"layer{number}", block.layer

@@ -7,6 +7,8 @@ _checkout = _Path(__file__).parent.parent
 if (_checkout / "kernels" / "sinkhorn_numpy.py").exists():
     __path__.append(str(_checkout))
 
+from mpd.classifier import MPDClassifier  # noqa: E402
 from mpd.errors import MPDError  # noqa: E402
 from mpd.task import Task  # noqa: E402
 
+__all__ = ["MPDClassifier", "MPDError", "Task"]

@@ -1,5 +1,6 @@
 """The one error that users see, and the check for optional dependencies."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 
@@ -15,3 +16,8 @@ def require(extra: str, *modules: str) -> None:
             f"This needs {' and '.join(missing)}. In a clone of mpd, run: pip install '.[{extra}]' "
             f"(the '{extra}' extra of multi-prompt-decoder)."
         )
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise MPDError(f"{name} is one of {', '.join(choices)}, not {value!r}.")

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mpd.errors import MPDError
+
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
@@ -23,3 +25,13 @@ def staged(target: Path) -> Iterator[Path]:
         if old.exists() and not target.exists():
             old.rename(target)
         shutil.rmtree(scratch)
+
+
+def check_target(folder: Path, overwrite: bool, marker: str) -> None:
+    """Refuse to replace anything but an empty folder or, when asked, one of ours: one that holds `marker`."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not (folder / marker).is_file():
+        raise MPDError(f"{folder} exists and has no {marker}, so it is left alone. Choose another folder.")
+    if not overwrite:
+        raise MPDError(f"{folder} exists. Choose another folder, or pass --overwrite (overwrite=True).")

@@ -100,7 +100,9 @@ def _one_pass(
     )
 
 
-def _tokens(stretch: str, gap: int, text_follows: bool, tokenizer: Tokenizer, special: SpecialTokens) -> list[int]:
+def _tokens(
+    stretch: str, gap: int, text_follows: bool, tokenizer: Tokenizer, special: SpecialTokens
+) -> list[int]:
     """A space before a text or the mask belongs to that text or to the label word, so it is dropped."""
     before, mask, after = (stretch.rstrip() if text_follows else stretch).partition(MASK)
     ids = (_continuation if gap else _ids)(before.rstrip(), tokenizer)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ def write_manifest(path: Path, version: int, values: dict[str, Any], files: Iter
     hashes = {file.relative_to(path.parent).as_posix(): file_hash(file) for file in sorted(files)}
     content = {"format": version, **values, "files": hashes}
     path.write_text(json.dumps({**content, "hash": value_hash(content)}, indent=1) + "\n", encoding="utf-8")
+    for name in hashes:  # safetensors writes files that only their owner can read
+        shutil.copymode(path, path.parent / name)
 
 
 def read_manifest(path: Path, version: int) -> dict[str, Any]:

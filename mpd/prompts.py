@@ -53,7 +53,9 @@ def build_prompts(
     limit = max_length * CHARACTERS_PER_TOKEN
     cut = np.any([[len(text) > limit for text in column] for column in columns], axis=0)
     tokens = {}
-    for column, space in {slot for layout in layouts for slot in zip(layout.texts, layout.spaces, strict=True)}:
+    for column, space in {
+        slot for layout in layouts for slot in zip(layout.texts, layout.spaces, strict=True)
+    }:
         stripped = (str(text).strip()[:limit] for text in columns[column])
         spaced = [" " + text if space and text else text for text in stripped]
         encoded = tokenizer.encode_batch_fast(spaced, add_special_tokens=False)

@@ -47,8 +47,8 @@ class Task:
             raise MPDError("Either every template has {text2} or none has.")
         if not isinstance(self.label_words, Mapping):
             raise MPDError('label_words maps each label to its words, as in: positive = "great".')
-        words = {label_key(k): _strings(v, f"The words of {k!r}") for k, v in self.label_words.items()}
-        if len(words) < len(self.label_words) or not all(words.values()):
+        words = {str(k): _strings(v, f"The words of {k!r}") for k, v in self.label_words.items()}
+        if len(set(map(label_key, words))) < len(self.label_words) or not all(words.values()):
             raise MPDError("label_words needs one entry a label, each with at least one word.")
         object.__setattr__(self, "label_words", words)
         if not isinstance(self.expand, bool | None):
@@ -58,14 +58,16 @@ class Task:
 
     def to_toml(self) -> str:
         lines = [f"format = {FORMAT}", "templates = [", *(f"    {_toml(t)}," for t in self.templates), "]"]
-        lines += [f"{k} = {_toml(v)}" for k, v in (("expand", self.expand), ("beta", self.beta)) if v is not None]
+        lines += [
+            f"{k} = {_toml(v)}" for k, v in (("expand", self.expand), ("beta", self.beta)) if v is not None
+        ]
         lines += ["", "[label_words]", *(f"{_toml(k)} = {_toml(v)}" for k, v in self.label_words.items())]
         return "\n".join(lines) + "\n"
 
 
 def label_key(label: object) -> str:
     """The form in which a task file's labels meet a table's: `Positive` is `positive`, and `1` is `"1"`."""
-    return str(label).strip().casefold()
+    return " ".join(str(label).split()).casefold()
 
 
 def split_template(template: str) -> tuple[list[str], tuple[int, ...]]:

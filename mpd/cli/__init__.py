@@ -1,1 +1,50 @@
-"""The command line."""
+"""The command line. It only parses and prints: each command is a module with `add_parser` and `run`."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from mpd.errors import MPDError
+
+COMMANDS = [
+    "train",
+    "predict",
+    "score",
+    "eval",
+    "add",
+    "export",
+    "doctor",
+]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\nSee: {self.prog} --help\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="mpd", description="Turn a few labelled examples into a fast text classifier.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        import_module(f"mpd.cli.{name}").add_parser(commands)
+    args = parser.parse_args(arguments)
+
+    log, handler = logging.getLogger("mpd"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.WARNING if getattr(args, "quiet", False) else logging.INFO)
+    try:
+        return args.run(args) or 0
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (MPDError, OSError) as error:
+        print(f"mpd: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        log.removeHandler(handler)

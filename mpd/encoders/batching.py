@@ -1,13 +1,11 @@
 """Batches of similar lengths, sized by tokens."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
 from mpd.encoders import Features
 from mpd.prompts import Prompts
-
-Mapper = Callable[[Callable[[np.ndarray], Features], list[np.ndarray]], Iterable[Features]]
 
 
 def token_batches(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
@@ -21,14 +19,11 @@ def token_batches(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
     return batches
 
 
-def encode_in_batches(
-    prompts: Prompts, run: Callable[[Prompts], Features], budget: int, mapper: Mapper = map
-) -> Features:
-    """Apply `run` to each batch, through `mapper`, and put the rows back in their order."""
-    batches = token_batches(prompts.lengths, budget)
+def encode_in_batches(prompts: Prompts, run: Callable[[Prompts], Features], budget: int) -> Features:
+    """Apply `run` to each batch, and put the rows back in their order."""
     features: Features = {}
-    for rows, outputs in zip(batches, mapper(lambda rows: run(prompts.take(rows)), batches), strict=True):
-        for name, values in outputs.items():
+    for rows in token_batches(prompts.lengths, budget):
+        for name, values in run(prompts.take(rows)).items():
             if name not in features:
                 features[name] = np.empty((len(prompts), *values.shape[1:]), np.float32)
             features[name][rows] = values

@@ -17,7 +17,9 @@ log = logging.getLogger("mpd")
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("MPD_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mpd"))
+    return Path(
+        os.environ.get("MPD_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mpd")
+    )
 
 
 def cached_encoder(source: Source, precision: str) -> Path:

@@ -48,7 +48,11 @@ class Checkpoint:
     def output_scale(self) -> float:
         """T5 shrinks its last state where the output matrix is the embedding table."""
         config = self.model.config
-        return config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", config.tie_word_embeddings) else 1
+        return (
+            config.d_model**-0.5
+            if getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+            else 1
+        )
 
 
 def load_checkpoint(source: Source) -> Checkpoint:
@@ -67,7 +71,9 @@ def load_checkpoint(source: Source) -> Checkpoint:
     pooling = source.pooling() or ("mean" if missing else None)
     if pooling:
         if t5:
-            raise MPDError(f"{source.name} is a T5 sentence model, which mpd can't run. Try all-mpnet-base-v2.")
+            raise MPDError(
+                f"{source.name} is a T5 sentence model, which mpd can't run. Try all-mpnet-base-v2."
+            )
         model = model.base_model
     return describe(model.eval(), original, source.name, source.revision, pooling)
 

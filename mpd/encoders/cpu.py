@@ -1,8 +1,5 @@
 """An encoder folder on ONNX Runtime, on the CPU."""
 
-import math
-import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnxruntime
@@ -11,20 +8,10 @@ from mpd.encoders import Features
 from mpd.encoders.batching import encode_in_batches
 from mpd.encoders.stored import GRAPH, StoredEncoder
 from mpd.errors import MPDError
+from mpd.machine import allowed_cpus
 from mpd.prompts import Prompts
 
-TOKEN_BUDGET = 512
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
-
-
-def allowed_cpus() -> int:
-    """The CPUs that this process may use. ONNX Runtime would count the host's, even in a container."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if CPU_QUOTA.exists():
-        quota, period = CPU_QUOTA.read_text().split()
-        if quota != "max":
-            count = min(count, math.ceil(int(quota) / int(period)))
-    return count
+TOKENS_PER_THREAD = 256  # in one batch
 
 
 def open_session(graph: Path, threads: int) -> onnxruntime.InferenceSession:
@@ -32,6 +19,7 @@ def open_session(graph: Path, threads: int) -> onnxruntime.InferenceSession:
     options.intra_op_num_threads = threads
     # The extended fusions (SkipLayerNormalization, BiasGelu) are slower on a CPU than what they replace.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # it would add needless round trips
     options.enable_mem_pattern = False  # it keeps a plan for each shape, and so grows without end
     options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session burns no CPU
     options.log_severity_level = 3
@@ -44,17 +32,13 @@ class CpuEncoder(StoredEncoder):
         if threads is not None and threads < 1:
             raise MPDError(f"threads must be 1 or more, not {threads}.")
         self.threads = threads or allowed_cpus()
-        self.token_budget = TOKEN_BUDGET
+        self.token_budget = TOKENS_PER_THREAD * self.threads
         self.session = open_session(folder / GRAPH, self.threads)
         self._inputs = [tensor.name for tensor in self.session.get_inputs()]
         self._outputs = [tensor.name for tensor in self.session.get_outputs()]
-        self.lanes = 1
 
     def encode(self, prompts: Prompts) -> Features:
-        if self.lanes == 1:
-            return encode_in_batches(prompts, self._run, self.token_budget)
-        with ThreadPoolExecutor(self.lanes) as pool:
-            return encode_in_batches(prompts, self._run, self.token_budget, pool.map)
+        return encode_in_batches(prompts, self._run, self.token_budget)
 
     def _run(self, batch: Prompts) -> Features:
         outputs = self.session.run(None, {name: getattr(batch, name) for name in self._inputs})

@@ -41,7 +41,9 @@ class TorchEncoder(Lexicon):
         bias = torch.from_numpy(batch.attention_bias()).to(device, self.model.dtype)
         attention: Tensor | dict[str, Tensor] = bias
         if self.spec.architecture == "modernbert":
-            far = (positions[:, None, :, None] - positions[:, None, None]).abs() > self.model.config.sliding_window
+            far = (
+                positions[:, None, :, None] - positions[:, None, None]
+            ).abs() > self.model.config.sliding_window
             attention = {"full_attention": bias, "sliding_attention": bias.masked_fill(far, HIDDEN)}
         output = self.model.base_model(
             input_ids=ids,
@@ -77,4 +79,7 @@ class TorchEncoder(Lexicon):
         )
         last = output.last_hidden_state[:, 1:]
         earlier = [decoder.final_layer_norm(output.hidden_states[k][:, 1:]) for k in self.spec.layers[:-1]]
-        return {"states": torch.stack([*earlier, last], 2), "transformed": last * self.checkpoint.output_scale}
+        return {
+            "states": torch.stack([*earlier, last], 2),
+            "transformed": last * self.checkpoint.output_scale,
+        }

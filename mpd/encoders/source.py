@@ -26,11 +26,15 @@ class Source:
         name = "1_Pooling/config.json"
         try:
             local = self.hub_revision is None
-            path = Path(self.path, name) if local else hf_hub_download(self.path, name, revision=self.revision)
+            path = (
+                Path(self.path, name) if local else hf_hub_download(self.path, name, revision=self.revision)
+            )
             config = json.loads(Path(path).read_bytes())
         except (FileNotFoundError, EntryNotFoundError, HfHubHTTPError):
             return None
-        return "first" if config.get("pooling_mode_cls_token") or config.get("pooling_mode") == "cls" else "mean"
+        return (
+            "first" if config.get("pooling_mode_cls_token") or config.get("pooling_mode") == "cls" else "mean"
+        )
 
 
 def find_model(name: str, revision: str | None = None) -> Source:

@@ -22,20 +22,26 @@ class StoredEncoder(Lexicon):
         self.folder = folder
         self.spec = check_encoder(folder)
         self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+        weights = map_weights(folder / WEIGHTS)  # mapped now, as the folder may be replaced later
+        self._output = weights.get("output.weight", weights["words"]), weights.get("output.bias", np.zeros(0))
 
     def output_layer(self) -> tuple[np.ndarray, np.ndarray]:
-        weights = map_weights(self.folder / WEIGHTS)
-        return weights.get("output.weight", weights["words"]), weights["output.bias"]
+        return self._output
 
 
-def write_spec(folder: Path, spec: EncoderSpec) -> None:
-    values = {name: value for name, value in asdict(spec).items() if name != "hash"}
+def write_spec(folder: Path, spec: EncoderSpec, check: str = "not checked") -> None:
+    values = {name: value for name, value in asdict(spec).items() if name != "hash"} | {"check": check}
     write_manifest(folder / MANIFEST, FORMAT, values, [folder / name for name in (GRAPH, WEIGHTS, TOKENIZER)])
 
 
 def read_spec(folder: Path) -> EncoderSpec:
     values = read_manifest(folder / MANIFEST, FORMAT)
     return EncoderSpec.from_json({field.name: values[field.name] for field in fields(EncoderSpec)})
+
+
+def read_check(folder: Path) -> str:
+    """How closely the export matched torch."""
+    return read_manifest(folder / MANIFEST, FORMAT)["check"]
 
 
 def check_encoder(folder: Path) -> EncoderSpec:

@@ -1,0 +1,63 @@
+"""Moving a classifier to another precision: build its encoders again, and fit its head on what they give."""
+
+import logging
+from dataclasses import replace
+
+from mpd.encoders.cache import cached_encoder
+from mpd.encoders.opening import is_url, open_encoder
+from mpd.encoders.source import find_model
+from mpd.errors import MPDError
+from mpd.metrics import accuracy
+from mpd.reader import Reader
+from mpd.study import Study, read_features
+from mpd.trained import Trained
+
+COMPARED_ROWS = 256
+
+log = logging.getLogger("mpd")
+
+
+def change_precision(old: Trained, precision: str, device: str, threads: int | None) -> Trained:
+    """A classifier with no training rows, or whose model was tuned with its head, keeps that head."""
+    readers = [_rebuilt(reader, old, precision, device, threads) for reader in old.predictor.readers]
+    if old.memory is None or old.checkpoint:
+        log.info(
+            "The head is kept as it is: %s.",
+            "the model was tuned with it" if old.checkpoint else "there are no training rows",
+        )
+        return replace(old, predictor=replace(old.predictor, readers=readers))
+    memory = replace(
+        old.memory, features=read_features(readers, old.memory.texts, old.predictor.windows, True)
+    )
+    study = replace(Study.of(old), readers=readers, memory=memory)
+    return study.trained(study.fit())
+
+
+def agreement(old: Trained, new: Trained) -> str:
+    texts = old.memory.texts[:COMPARED_ROWS] if old.memory else []
+    if not texts:
+        return "There are no training rows to compare the two on: check the new folder with mpd eval."
+    before, after = old.predictor.score(texts, progress=True), new.predictor.score(texts, progress=True)
+    change = abs(before.probabilities - after.probabilities).max()
+    same = (
+        ""
+        if before.kind == "regression"
+        else f"{accuracy(before.labels(), after.labels()):.1%} of predictions agree, and "
+    )
+    return f"On {len(texts)} training rows, {same}no probability moved by more than {change:.3f}."
+
+
+def _rebuilt(reader: Reader, old: Trained, precision: str, device: str, threads: int | None) -> Reader:
+    spec = reader.encoder.spec
+    if is_url(reader.location):
+        raise MPDError(
+            f"The encoder is at {reader.location}. Export it there, and train against the new one."
+        )
+    if spec.precision == precision:
+        return reader
+    if old.checkpoint:
+        source = replace(find_model(str(old.checkpoint)), name=spec.model)
+    elif (source := find_model(spec.model, spec.revision)).revision != spec.revision:
+        raise MPDError(f"The model in {spec.model} has changed since training. Restore it, or train again.")
+    location = str(cached_encoder(source, precision))
+    return replace(reader, encoder=open_encoder(location, device, threads), location=location)

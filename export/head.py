@@ -1,0 +1,89 @@
+"""The head as an ONNX graph, for programs that have only ONNX Runtime and the tokenizer."""
+
+from pathlib import Path
+
+import numpy as np
+
+from mpd.encoders import Features
+from mpd.encoders.cpu import open_session
+from mpd.errors import MPDError
+from mpd.export.graph import FLOAT, Graph
+from mpd.head import Transport, Words
+from mpd.kernels.sinkhorn_numpy import MIN_NORM
+from mpd.predictor import Predictor
+
+MAX_ERROR = 1e-4  # as a share of the largest fused score
+
+
+def export_head(predictor: Predictor, path: Path) -> float:
+    """Write the graph, and return its error against the library's head on seeded random features."""
+    g, head, rng = Graph(), predictor.head, np.random.default_rng(0)
+    features: Features = {}
+    for reader in predictor.readers:
+        spec, templates = reader.encoder.spec, sum(len(layout.masks) for layout in reader.layouts)
+        masked = {"states": [templates, len(spec.layers), spec.width], "transformed": [templates, spec.width]}
+        for name, shape in (masked if spec.masked else {"pooled": [spec.width]}).items():
+            features[g.input(name, FLOAT, ["texts", *shape])] = rng.standard_normal((5, *shape), np.float32)
+
+    fused = g.weight("biases", head.biases)
+    if head.transport:
+        fused = g("Add", fused, _transport(g, head.transport))
+    if head.words:
+        fused = g("Add", fused, g("Mul", _words(g, head.words), float(head.beta)))
+    g.output("fused", fused, ["texts", len(head.biases)])
+    logits = g("Div", fused, float(head.temperature))
+    g.output(
+        "probabilities",
+        g("Sigmoid" if head.kind == "multi" else "Softmax", logits),
+        ["texts", len(head.biases)],
+    )
+    g.save(path)
+
+    expected = head.fused(features)
+    error = np.abs(open_session(path, 1).run(["fused"], features)[0] - expected).max() / max(
+        1, np.abs(expected).max()
+    )
+    if not error <= MAX_ERROR:
+        raise MPDError(
+            f"The exported head differs from the trained one by {error:.1e}, so nothing was saved."
+        )
+    return float(error)
+
+
+def _transport(g: Graph, transport: Transport) -> str:
+    views = []
+    if transport.state_projection is not None:
+        states = g("Reshape", "states", [0, 0, 1, -1])
+        used = g("Slice", states, [-transport.state_projection.shape[1]], [2**31], [3])
+        views.append(
+            g("Squeeze", g("MatMul", used, g.weight("state_projection", transport.state_projection)), [2])
+        )
+    if transport.pooled_projection is not None:
+        views.append(
+            g(
+                "Unsqueeze",
+                g("MatMul", "pooled", g.weight("pooled_projection", transport.pooled_projection)),
+                [1],
+            )
+        )
+    shifted = g("Add", g("Concat", *views, axis=1), g.weight("offsets", transport.offsets))
+    units = [
+        g("Div", x, g("Max", g("ReduceL2", x, [-1]), MIN_NORM))
+        for x in (shifted, g.weight("prototypes", transport.prototypes))
+    ]
+    similarity = g("Einsum", *units, equation="bpd,cqd->bcpq")
+    logits = g("Div", similarity, float(transport.reg))
+    for _ in range(transport.rounds):
+        logits = g("LogSoftmax", g("LogSoftmax", logits, axis=3), axis=2)
+    plan = g("Div", g("Exp", logits), float(transport.prototypes.shape[1]))
+    return g("ReduceSum", g("Mul", plan, similarity), [2, 3], keepdims=0)
+
+
+def _words(g: Graph, words: Words) -> str:
+    """One row for each class: the sum of its words' rows."""
+    firsts = np.flatnonzero(np.diff(words.classes, prepend=-1))
+    rows = np.add.reduceat(words.rows, firsts, axis=1).transpose(0, 2, 1).reshape(-1, len(firsts))
+    biases = np.add.reduceat(words.biases.sum(axis=0), firsts)
+    return g(
+        "Gemm", g("Flatten", "transformed"), g.weight("word_rows", rows), g.weight("word_biases", biases)
+    )

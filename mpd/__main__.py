@@ -1,0 +1,3 @@
+from mpd.cli import main
+
+raise SystemExit(main())

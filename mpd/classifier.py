@@ -1,0 +1,192 @@
+"""The public class. It follows scikit-learn's conventions, and imports scikit-learn only when that asks."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from mpd import explain, training
+from mpd.errors import MPDError
+from mpd.folder import load_classifier, save_classifier
+from mpd.labels import as_labels, target_matrix
+from mpd.metrics import accuracy, as_classes
+from mpd.predictor import Scores, in_slices
+from mpd.settings import DEFAULT_MODEL, Settings
+from mpd.task import Task
+from mpd.texts import as_texts
+from mpd.trained import Trained
+
+_PARAMETERS = [field.name for field in fields(Settings)]
+
+
+class MPDClassifier:
+    """A text classifier from a few examples. The parameters are the flags of `mpd train`.
+
+    `X` is a list, array or pandas column of texts; for pairs, a list of 2-tuples or a table of two columns.
+    """
+
+    def __init__(
+        self,
+        task: Task | str | PathLike[str] | None = None,
+        model: str | PathLike[str] = DEFAULT_MODEL,
+        *,
+        recipe: str = "auto",
+        shots: int | None = None,
+        seed: int = 0,
+        precision: str = "auto",
+        passes: str = "shared",
+        sentence_model: str | None = "auto",
+        max_length: int | None = None,
+        windows: int = 1,
+        device: str = "auto",
+        threads: int | None = None,
+        progress: bool = False,
+    ) -> None:
+        given = locals()
+        vars(self).update({name: given[name] for name in _PARAMETERS})
+
+    def fit(
+        self, X: Iterable[Any] = (), y: Iterable[Any] | None = None, *, classes: Sequence[Any] | None = None
+    ) -> Self:
+        """A list of labels for each text makes it multi-label. With no `y`, it is zero-shot over `classes`."""
+        if y is not None and classes is not None:
+            raise MPDError(
+                "Give labels or classes, not both: with labels, the classes are those found in them."
+            )
+        labels, names = (None if values is None else as_labels(values) for values in (y, classes))
+        self._fitted = training.train(as_texts(X), labels, self._settings, names)
+        self._gives_matrix = getattr(y, "ndim", 1) == 2 and self._trained.predictor.kind == "multi"
+        return self
+
+    def add_examples(self, X: Iterable[Any], y: Iterable[Any]) -> Self:
+        """Learn more rows, and any new classes in them, without encoding the old rows again."""
+        texts = as_texts(X, self._trained.predictor.pairs)
+        self._fitted = training.add_examples(self._trained, texts, as_labels(y), self._settings.progress)
+        return self
+
+    @property
+    def classes_(self) -> np.ndarray:
+        if not self.__sklearn_is_fitted__():
+            raise AttributeError("classes_ is set by fit or load.")
+        return _array(self._trained.predictor.classes)
+
+    @property
+    def choices_(self) -> dict[str, Any]:
+        """What the recipe settled."""
+        if not self.__sklearn_is_fitted__():
+            raise AttributeError("choices_ is set by fit or load.")
+        return self._trained.summary()
+
+    def predict(self, X: Iterable[Any], threshold: float | None = None) -> np.ndarray:
+        """The labels. A text whose confidence is below `threshold` gets None."""
+        scores = self._score(X)
+        labels = scores.labels(threshold)
+        if threshold is None and getattr(self, "_gives_matrix", False):
+            return target_matrix(labels, scores.classes).astype(int)
+        if threshold is None and scores.kind == "single":
+            return self.classes_[scores.probabilities.argmax(axis=1)]
+        return _array(labels)
+
+    def predict_proba(self, X: Iterable[Any]) -> np.ndarray:
+        """`[texts, classes]`, in the order of `classes_`."""
+        return self._score(X).probabilities
+
+    def decision_function(self, X: Iterable[Any]) -> np.ndarray:
+        """The fused scores, `[texts, classes]`. For two classes, as in scikit-learn, the second's lead: `[texts]`."""
+        scores = self._score(X)
+        binary = scores.kind == "single" and len(scores.classes) == 2
+        return scores.fused[:, 1] - scores.fused[:, 0] if binary else scores.fused
+
+    def classify(
+        self, X: Iterable[Any], threshold: float | None = None, top_k: int | None = None
+    ) -> list[dict[str, Any]]:
+        """For each text: `label`, `confidence`, `probabilities` (the `top_k` highest), and whether it was `cut`."""
+        return self._score(X).records(threshold, top_k)
+
+    def explain(
+        self, X: Iterable[Any], top_k: int = explain.CLASSES, neighbours: int = explain.NEIGHBOURS
+    ) -> list[dict[str, Any]]:
+        """What `classify` gives, with the parts of the `top_k` classes' scores and the nearest training rows."""
+        trained = self._trained
+        jobs = in_slices(trained.predictor.prepare, as_texts(X, trained.predictor.pairs), None)
+        return [one for _, job in jobs for one in explain.explain(trained, job, None, top_k, neighbours)]
+
+    def score(self, X: Iterable[Any], y: Iterable[Any]) -> float:
+        """The accuracy; with several labels a text, the share of texts whose labels are all right."""
+        scores = self._score(X)
+        return accuracy(as_classes(as_labels(y), scores.classes), scores.labels())
+
+    def save(
+        self, folder: str | PathLike[str], *, overwrite: bool = False, keep_examples: bool = True
+    ) -> None:
+        """The folder holds the training rows, unless `keep_examples` is false."""
+        save_classifier(self._trained, Path(folder), overwrite, keep_examples)
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | PathLike[str],
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        encoder: str | None = None,
+    ) -> Self:
+        """`encoder` is the URL at which a classifier's remote encoder now stands, if that has changed."""
+        trained = load_classifier(Path(folder), device, threads, encoder)
+        loaded = cls(**trained.settings(), device=device, threads=threads)
+        loaded._fitted = trained
+        return loaded
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _PARAMETERS}
+
+    def set_params(self, **params: Any) -> Self:
+        if unknown := sorted(set(params) - set(_PARAMETERS)):
+            raise MPDError(
+                f"MPDClassifier has no parameter {unknown[0]!r}. It has: {', '.join(_PARAMETERS)}."
+            )
+        vars(self).update(params)
+        return self
+
+    def __repr__(self) -> str:
+        changed = {
+            name: value for name, value in self.get_params().items() if value != getattr(Settings, name)
+        }
+        return f"MPDClassifier({', '.join(f'{name}={value!r}' for name, value in changed.items())})"
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_fitted")
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags
+
+        return Tags(
+            estimator_type="classifier",
+            target_tags=TargetTags(required=False),
+            classifier_tags=ClassifierTags(multi_label=True),
+            input_tags=InputTags(one_d_array=True, string=True),
+        )
+
+    @property
+    def _settings(self) -> Settings:
+        return Settings(**self.get_params())
+
+    @property
+    def _trained(self) -> Trained:
+        if not self.__sklearn_is_fitted__():
+            raise MPDError("This MPDClassifier is not trained yet. Call fit, or MPDClassifier.load.")
+        return self._fitted
+
+    def _score(self, X: Iterable[Any]) -> Scores:
+        predictor = self._trained.predictor
+        return predictor.score(as_texts(X, predictor.pairs), self._settings.progress)
+
+
+def _array(labels: list[Any]) -> np.ndarray:
+    """Numbers and booleans get numpy's types. Strings, lists and None stay Python's own."""
+    if all(isinstance(label, int | float) for label in labels):
+        return np.array(labels)
+    return np.fromiter(labels, object, len(labels))

@@ -1,0 +1,51 @@
+"""Flags and output that several commands share."""
+
+import argparse
+import json
+from typing import Any
+
+from mpd.encoders.opening import DEVICES
+from mpd.trained import Trained
+
+SHOWN = 8  # items of a long list
+
+
+def add_command(commands: Any, name: str, summary: str, examples: str) -> argparse.ArgumentParser:
+    return commands.add_parser(
+        name,
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog="examples:" + examples,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def add_device_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", choices=DEVICES, default="auto", help="default: cuda for fp16, if there is one"
+    )
+    parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: the CPUs allowed)")
+
+
+def add_folder_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", required=True, metavar="DIR", help="the classifier folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace a classifier that is there")
+    parser.add_argument(
+        "--no-examples", action="store_true", help="leave the training rows out of the folder"
+    )
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1))
+
+
+def print_saved(trained: Trained, args: argparse.Namespace) -> None:
+    for name, value in trained.summary().items():
+        if isinstance(value, list):
+            value = " | ".join([*map(str, value[:SHOWN]), *["..."] * (len(value) > SHOWN)]) or "none"
+        print(f"{name.replace('_', ' '):<19} {value}")
+    print(f"Saved {args.out}, with {len(trained.predictor.classes)} classes.")
+    if trained.memory and trained.memory.texts and not args.no_examples:
+        print(
+            f"It holds a copy of the {len(trained.memory.texts):,} training rows; --no-examples leaves them out."
+        )

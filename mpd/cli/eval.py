@@ -1,0 +1,65 @@
+"""mpd eval: measure a classifier on labelled rows."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from mpd.cli.common import add_command, add_device_options, print_json
+from mpd.cli.table_options import add_table_options, table_options
+from mpd.errors import MPDError
+from mpd.evaluation import run_evaluation
+from mpd.files import staged
+from mpd.predictor import load_predictor
+from mpd.tables import read_examples
+
+EXAMPLES = """
+  mpd eval sentiment test.csv
+  mpd eval sentiment test.jsonl --limit 1000 --json
+  mpd eval router test.xlsx --report report.html"""
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(commands, "eval", "measure a classifier on labelled rows", EXAMPLES)
+    add = parser.add_argument
+    add("folder", metavar="DIR", help="a classifier")
+    add("file", metavar="FILE", help="a table of labelled rows")
+    add("--json", action="store_true", help="print one object")
+    add("--limit", type=int, metavar="N", help="read only the first N rows")
+    add(
+        "--report",
+        nargs="?",
+        const="report.html",
+        metavar="FILE.html",
+        help="also write a page (default: report.html)",
+    )
+    add("--overwrite", action="store_true", help="replace the page if it exists")
+    add_device_options(parser)
+    add_table_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.limit is not None and args.limit < 1:
+        raise MPDError(f"--limit must be 1 or more, not {args.limit}.")
+    if args.report and Path(args.report).exists() and not args.overwrite:
+        raise MPDError(f"{args.report} exists. Choose another name, or pass --overwrite.")
+    examples = read_examples(args.file, table_options(args), limit=args.limit, keep_bad_texts=True)
+    evaluation = run_evaluation(load_predictor(args.folder, args.device, args.threads), examples)
+    if args.report:
+        from mpd.report import render_report
+
+        with staged(Path(args.report)) as new:
+            new.write_text(render_report(evaluation, f"{args.folder} on {args.file}"), encoding="utf-8")
+    if args.json:
+        print_json(evaluation.metrics)
+        return
+    metrics = dict(evaluation.metrics)
+    classes = metrics.pop("classes", [])
+    for name, value in metrics.items():
+        print(f"{name.replace('_', ' '):<19} {round(value, 4)}")
+    if classes:
+        print("\nprecision  recall      f1    rows  label")
+    for row in classes:
+        print(
+            f"{row['precision']:9.3f} {row['recall']:7.3f} {row['f1']:7.3f} {row['rows']:7}  {row['label']}"
+        )

@@ -1,0 +1,154 @@
+"""The classifier folder. docs/folder.md describes the format."""
+
+import json
+import logging
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from mpd.encoders import stored
+from mpd.encoders.opening import choose_device, is_url, open_encoder
+from mpd.errors import MPDError, require
+from mpd.files import check_target, staged
+from mpd.head import Head, Transport, Words
+from mpd.layout import Layout
+from mpd.manifest import check_files, read_manifest, write_manifest
+from mpd.predictor import Predictor
+from mpd.reader import Reader
+from mpd.task import Task
+from mpd.trained import Memory, Trained
+
+FORMAT = 1
+MANIFEST, HEAD, HEAD_GRAPH = "classifier.json", "head.safetensors", "head.onnx"
+EXAMPLES, FEATURES, CHECKPOINT = "examples.json", "examples.safetensors", "checkpoint"
+ENCODERS = "encoder", "sentence_encoder"
+
+log = logging.getLogger("mpd")
+
+
+def save_classifier(
+    trained: Trained, folder: Path, overwrite: bool = False, keep_examples: bool = True
+) -> float:
+    """Returns the error of the head's graph, which is checked as it is written."""
+    check_target(folder, overwrite, MANIFEST)
+    require("train", "onnx")
+    from mpd.export.head import export_head
+
+    predictor, memory = trained.predictor, trained.memory if keep_examples else None
+    with staged(folder) as new:
+        new.mkdir()
+        arrays, head = _flatten(predictor.head)
+        save_file(arrays, new / HEAD)
+        error = export_head(predictor, new / HEAD_GRAPH)
+        if memory:
+            (new / EXAMPLES).write_text(json.dumps({"texts": memory.texts, "labels": memory.labels}))
+            save_file({name: np.ascontiguousarray(v) for name, v in memory.features.items()}, new / FEATURES)
+        if trained.checkpoint:
+            shutil.copytree(trained.checkpoint, new / CHECKPOINT)
+        files = [path for path in new.rglob("*") if path.is_file()]  # an encoder lists its own
+        values = {
+            "classes": predictor.classes,
+            "pairs": predictor.pairs,
+            "windows": predictor.windows,
+            "task": asdict(trained.task),
+            "recipe": trained.recipe,
+            "seed": trained.seed,
+            "choices": trained.choices,
+            "head": head,
+            "readers": [
+                _save_reader(r, new / name) for r, name in zip(predictor.readers, ENCODERS, strict=False)
+            ],
+        }
+        write_manifest(new / MANIFEST, FORMAT, values, files)
+    return error
+
+
+def load_classifier(
+    folder: Path, device: str = "auto", threads: int | None = None, encoder: str | None = None
+) -> Trained:
+    """`encoder` is another URL or folder at which to find the very encoder that the head was trained on."""
+    if not (folder / MANIFEST).is_file():
+        what = f"has no {MANIFEST}, so it is not a classifier folder" if folder.exists() else "does not exist"
+        raise MPDError(f"{folder} {what}. Make one with: mpd train TRAIN --out FOLDER")
+    values = read_manifest(folder / MANIFEST, FORMAT)
+    check_files(folder, values["files"])
+    readers = [
+        _load_reader(entry, folder, encoder if index == 0 else None, device, threads)
+        for index, entry in enumerate(values["readers"])
+    ]
+    head = _unflatten(load_file(folder / HEAD), values["head"])
+    predictor = Predictor(
+        readers, head, values["classes"], values["pairs"], values["windows"], values["hash"]
+    )
+    memory = _load_memory(folder) if EXAMPLES in values["files"] else None
+    tuned = any(name.startswith(f"{CHECKPOINT}/") for name in values["files"])
+    checkpoint = folder.resolve() / CHECKPOINT if tuned else None
+    task = Task(**values["task"])
+    return Trained(predictor, task, values["recipe"], values["seed"], memory, values["choices"], checkpoint)
+
+
+def _save_reader(reader: Reader, target: Path) -> dict[str, Any]:
+    spec, remote = reader.encoder.spec, is_url(reader.location)
+    if not remote:
+        if stored.read_spec(Path(reader.location)).hash != spec.hash:
+            raise MPDError(
+                f"The encoder in {reader.location} has been replaced. Load or train the classifier again."
+            )
+        shutil.copytree(reader.location, target)
+        stored.check_encoder(target)
+    return {
+        "encoder": reader.location if remote else target.name,
+        "hash": spec.hash,
+        "model": spec.model,
+        "revision": spec.revision,
+        "precision": spec.precision,
+        "max_length": reader.max_length,
+        "layouts": list(map(asdict, reader.layouts)),
+    }
+
+
+def _load_reader(
+    entry: dict[str, Any], folder: Path, location: str | None, device: str, threads: int | None
+) -> Reader:
+    location = location or (
+        entry["encoder"] if is_url(entry["encoder"]) else str(folder.resolve() / entry["encoder"])
+    )
+    if not is_url(location):
+        chosen = choose_device(device, entry["precision"], str(folder))
+        if device == "auto" and chosen == "cpu":
+            log.info("%s is in %s and runs on the CPU.", folder, entry["precision"])
+    encoder = open_encoder(location, device, threads)
+    if encoder.spec.hash != entry["hash"]:
+        raise MPDError(
+            f"{folder} was trained on another encoder ({entry['model']}, {entry['precision']}, {entry['hash'][:8]}) "
+            f"than the one at {location} ({encoder.spec.hash[:8]}). Restore that encoder, or train again."
+        )
+    return Reader(encoder, location, [Layout(**layout) for layout in entry["layouts"]], entry["max_length"])
+
+
+def _load_memory(folder: Path) -> Memory:
+    rows = json.loads((folder / EXAMPLES).read_bytes())
+    texts = [text if isinstance(text, str) else tuple(text) for text in rows["texts"]]
+    return Memory(texts, rows["labels"], dict(stored.map_weights(folder / FEATURES)))
+
+
+def _flatten(head: Head) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The head's arrays and its other values, under names such as `transport.prototypes`."""
+    values = {name: value for name, value in vars(head).items() if name not in ("transport", "words")}
+    for name, part in (("transport", head.transport), ("words", head.words)):
+        values |= {f"{name}.{key}": value for key, value in vars(part).items()} if part else {}
+    arrays = {name: np.ascontiguousarray(v) for name, v in values.items() if isinstance(v, np.ndarray)}
+    return arrays, {name: value for name, value in values.items() if name not in arrays}
+
+
+def _unflatten(arrays: dict[str, np.ndarray], others: dict[str, Any]) -> Head:
+    parts: dict[str, dict[str, Any]] = {"": {}, "transport": {}, "words": {}}
+    for name, value in (arrays | others).items():
+        part, _, key = name.rpartition(".")
+        parts[part][key] = value
+    transport = Transport(**parts["transport"]) if parts["transport"] else None
+    return Head(transport, Words(**parts["words"]) if parts["words"] else None, **parts[""])

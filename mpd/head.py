@@ -1,0 +1,94 @@
+"""The head: features in, fused scores out. It knows no language model.
+
+Every product is made text by text, so that a text's scores are the same, bit for bit, in any batch.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpd.encoders import Features
+from mpd.kernels import sinkhorn_numpy
+
+
+@dataclass(frozen=True)
+class Transport:
+    """V views of a text (one a template, then the sentence vector's), matched to Q prototypes a class."""
+
+    prototypes: np.ndarray  # [C, Q, D]
+    offsets: np.ndarray  # [V, D], added to the projected views
+    state_projection: np.ndarray | None = None  # [P or 1, K * H, D], of the last K layers that are kept
+    pooled_projection: np.ndarray | None = None  # [H, D]
+    reg: float = 0.1
+    rounds: int = 20
+
+    def views(self, features: Features) -> np.ndarray:
+        """`[B, V, D]`."""
+        views = []
+        if self.state_projection is not None:
+            texts, templates, *_ = features["states"].shape
+            states = features["states"].reshape(texts, templates, 1, -1)[
+                ..., -self.state_projection.shape[1] :
+            ]
+            views.append((states @ self.state_projection)[:, :, 0])
+        if self.pooled_projection is not None:
+            views.append(features["pooled"][:, None] @ self.pooled_projection)
+        return np.concatenate(views, axis=1) + self.offsets
+
+    def scores(self, features: Features) -> np.ndarray:
+        """`[B, C]`."""
+        return sinkhorn_numpy.transport_scores(self.views(features), self.prototypes, self.reg, self.rounds)
+
+
+@dataclass(frozen=True)
+class Words:
+    """Calibrated scores of W label words under P templates.
+
+    Pieces, expansion, calibration and the means over words and templates are all linear in the
+    transformed state, so they are folded into one row and one bias for each template and word.
+    """
+
+    rows: np.ndarray  # [P, W, H]
+    biases: np.ndarray  # [P, W]
+    classes: np.ndarray  # [W], ascending, with every class
+    spellings: list[str]  # [W]
+
+    def parts(self, features: Features) -> np.ndarray:
+        """`[B, P, W]`."""
+        return (self.rows @ features["transformed"][..., None])[..., 0] + self.biases
+
+    def scores(self, features: Features) -> np.ndarray:
+        """`[B, C]`."""
+        firsts = np.flatnonzero(np.diff(self.classes, prepend=-1))
+        return np.add.reduceat(sum(self.parts(features).swapaxes(0, 1)), firsts, axis=1)
+
+
+@dataclass(frozen=True)
+class Head:
+    """`fused = transport + beta * words + biases`. Either of the first two may be absent."""
+
+    transport: Transport | None
+    words: Words | None
+    beta: float
+    biases: np.ndarray  # [C]
+    temperature: float = 1.0
+    kind: str = "single"  # or "multi", with a sigmoid for each label, or "regression" between two ends
+
+    def fused(self, features: Features) -> np.ndarray:
+        """`[B, C]`."""
+        scores = self.biases
+        if self.transport:
+            scores = scores + self.transport.scores(features)
+        if self.words:
+            scores = scores + np.float32(self.beta) * self.words.scores(features)
+        return scores
+
+    def probabilities(self, fused: np.ndarray) -> np.ndarray:
+        return to_probabilities(fused.astype(np.float64) / self.temperature, self.kind).astype(np.float32)
+
+
+def to_probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
+    if kind == "multi":
+        return np.exp(-np.logaddexp(0, -logits))
+    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)

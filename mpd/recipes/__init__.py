@@ -1,0 +1,32 @@
+"""Recipes make a head from encoded examples."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mpd.encoders import Features
+from mpd.head import Head
+from mpd.label_words import Verbalizer
+from mpd.task import Task
+
+
+@dataclass(frozen=True)
+class Lesson:
+    features: Features  # fp16
+    targets: np.ndarray  # [N, C], true where a text has a label
+    kind: str
+    verbalizer: Verbalizer | None
+    task: Task
+    seed: int
+
+    @property
+    def shots(self) -> float:
+        return self.targets.sum() / self.targets.shape[1]
+
+
+@dataclass(frozen=True)
+class Fit:
+    head: Head
+    choices: dict[str, Any]  # what the recipe settled, to show to the user
+    losses: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of rows, each while it was left out

@@ -1,0 +1,118 @@
+"""Encoding the training rows, and fitting a head to them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpd import reader
+from mpd.defaults import usual_words
+from mpd.encoders import Features
+from mpd.errors import MPDError, require
+from mpd.label_words import Verbalizer, choose_words
+from mpd.labels import label_kind, target_matrix
+from mpd.predictor import Predictor, in_slices
+from mpd.reader import Reader
+from mpd.recipes import Fit, Lesson, auto
+from mpd.task import Task
+from mpd.texts import Text
+from mpd.trained import Memory, Trained
+
+log = logging.getLogger("mpd")
+
+
+def read_features(readers: Sequence[Reader], texts: Sequence[Text], windows: int, progress: bool) -> Features:
+    """In fp16, which is how a folder keeps them."""
+    features: Features = {}
+    prepare = partial(reader.prepare, readers, windows=windows)
+    for rows, job in in_slices(prepare, texts, "Encoding" if progress else None):
+        for name, values in reader.encode(readers, job.prompts).items():
+            if not np.isfinite(values).all():
+                raise MPDError("The model gave NaN or infinite states. Train with --precision fp32.")
+            if name not in features:
+                features[name] = np.empty((len(texts), *values.shape[1:]), np.float16)
+            features[name][rows] = job.by_text(values)
+    return features
+
+
+@dataclass(frozen=True)
+class Study:
+    """Everything that a head is made from."""
+
+    readers: Sequence[Reader]
+    task: Task
+    memory: Memory
+    classes: list[Any]
+    pairs: bool
+    windows: int
+    recipe: str
+    seed: int
+
+    def fit(self) -> Fit:
+        labels = self.memory.labels
+        targets = (
+            np.zeros((0, len(self.classes)), bool) if labels is None else target_matrix(labels, self.classes)
+        )
+        lesson = Lesson(
+            self.memory.features, targets, label_kind(labels or []), self.verbalizer(), self.task, self.seed
+        )
+        if labels is None:
+            return auto.zero_shot(lesson)
+        if self.recipe == "auto":
+            return auto.fit(lesson)
+        require("train", "torch")
+        from mpd.recipes import paper
+
+        return paper.fit(lesson)
+
+    def verbalizer(self) -> Verbalizer | None:
+        first = self.readers[0]
+        words = (
+            choose_words(self.task, self.classes, usual_words(self.pairs))
+            if first.encoder.spec.masked
+            else None
+        )
+        if words is None:
+            return None
+        blank = reader.prepare([first], [("", "") if self.pairs else ""])
+        empty = reader.encode([first], blank.prompts)["transformed"][0]
+        try:
+            return Verbalizer(first.encoder, self.task.templates, words, empty)
+        except MPDError as error:
+            if self.task.label_words or self.memory.labels is None:
+                raise
+            log.warning("The class names give no label-word scores. %s", error)
+            return None
+
+    def with_rows(self, texts: list[Text], labels: list[Any] | None, progress: bool) -> "Study":
+        """The same study with more rows. Only these are encoded."""
+        old, new = self.memory, read_features(self.readers, texts, self.windows, progress)
+        if old.texts:
+            new = {name: np.concatenate([old.features[name], values]) for name, values in new.items()}
+        joined = None if labels is None else [*(old.labels or []), *labels]
+        return replace(self, memory=Memory([*old.texts, *texts], joined, new))
+
+    def trained(self, fit: Fit) -> Trained:
+        predictor = Predictor(self.readers, fit.head, self.classes, self.pairs, self.windows)
+        return Trained(predictor, self.task, self.recipe, self.seed, self.memory, fit.choices)
+
+    @classmethod
+    def of(cls, trained: Trained) -> "Study":
+        if trained.memory is None:
+            raise MPDError(
+                "This classifier was saved without its training rows, which this needs. Train it again."
+            )
+        p = trained.predictor
+        return cls(
+            p.readers,
+            trained.task,
+            trained.memory,
+            p.classes,
+            p.pairs,
+            p.windows,
+            trained.recipe,
+            trained.seed,
+        )

@@ -1,0 +1,66 @@
+"""A trained classifier: the predictor, and what is kept so that it can be explained and trained again."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpd.encoders import Features
+from mpd.encoders.opening import is_url
+from mpd.predictor import Predictor
+from mpd.task import Task
+from mpd.texts import Text
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The training rows."""
+
+    texts: list[Text]
+    labels: list[Any] | None  # None for a zero-shot classifier's unlabelled rows
+    features: Features  # fp16
+
+    def take(self, rows: np.ndarray) -> "Memory":
+        labels = None if self.labels is None else [self.labels[row] for row in rows]
+        features = {name: values[rows] for name, values in self.features.items()}
+        return Memory([self.texts[row] for row in rows], labels, features)
+
+
+@dataclass(frozen=True)
+class Trained:
+    predictor: Predictor
+    task: Task  # with the templates that were used, in the head's order
+    recipe: str
+    seed: int
+    memory: Memory | None
+    choices: dict[str, Any] = field(default_factory=dict)  # what the recipe settled, to show to the user
+    checkpoint: Path | None = None  # a tuned model's own weights, from which its encoder can be built again
+
+    def summary(self) -> dict[str, Any]:
+        """What the classifier is made of, to show to the user."""
+        readers, words = self.predictor.readers, self.predictor.head.words
+        models = [f"{reader.encoder.spec.model} ({reader.encoder.spec.precision})" for reader in readers]
+        spellings = words.spellings if words else []
+        return {
+            "models": models,
+            "templates": list(self.task.templates),
+            "label_words": spellings,
+            **self.choices,
+        }
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that would train it again."""
+        first, *others = self.predictor.readers
+        separate = len(first.layouts) == len(self.task.templates) > 1
+        return {
+            "task": self.task,
+            "model": first.location if is_url(first.location) else first.encoder.spec.model,
+            "recipe": self.recipe,
+            "seed": self.seed,
+            "precision": first.encoder.spec.precision,
+            "passes": "separate" if separate else "shared",
+            "sentence_model": others[0].encoder.spec.model if others else None,
+            "max_length": first.max_length,
+            "windows": self.predictor.windows,
+        }

@@ -1,0 +1,42 @@
+"""Tiny models, built on the spot, and classifiers trained on them."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+
+from mpd import MPDClassifier
+from tests import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["MPD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A function from an architecture's name, or "sentence", to the folder of a tiny model."""
+    root = tmp_path_factory.mktemp("models")
+    return lambda kind="roberta": str(
+        root / kind if (root / kind).exists() else tiny.write_model(kind, root / kind)
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tiny_model, tmp_path_factory):
+    """An int8 classifier of single texts, with the classes food, sport and weather. Don't change it."""
+    folder = tmp_path_factory.mktemp("classifiers") / "topics"
+    MPDClassifier(model=tiny_model(), device="cpu").fit(*tiny.examples()).save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_pair_folder(tiny_model, tmp_path_factory):
+    """An int8 classifier of pairs on the same encoder, with the classes different and same. Don't change it."""
+    folder = tmp_path_factory.mktemp("classifiers") / "pairs"
+    MPDClassifier(model=tiny_model(), device="cpu").fit(*tiny.pair_examples()).save(folder)
+    return folder
