@@ -18,7 +18,7 @@ from torch import Tensor
 from mpd.errors import MPDError
 from mpd.kernels.sinkhorn_numpy import LOG_DOMAIN_BELOW, MIN_NORM
 
-MAX_SIDE = 16  # views of a text, and prototypes of a class
+MAX_SIDE = 32  # views of a text (16 templates and a sentence vector make 17), and prototypes of a class
 _MAX_UNROLLED = 16  # entries of a plan that one thread keeps in its registers
 _MIN_SQUARED_NORM = tl.constexpr(MIN_NORM**2)
 _NEVER = tl.constexpr(-1e30)  # the logarithm of a padded row's mass
@@ -244,7 +244,7 @@ class Variant:
     """A kernel with its compile-time constants and its launch options."""
 
     kernel: Any
-    constants: dict[str, int]
+    constants: dict[str, Any]
     options: dict[str, int]
 
 
@@ -253,7 +253,7 @@ def choose_variant(p: int, q: int, width: int, on_logarithms: bool, rounds: int)
     """The kernel and blocks for one head, as tuned on an H100."""
     if max(p, q) > MAX_SIDE:
         raise MPDError(
-            f"The GPU kernel takes up to {MAX_SIDE} templates and {MAX_SIDE} prototypes a class, "
+            f"The GPU kernel takes up to {MAX_SIDE} views a text and {MAX_SIDE} prototypes a class, "
             f"not {p} and {q}. Train with fewer, or use --device cpu."
         )
     shape = {"P": p, "Q": q, "D": width, "ROUNDS": rounds}

@@ -20,7 +20,9 @@ def draw(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE)
 
 
-@pytest.mark.parametrize("texts, classes, p, q", [(131, 19, 3, 3), (2, 1000, 1, 2), (11, 13, 5, 6)])
+@pytest.mark.parametrize(
+    "texts, classes, p, q", [(131, 19, 3, 3), (2, 1000, 1, 2), (11, 13, 5, 6), (2, 9, 17, 3)]
+)
 def test_ragged_blocks_and_the_extra_term(texts, classes, p, q):
     views, prototypes, extra = draw(texts, p, 5), draw(classes, q, 5), draw(texts, classes)
     expected = sinkhorn_torch.transport_scores(views, prototypes, 0.1, 2) + extra
@@ -34,25 +36,23 @@ def test_strided_half_precision_inputs_and_the_defaults():
 
 
 def test_wrong_shapes_are_refused():
-    with pytest.raises(MPDError, match="up to 16 templates"):
-        transport_scores(draw(1, 17, 4), draw(2, 3, 4))
+    with pytest.raises(MPDError, match="up to 32 views"):
+        transport_scores(draw(1, 33, 4), draw(2, 3, 4))
     with pytest.raises(MPDError, match=r"prototypes \[C, Q, 4\]"):
         transport_scores(draw(1, 3, 4), draw(2, 3, 5))
     with pytest.raises(MPDError, match=r"extra \[1, C\]"):
         transport_scores(draw(1, 3, 4), draw(2, 3, 4), extra=draw(2))
 
 
-def test_builds_for_ampere_and_hopper_without_spills():
-    shapes = ["3,3,128,0.1", "16,16,1000,0.1", "3,5,1,0.01"]
-    cases = [f"{architecture},{shape}" for architecture in (80, 90) for shape in shapes]
+def test_every_kernel_builds_for_ampere_and_hopper_without_spills():
     # A process either interprets Triton or compiles it.
     printed = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks.gpu.resources", *cases],
+        [sys.executable, "-m", "benchmarks.gpu.resources", "80", "90"],
         cwd=Path(__file__).parent.parent,
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     rows = [json.loads(line) for line in printed.splitlines()]
-    assert [row["case"] for row in rows] == cases
+    assert [row["sm"] for row in rows if row["kernel"] == "sinkhorn, default"] == [80, 90]
     for row in rows:
         assert row["registers"] > 0 and row["stack"] == 0, row
         assert row["shared"] <= 99 * 1024, row  # the least that a GPU since Ampere offers

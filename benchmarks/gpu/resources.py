@@ -1,6 +1,6 @@
-"""Compile the Sinkhorn kernel with no GPU, and read its registers and spills from the binary.
+"""Compile every Triton kernel with no GPU, and read its registers and spills from the binary.
 
-python -m benchmarks.gpu.resources 80,3,3,128,0.1 90,16,16,128,0.1    # architecture, P, Q, D, reg
+python -m benchmarks.gpu.resources 80 90    # for sm_80 and sm_90
 """
 
 import json
@@ -8,21 +8,50 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from mpd.kernels.sinkhorn_numpy import LOG_DOMAIN_BELOW
+from mpd.cuda import operators
 from mpd.kernels.sinkhorn_triton import Variant, choose_variant
 
 
-def resources(variant: Variant, architecture: int) -> dict[str, int]:
-    """Registers a thread, bytes of stack (where spills go) and of shared memory, on sm_`architecture`."""
-    pointers = dict.fromkeys(["views", "prototypes", "extra", "scores"], "*fp32")
-    signature = pointers | {"texts": "i32", "classes": "i32", "sharpness": "fp32"}
-    signature |= dict.fromkeys(variant.constants, "constexpr")
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}  # as torch allocates
+def kernels() -> Iterator[tuple[str, Variant, list[str]]]:
+    """A name, a kernel, and the types of its arguments that are not constants."""
+    sinkhorn = ["*fp32"] * 4 + ["i32", "i32", "fp32"]
+    yield "sinkhorn, default", choose_variant(3, 3, 128, False, 20), sinkhorn
+    yield "sinkhorn, 16 by 16", choose_variant(16, 16, 1000, False, 20), sinkhorn
+    yield "sinkhorn, small reg", choose_variant(3, 5, 1, True, 20), sinkhorn
+    sizes = {
+        "HEADS": 16,
+        "D": 64,
+        "REACH": 128,
+        "BLOCK_D": 64,
+        "QUERIES": operators.QUERIES,
+        "KEYS": operators.KEYS,
+    }
+    options = operators.ATTENTION_OPTIONS
+    plain = Variant(operators._attend, sizes | {"relative": None}, options)
+    yield "attention", plain, ["*fp16", "*i32", "*fp16", "i32"]
+    yield (
+        "attention, MPNet",
+        Variant(operators._attend, sizes, options),
+        ["*fp16", "*i32", "*fp32", "*fp16", "i32"],
+    )
+    norm = Variant(
+        operators._add_and_norm, {"H": 768, "BLOCK_H": 1024, "ROWS": 2}, {"enable_fp_fusion": True}
+    )
+    yield "add and norm", norm, ["*fp16"] * 5 + ["i32", "fp32"]
+
+
+def resources(variant: Variant, types: list[str], architecture: int) -> dict[str, int]:
+    """Registers a thread, and bytes of stack (where spills go) and of shared memory."""
+    names, remaining = variant.kernel.arg_names, iter(types)
+    signature = {name: "constexpr" if name in variant.constants else next(remaining) for name in names}
+    pointers = [index for index, name in enumerate(names) if signature[name].startswith("*")]
+    aligned = {(index,): [["tt.divisibility", 16]] for index in pointers}  # as torch allocates
     source = ASTSource(variant.kernel, signature, variant.constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), variant.options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -34,7 +63,6 @@ def resources(variant: Variant, architecture: int) -> dict[str, int]:
 
 
 if __name__ == "__main__":
-    for case in sys.argv[1:]:
-        architecture, p, q, width, reg = json.loads(f"[{case}]")
-        variant = choose_variant(p, q, width, reg < LOG_DOMAIN_BELOW, 20)
-        print(json.dumps({"case": case} | resources(variant, architecture)), flush=True)
+    for architecture in map(int, sys.argv[1:]):
+        for name, variant, types in kernels():
+            print(json.dumps({"kernel": name, "sm": architecture} | resources(variant, types, architecture)))
