@@ -166,11 +166,17 @@ def test_quotes_in_a_file_that_does_not_quote(tmp_path):
 
 def test_a_lone_column_keeps_its_commas_and_its_missing_texts(tmp_path):
     path = save(tmp_path, "a.csv", 'text\ngood, not great; fine\n""\n"a, b"\n\n')
-    assert read_examples(path, labelled=False, keep_bad_texts=True).texts == ["good, not great; fine", "", "a, b"]
+    assert read_examples(path, labelled=False, keep_bad_texts=True).texts == [
+        "good, not great; fine",
+        "",
+        "a, b",
+    ]
 
 
 def test_plain_lines_stay_in_line(tmp_path):
-    examples = read_examples(save(tmp_path, "a.txt", '"a", b\r\n\r\nc\u2028d'), labelled=False, keep_bad_texts=True)
+    examples = read_examples(
+        save(tmp_path, "a.txt", '"a", b\r\n\r\nc\u2028d'), labelled=False, keep_bad_texts=True
+    )
     assert examples.texts == ['"a", b', "", "c\u2028d"]
     assert examples.places[2].endswith("a.txt, line 3")
 
@@ -180,7 +186,9 @@ def test_a_very_long_cell(tmp_path):
     assert read_examples(save(tmp_path, "a.csv", f'text,label\n"{text}",x\n')).texts == [text]
 
 
-@pytest.mark.parametrize("labels", [[10, 2, 1], [True, False, True], [0.5, 1.0, 2.5], [["a", "b"], [], ["b"]]])
+@pytest.mark.parametrize(
+    "labels", [[10, 2, 1], [True, False, True], [0.5, 1.0, 2.5], [["a", "b"], [], ["b"]]]
+)
 def test_labels_keep_their_type(tmp_path, labels):
     table = pa.table({"text": list("abc"), "text2": list("def"), "label": labels})
     pq.write_table(table, tmp_path / "a.parquet")
@@ -193,11 +201,23 @@ def test_labels_keep_their_type(tmp_path, labels):
 
 def test_a_separator_splits_labels(tmp_path):
     path = save(tmp_path, "a.csv", "text,label\na,Food | service\nb,\nc,Food|food\n")
-    assert read_examples(path, TableOptions(label_separator="|")).labels == [["Food", "service"], [], ["Food"]]
+    assert read_examples(path, TableOptions(label_separator="|")).labels == [
+        ["Food", "service"],
+        [],
+        ["Food"],
+    ]
 
 
 def test_a_workbook_as_an_analyst_keeps_it(tmp_path):
-    rows = [["Reviews"], [], [None, "Text ", "Label"], [None, "a_x000D_\nb", 1], [], [None, 10, "1"], [None, 7, 0]]
+    rows = [
+        ["Reviews"],
+        [],
+        [None, "Text ", "Label"],
+        [None, "a_x000D_\nb", 1],
+        [],
+        [None, 10, "1"],
+        [None, 7, 0],
+    ]
     path = workbook(tmp_path / "a.xlsx", notes=[["Read me"]], data=rows)
     book = openpyxl.load_workbook(path)
     book["data"]["B7"].number_format = "000"
@@ -208,7 +228,9 @@ def test_a_workbook_as_an_analyst_keeps_it(tmp_path):
 
 
 def test_two_likely_sheets_need_a_choice(tmp_path):
-    path = workbook(tmp_path / "a.xlsx", May=[["text", "label"], ["a", 1]], June=[["text", "label"], ["b", 2]])
+    path = workbook(
+        tmp_path / "a.xlsx", May=[["text", "label"], ["a", 1]], June=[["text", "label"], ["b", 2]]
+    )
     with pytest.raises(MPDError, match="--sheet one of 'May', 'June'"):
         read_examples(path)
     assert read_examples(path, TableOptions(sheet="june")).texts == ["b"]
@@ -240,7 +262,9 @@ def test_standard_input_is_read_without_heavy_imports():
 )
 def test_whatever_pandas_writes_is_read_back(tmp_path_factory, rows, delimiter):
     path = tmp_path_factory.getbasetemp() / "any.csv"
-    pd.DataFrame(rows, columns=["text", "label"]).to_csv(path, sep=delimiter, index=False, lineterminator="\r\n")
+    pd.DataFrame(rows, columns=["text", "label"]).to_csv(
+        path, sep=delimiter, index=False, lineterminator="\r\n"
+    )
     examples = read_examples(path, keep_bad_texts=True)
     assert list(zip(examples.texts, examples.labels, strict=True)) == rows
 

@@ -32,7 +32,7 @@ def check_title(where: str, head: Sequence[Sequence[Any]], header: int, options:
     above = [filled(row) for row in head[:header]]
     if above[-1] >= filled(head[header]) or sum(width >= max(filled(head[header]), 3) for width in above):
         raise MPDError(
-            f"{where}: row {header + 1} holds {options.text_column!r}, but the rows above it look like data.\n"
+            f"{where}: row {header + 1} holds {options.text_column!r}, but those above look like data.\n"
             f"If it is the header, add --header-row {header + 1}. If not, name the column with --text-column."
         )
 

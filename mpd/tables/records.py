@@ -29,13 +29,7 @@ def read_jsonl(source: Source, options: TableOptions, count: int) -> Iterator[Ch
 def read_json(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
     lines = read_lines(source, options, MAX_JSON)
     head = list(islice(lines, 4))
-    written = [line.strip() for line in head if line.strip()]
-    if (
-        len(written) > 1
-        and written[0].startswith("{")
-        and written[0].endswith("}")
-        and written[1].startswith("{")
-    ):
+    if re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", "".join(head)):
         # Spark and Hugging Face datasets write JSON Lines under this name.
         return _chunks(source, _line_records(chain(head, lines), options), options, count)
     rows = _rows_of(source, _parse_document(source, chain(head, lines)), options)

@@ -31,11 +31,20 @@ def fitting(chunks: Iterable[Chunk], added: int) -> Iterator[Chunk]:
         rows += len(chunk)
         names.update(chunk.columns)
         if rows > MAX_ROWS or len(names) + added > MAX_COLUMNS:
-            raise MPDError(f"A worksheet holds {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns at most. {REMEDY}")
-        for cells in [chunk.problems.items(), *(enumerate(as_texts(column)) for column in chunk.columns.values())]:
+            raise MPDError(
+                f"A worksheet holds {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns at most. {REMEDY}"
+            )
+        for cells in [
+            chunk.problems.items(),
+            *(enumerate(as_texts(column)) for column in chunk.columns.values()),
+        ]:
             for index, text in cells:
                 # Excel counts in UTF-16, and an escape is seven characters long.
-                if text and len(text) > MAX_CELL // 7 and len(_escaped(text).encode("utf-16-le")) > 2 * MAX_CELL:
+                if (
+                    text
+                    and len(text) > MAX_CELL // 7
+                    and len(_escaped(text).encode("utf-16-le")) > 2 * MAX_CELL
+                ):
                     raise MPDError(
                         f"{chunk.place(index)} has a cell of over {MAX_CELL:,} characters, "
                         f"which a worksheet can't hold. {REMEDY}"
@@ -74,7 +83,11 @@ def _spooled(value: Any) -> Any:
     if isinstance(value, datetime.timedelta):
         return ["timedelta", value.total_seconds()]
     for name, kind in TIMES.items():
-        if isinstance(value, kind) and not getattr(value, "tzinfo", None) and getattr(value, "year", 1900) >= 1900:
+        if (
+            isinstance(value, kind)
+            and not getattr(value, "tzinfo", None)
+            and getattr(value, "year", 1900) >= 1900
+        ):
             return [name, value.isoformat()]
     return _escaped(cell_text(value)) or None
 

@@ -1,7 +1,7 @@
 """Writing a table, with new columns added, in a way that can be cut off and continued.
 
-Every chunk becomes bytes that are appended to a spool file. For a text format the spool is the output. Parquet
-and xlsx end in an index, so a cut-off file is useless; they are made from the spool once it is whole.
+Every chunk becomes bytes that are appended to a spool file. For a text format the spool is the output.
+Parquet and xlsx end in an index, so they are made from the spool once it is whole.
 """
 
 import csv
@@ -52,23 +52,11 @@ class Writer:
         if self.format == "jsonl":
             return self._packed(_json_lines(chunk, added))
         if self.format != "parquet":
-            return self._grid(self._columns(chunk) + added.columns)
-        table, sink = self.table(chunk, added), pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as stream:
-            stream.write_table(table)
-        return sink.getvalue().to_pybytes()
-
-    def table(self, chunk: Chunk, added: pa.Table) -> pa.Table:
-        schema = self.layout.schema
-        try:
-            columns = list(map(as_arrow, self._columns(chunk), schema.types))
-        except pa.ArrowException as error:
-            raise MPDError(
-                f"A column of {chunk.source.name} does not fit the type that it has in the other files "
-                f"({error}).\nScore this file by itself, or write JSON Lines."
-            ) from None
-        names = [utf8(name) for name in schema.names]
-        return pa.table(columns + added.columns, names + added.column_names, metadata=schema.metadata)
+            return self._grid(_columns(chunk, self.layout) + added.columns)
+        table = input_table(chunk, self.layout)
+        for field, column in zip(added.schema, added.columns, strict=True):
+            table = table.append_column(field, column)
+        return ipc_bytes(table)
 
     def finish(self, spool: Path, finished: Path) -> Path:
         """The complete file: the spool itself, or one made from it at `finished`."""
@@ -82,22 +70,16 @@ class Writer:
             write_workbook(spool, finished)
         return finished
 
-    def _columns(self, chunk: Chunk) -> list[Any]:
-        if late := chunk.columns.keys() - set(self.layout.schema.names):
-            raise MPDError(
-                f"The column {min(late)!r} first appears after {chunk.place(0)}, when the header has been "
-                "written. Use --output-format jsonl, or write to a file."
-            )
-        return [chunk.columns.get(name, [None] * len(chunk)) for name in self.layout.schema.names]
-
     def _grid(self, columns: Sequence[Any]) -> bytes:
         if self.format == "xlsx":
             from mpd.tables.workbook_writing import spool_rows
 
             return spool_rows(columns)
         lines: list[str] = []
-        # Before Python 3.13 a carriage return is quoted only if lines end in one, so it is cut off afterwards.
-        writer = csv.writer(SimpleNamespace(write=lines.append), delimiter="\t" if self.format == "tsv" else ",")
+        # Older Pythons quote a carriage return only if lines end in one, so it is cut off afterwards.
+        writer = csv.writer(
+            SimpleNamespace(write=lines.append), delimiter="\t" if self.format == "tsv" else ","
+        )
         writer.writerows(zip(*map(as_texts, columns), strict=True))
         return self._packed(utf8("".join([line[:-2] + "\n" for line in lines])))
 
@@ -106,11 +88,43 @@ class Writer:
         return gzip.compress(data, compresslevel=4, mtime=0) if self.gzip else data
 
 
+def input_table(chunk: Chunk, layout: Layout) -> pa.Table:
+    """A chunk with the columns and types of the whole input."""
+    try:
+        return pa.table(
+            list(map(as_arrow, _columns(chunk, layout), layout.schema.types)), schema=layout.schema
+        )
+    except pa.ArrowException as error:
+        raise MPDError(
+            f"A column of {chunk.source.name} does not fit the type that it has in the other files "
+            f"({error}).\nScore this file by itself, or write JSON Lines."
+        ) from None
+
+
+def ipc_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with pa.ipc.new_stream(sink, table.schema, options=options) as stream:
+        stream.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def _columns(chunk: Chunk, layout: Layout) -> list[Any]:
+    if late := chunk.columns.keys() - set(layout.schema.names):
+        raise MPDError(
+            f"The column {min(late)!r} first appears after {chunk.place(0)}, when the header has been "
+            "written. Use --output-format jsonl, or write to a file."
+        )
+    return [chunk.columns.get(name, [None] * len(chunk)) for name in layout.schema.names]
+
+
 def _json_lines(chunk: Chunk, added: pa.Table) -> bytes:
     """A row from JSON keeps its very characters, so that no number, key or absence of one is changed."""
     new = _members(dict(zip(added.column_names, added.columns, strict=True)))
     old = _members(chunk.columns) if chunk.objects is None else (row[1:-1].strip() for row in chunk.objects)
-    return utf8("".join(f"{{{one}, {two}}}\n" if one else f"{{{two}}}\n" for one, two in zip(old, new, strict=True)))
+    return utf8(
+        "".join(f"{{{one}, {two}}}\n" if one else f"{{{two}}}\n" for one, two in zip(old, new, strict=True))
+    )
 
 
 def _members(columns: dict[str, Any]) -> Iterator[str]:

@@ -1,0 +1,223 @@
+"""Measure `mpd score`. Each command prints its figures, and adds them to benchmarks/results/scoring.json.
+
+TEXTS is any table with a text column. Large inputs are made of its words, so that no text is repeated.
+
+    python -m benchmarks.scoring speed TEXTS LARGE_CLASSIFIER    file to file, against predict_proba
+    python -m benchmarks.scoring io TEXTS                        reading and writing, with no model
+    python -m benchmarks.scoring growth TEXTS TINY_CLASSIFIER    time and memory as the input grows tenfold
+    python -m benchmarks.scoring kills TEXTS TINY_CLASSIFIER     kills at random moments, against an unbroken run
+    python -m benchmarks.scoring ray TEXTS LARGE_CLASSIFIER      Ray's overhead, against the local engine
+"""
+
+import argparse
+import json
+import platform
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from mpd import MPDClassifier
+from mpd.machine import allowed_cpus, cpu_name
+from mpd.predictor import load_predictor
+from mpd.serving.batch.local import score_to_file
+from mpd.serving.batch.outputs import Spool
+from mpd.serving.batch.request import Request, input_chunks, texts_and_errors
+from mpd.serving.batch.results import added_schema
+from mpd.serving.batch.workspace import Checkpoint, identify, workspace
+from mpd.tables import read_examples
+from mpd.tables.layout import survey
+from mpd.tables.sources import find_sources
+from mpd.tables.writing import Writer
+
+RESULTS = Path(__file__).parent / "results" / "scoring.json"
+MPD = [sys.executable, "-m", "mpd"]
+# A child's peak memory starts at its parent's, so the run is started from a parent that holds nothing.
+PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def write_table(texts: list[str], path: Path) -> Path:
+    rows = np.arange(len(texts))
+    frame = pd.DataFrame({"id": rows, "branch": [f"{row % 997:03d}" for row in rows], "text": texts})
+    frame.to_parquet(path) if path.suffix == ".parquet" else frame.to_csv(path, index=False)
+    return path
+
+
+def shuffled_texts(texts: list[str], rows: int) -> list[str]:
+    """New texts with the words and the lengths of the given ones."""
+    rng, words = random.Random(0), " ".join(texts).split()
+    return [" ".join(rng.choices(words, k=len(rng.choice(texts).split()))) for _ in range(rows)]
+
+
+def score_command(classifier: Path, source: Path, out: Path, *flags: str) -> list[str]:
+    return [*MPD, "score", str(classifier), str(source), "--out", str(out), *flags]
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    work()
+    return round(time.perf_counter() - began, 3)
+
+
+def speed(texts: list[str], classifier: Path, folder: Path, rows: int = 400) -> dict[str, Any]:
+    texts = texts[:rows]
+    source = write_table(texts, folder / "in.csv")
+    request = Request(source=str(source), out=str(folder / "out.csv"), overwrite=True)
+    model, predictor = MPDClassifier.load(classifier), load_predictor(classifier)
+    model.predict_proba(texts[:16])
+    predictor.run(predictor.prepare(texts[:16]))
+    runs = {"memory": partial(model.predict_proba, texts), "file": partial(score_to_file, predictor, request)}
+    times: dict[str, list[float]] = {"memory": [], "file": []}
+    for name in ("memory", "file", "file", "memory"):  # in this order, a drift in speed cancels
+        times[name].append(seconds(runs[name]))
+    return {
+        "rows": len(texts),
+        "seconds": times,
+        "ratio": round(sum(times["memory"]) / sum(times["file"]), 3),
+    }
+
+
+def io(texts: list[str], classifier: None, folder: Path, rows: int = 300_000) -> dict[str, Any]:
+    texts, rates = shuffled_texts(texts, rows), {}
+    for form in ("csv", "parquet"):
+        source = write_table(texts, folder / f"in.{form}")
+        request = Request(source=str(source), out=str(folder / f"out.{form}"), overwrite=True)
+        rates[form] = round(
+            rows / statistics.median(seconds(partial(_copy, request, form)) for _ in range(3))
+        )
+    return {"rows": rows, "rows_per_second": rates}
+
+
+def _copy(request: Request, form: str) -> None:
+    """All that a run does but tokenise and score: hash, survey, read, check, write and checkpoint."""
+    sources, schema = find_sources(request.source, request.options), added_schema(["no", "yes"], "single", "")
+    chunks, rng = partial(input_chunks, sources, request.options, False, schema), np.random.default_rng(0)
+    with workspace(request, sources) as work:
+        checkpoint = Checkpoint(identify(request, sources, "", ""), survey(chunks()), {})
+        work.start()
+        writer = Writer(form, checkpoint.layout, schema)
+        with Spool.opened(work, checkpoint, writer) as spool:
+            for chunk in chunks():
+                _, errors = texts_and_errors(chunk, request.options, False)
+                p = rng.random(len(chunk), np.float32)
+                added = [np.where(p > 0.5, "yes", "no"), np.maximum(p, 1 - p), 1 - p, p, p > 0.99, errors]
+                spool.write(chunk, pa.table(added, schema=schema))
+            checkpoint = spool.save()
+        work.publish(writer.finish(spool.path, work.files / "finished"), checkpoint, overwrite=True)
+
+
+def growth(texts: list[str], classifier: Path, folder: Path, rows: int = 1_000_000) -> dict[str, Any]:
+    texts = shuffled_texts(texts, rows)
+    results: dict[str, Any] = {}
+    for form in ("csv", "parquet"):
+        runs = results[form] = []
+        for count in (1, rows // 10, rows):  # one row shows the cost of starting
+            source = write_table(texts[:count], folder / f"{count}.{form}")
+            command = score_command(classifier, source, folder / f"{count}.out.{form}", "--quiet")
+            began = time.perf_counter()
+            peak = int(subprocess.check_output([sys.executable, "-c", PEAK, *command]))
+            runs.append(
+                {"rows": count, "seconds": round(time.perf_counter() - began, 2), "peak_mb": peak // 1024}
+            )
+    return results
+
+
+def kills(
+    texts: list[str], classifier: Path, folder: Path, rows: int = 60_000, count: int = 20
+) -> dict[str, Any]:
+    """Each run is killed once, at some time between its first step and its usual end, then run again."""
+    source, rng = write_table(shuffled_texts(texts, rows), folder / "in.csv"), random.Random(0)
+    expected, durations = {}, {}
+    for form in ("csv", "parquet", "jsonl.gz"):
+        with _started(classifier, source, out := folder / f"unbroken.{form}") as process:
+            durations[form] = seconds(process.wait)
+        expected[form] = out.read_bytes()
+    tally = {"rows": rows, "kills": 0, "resumed": 0, "identical": 0, "partial_targets": 0}
+    while tally["kills"] < count:
+        form = list(expected)[tally["kills"] % len(expected)]
+        (out := folder / f"killed.{form}").unlink(missing_ok=True)
+        with _started(classifier, source, out) as process:
+            time.sleep(rng.uniform(0, durations[form]))
+            process.kill()
+        if not out.with_name(out.name + ".partial").exists():  # it had finished
+            continue
+        tally["kills"] += 1
+        tally["partial_targets"] += out.exists() and out.read_bytes() != expected[form]
+        again = subprocess.run(
+            score_command(classifier, source, out), capture_output=True, text=True, check=True
+        )
+        tally["resumed"] += "Going on" in again.stderr
+        tally["identical"] += out.read_bytes() == expected[form]
+    return tally
+
+
+def _started(classifier: Path, source: Path, out: Path) -> subprocess.Popen[bytes]:
+    process = subprocess.Popen(score_command(classifier, source, out, "--quiet"))
+    while process.poll() is None and not out.with_name(out.name + ".partial").exists():
+        time.sleep(0.005)
+    return process
+
+
+def ray(texts: list[str], classifier: Path, folder: Path, rows: int = 400) -> dict[str, Any]:
+    """The local engine on two threads against two workers of one thread. One row shows the cost of starting."""
+    texts = shuffled_texts(texts, rows)
+    engines = {"local": ["--threads", "2"], "ray": ["--engine", "ray", "--workers", "2", "--threads", "1"]}
+    times: dict[str, list[float]] = {name: [] for name in engines}
+    for count in (1, rows):
+        source = write_table(texts[:count], folder / "in.parquet")
+        for name, flags in engines.items():
+            command = score_command(
+                classifier, source, folder / f"{name}.parquet", "--overwrite", "--quiet", *flags
+            )
+            times[name].append(seconds(partial(subprocess.run, command, check=True)))
+    local, sharded = (pd.read_parquet(folder / f"{name}.parquet") for name in engines)
+    return {
+        "rows": rows,
+        "start_seconds": {name: one for name, (one, _) in times.items()},
+        "rows_per_second": {name: round((rows - 1) / (all_ - one), 1) for name, (one, all_) in times.items()},
+        "identical": local.equals(sharded[local.columns]),
+    }
+
+
+def main() -> None:
+    commands: dict[str, Any] = {command.__name__: command for command in (speed, io, growth, kills, ray)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=commands)
+    parser.add_argument("texts")
+    parser.add_argument("classifier", type=Path, nargs="?")
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--name", help="the result's key (default: the command)")
+    args = parser.parse_args()
+    if args.classifier is None and args.command != "io":
+        parser.error("give a classifier's folder")
+    texts = read_examples(args.texts, labelled=False).texts
+    with tempfile.TemporaryDirectory() as folder:
+        result = commands[args.command](
+            texts, args.classifier, Path(folder), *([args.rows] if args.rows else [])
+        )
+    result["machine"] = {"cpu": cpu_name(), "cores": allowed_cpus(), "python": platform.python_version()}
+    result["machine"] |= {name: version(name) for name in ("pyarrow", "ray")}
+    print(json.dumps(result, indent=1))
+    RESULTS.parent.mkdir(exist_ok=True)
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    RESULTS.write_text(json.dumps(results | {args.name or args.command: result}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""mpd score: add predictions to a table."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING, Any
+
+from mpd.cli.common import add_command, add_device_options
+from mpd.cli.table_options import add_table_options, table_options
+from mpd.errors import MPDError
+from mpd.tables.options import OUTPUT_FORMATS
+
+if TYPE_CHECKING:
+    from mpd.serving.batch.request import Listener, Request
+    from mpd.serving.batch.results import Summary
+
+EXAMPLES = """
+  mpd score sentiment reviews.xlsx --text-column Review --out scored.xlsx
+  mpd score sentiment 'exports/*.csv.gz' --out scored.parquet
+  cat reviews.jsonl | mpd score sentiment - --input-format jsonl --out -
+  mpd score sentiment reviews/ --engine ray --workers 8 --out scored/
+
+The output has the input's columns, then prediction, confidence, p_<label>, text_cut and score_error.
+If a run is cut off, the same command goes on from where it was."""
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(commands, "score", "add predictions to a table of any size", EXAMPLES)
+    add = parser.add_argument
+    add("folder", metavar="DIR", help="a classifier")
+    add("input", metavar="INPUT", help="a table, a folder or quoted glob of tables, or - for standard input")
+    add("--out", required=True, metavar="FILE", help="a table, - for standard output, or a folder with Ray")
+    add("--output-format", choices=OUTPUT_FORMATS, help="default: from the name of --out")
+    add("--overwrite", action="store_true", help="replace --out, or another job's unfinished work on it")
+    add("--prefix", default="", help="put before the new columns' names, if the input has those names")
+    add("--threshold", type=float, metavar="P", help="leave the prediction empty below this confidence")
+    add("--quiet", action="store_true", help="show no progress and no summary")
+    add_device_options(parser)
+    add_table_options(parser, labelled=False)
+    add = parser.add_argument_group("past one machine").add_argument
+    add("--engine", choices=("local", "ray"), default="local")
+    add(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="a cluster, or auto (default: a private Ray on this machine)",
+    )
+    add("--workers", type=int, metavar="N", help="each has --threads CPUs (default: as many as fit)")
+    add("--gpus", type=float, metavar="N", help="GPUs for each worker (default: 1 on cuda, else 0)")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from mpd.serving.batch.progress import progress_bar
+    from mpd.serving.batch.request import Request
+
+    request = Request(
+        source=args.input,
+        out=args.out,
+        options=table_options(args),
+        output_format=args.output_format,
+        threshold=args.threshold,
+        prefix=args.prefix,
+        overwrite=args.overwrite,
+    )
+    with progress_bar(args.quiet) as listener:
+        summary = (_on_ray if args.engine == "ray" else _here)(args, request, listener)
+    if not args.quiet:
+        print(_describe(summary, args), file=sys.stderr)
+
+
+def _here(args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
+    from mpd.predictor import load_predictor
+    from mpd.serving.batch.local import score_to_file, score_to_stream
+
+    if (args.ray_address, args.workers, args.gpus) != (None, None, None):
+        raise MPDError("--ray-address, --workers and --gpus need --engine ray.")
+    predictor = load_predictor(args.folder, device=args.device, threads=args.threads)
+    if args.out != "-":
+        return score_to_file(predictor, request, listener)
+    return score_to_stream(predictor, request, sys.stdout.buffer, listener)
+
+
+def _on_ray(args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
+    from mpd.serving.batch.ray_engine import Pool, score_on_ray
+
+    pool = Pool(
+        address=args.ray_address,
+        workers=args.workers,
+        threads=args.threads,
+        gpus=args.gpus,
+        device=args.device,
+    )
+    return score_on_ray(args.folder, request, pool, listener)
+
+
+def _describe(summary: "Summary", args: argparse.Namespace) -> str:
+    lines = [f"Wrote {summary.rows:,} rows to {'standard output' if args.out == '-' else args.out}."]
+    counts = sorted(summary.classes.items(), key=lambda item: (-item[1], item[0]))
+    if len(counts) > 20:
+        counts[19:] = [(f"{len(counts) - 19} other classes", sum(count for _, count in counts[19:]))]
+    others = [
+        ("(abstained)", summary.abstained),
+        ("(text cut to fit)", summary.cut),
+        ("(failed)", summary.failed),
+    ]
+    counts += [(name, count) for name, count in others if count]
+    width = max((len(name) for name, _ in counts), default=0)
+    lines += [f"  {name:<{width}}  {count:>11,}  {count / summary.rows:6.1%}" for name, count in counts]
+    if summary.failed:
+        lines += [f"Failed rows keep their place, with the reason in {args.prefix}score_error:"]
+        lines += [f"  {failure}" for failure in summary.failures]
+    return "\n".join(lines)

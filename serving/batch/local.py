@@ -1,0 +1,123 @@
+"""Scoring on one machine. One thread reads and tokenises, one runs the model and one writes."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+
+from mpd.errors import MPDError
+from mpd.predictor import Predictor
+from mpd.serving.batch.outputs import Output, Spool
+from mpd.serving.batch.request import SILENT, Listener, Request, input_chunks, texts_and_errors
+from mpd.serving.batch.results import Summary, added_schema
+from mpd.serving.batch.threads import ahead, behind
+from mpd.serving.batch.windows import Scorer, Window
+from mpd.serving.batch.workspace import Checkpoint, check_unchanged, identify, stamp, workspace
+from mpd.tables.chunks import Chunk
+from mpd.tables.layout import Layout, survey
+from mpd.tables.sources import Source, find_sources, is_gzip
+from mpd.tables.writing import TEXT_FORMATS, Writer, output_format
+
+
+def score_to_file(predictor: Predictor, request: Request, listener: Listener = SILENT) -> Summary:
+    """Score into `request.out`, going on from where the same request was cut off, if it was."""
+    out = Path(request.out).expanduser()
+    if out.is_dir():
+        raise MPDError(f"{out} is a folder. Give --out a file's name, such as {out / 'scored.csv'}.")
+    form = output_format(out, request.output_format)
+    scorer = _scorer(predictor, request)
+    sources = find_sources(request.source, request.options)
+    with workspace(request, sources) as work:
+        sources = [work.copy_of(source, n) if source.is_pipe else source for n, source in enumerate(sources)]
+        stamps = [stamp(source.path) for source in sources]
+        identity = identify(request, sources, predictor.fingerprint, "local")
+        checkpoint = work.resume(identity, request, listener)
+        if checkpoint and work.is_published(checkpoint):
+            return Summary(**checkpoint.state["summary"])
+        work.check_target(request.overwrite)
+        if checkpoint and Spool.is_whole(work, checkpoint):
+            listener.note(f"Going on from the checkpoint in {work.folder}.")
+        else:
+            checkpoint = Checkpoint(identity, _layout(sources, scorer, request, form), {})
+            work.start()
+        writer = Writer(form, checkpoint.layout, scorer.schema, is_gzip(out))
+        with Spool.opened(work, checkpoint, writer) as spool:
+            chunks = islice(_chunks(sources, scorer, request), spool.chunks, None)
+            _pump(chunks, scorer, request, spool, listener, checkpoint.layout.rows, checkpoint.scores)
+            checkpoint = spool.save()
+        check_unchanged(work, sources, stamps)
+        work.publish(writer.finish(spool.path, work.files / "finished"), checkpoint, request.overwrite)
+        return spool.summary
+
+
+def score_to_stream(
+    predictor: Predictor, request: Request, stream: IO[bytes], listener: Listener = SILENT
+) -> Summary:
+    """Score into a pipe, a chunk at a time. Nothing is kept, so nothing can be resumed."""
+    scorer = _scorer(predictor, request)
+    sources = find_sources(request.source, request.options)
+    usual = {"tsv": "tsv", "jsonl": "jsonl", "json": "jsonl"}.get(sources[0].format, "csv")
+    if (form := request.output_format or usual) not in TEXT_FORMATS:
+        raise MPDError(f"The {form} format can't be streamed. Give --out a file's name.")
+    chunks, total = _chunks(sources, scorer, request), None
+    if any(source.is_pipe for source in sources):
+        layout = survey([first := next(chunks)])
+        chunks = chain([first], chunks)
+    else:
+        layout = _layout(sources, scorer, request, form)
+        total = layout.rows
+    output = Output(stream, Writer(form, layout, scorer.schema), Summary())
+    stream.write(output.writer.header())
+    _pump(chunks, scorer, request, output, listener, total)
+    return output.summary
+
+
+def _pump(
+    chunks: Iterable[Chunk],
+    scorer: Scorer,
+    request: Request,
+    output: Output,
+    listener: Listener,
+    total: int | None,
+    known: pa.Table | None = None,
+) -> None:
+    """Score chunks into `output`. `known` holds scores of the first, from a run that was cut off."""
+
+    def prepare(chunk: Chunk) -> tuple[Chunk, Window]:
+        return chunk, scorer.prepare(*texts_and_errors(chunk, request.options, scorer.predictor.pairs))
+
+    def write(chunk: Chunk, window: Window, scores: pa.Table) -> None:
+        if len(scores) == len(window.order):
+            output.write(chunk, scorer.added(window, scores))
+        else:
+            output.keep(scores)
+
+    done = output.summary.rows
+    with ahead(map(prepare, chunks)) as windows, behind(write) as write_later:
+        for chunk, window in windows:
+            listener.progress(done + window.rows_worth(len(known or ())), total)
+            for scores in scorer.run(window, known):
+                write_later(chunk, window, scores)
+                listener.progress(done + window.rows_worth(len(scores)), total)
+            done, known = done + len(chunk), None
+
+
+def _scorer(predictor: Predictor, request: Request) -> Scorer:
+    return Scorer(
+        predictor, added_schema(predictor.classes, predictor.kind, request.prefix), request.threshold
+    )
+
+
+def _chunks(sources: list[Source], scorer: Scorer, request: Request) -> Iterator[Chunk]:
+    return input_chunks(sources, request.options, scorer.predictor.pairs, scorer.schema)
+
+
+def _layout(sources: list[Source], scorer: Scorer, request: Request, form: str) -> Layout:
+    chunks = _chunks(sources, scorer, request)
+    if form == "xlsx":
+        from mpd.tables.workbook_writing import fitting
+
+        chunks = fitting(chunks, len(scorer.schema))
+    return survey(chunks)

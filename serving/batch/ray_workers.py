@@ -1,0 +1,86 @@
+"""What runs on a Ray cluster: tasks that cut files into shards, and actors that score and write them.
+
+A shard's name and rows depend on the input alone, and it is renamed into place when whole. So a task that Ray
+runs again after a worker's death writes the same shard again, and the finished shards are the checkpoint.
+"""
+
+import json
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mpd.errors import MPDError
+from mpd.predictor import load_predictor
+from mpd.serving.batch.request import Request, input_chunks, texts_and_errors
+from mpd.serving.batch.windows import Scorer
+from mpd.serving.batch.workspace import move
+from mpd.tables.layout import Layout
+from mpd.tables.sources import Source
+from mpd.tables.writing import input_table, ipc_bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a worker needs to know."""
+
+    folder: Path
+    threads: int
+    gpus: float
+    fingerprint: str
+    pairs: bool
+    request: Request
+    sources: list[Source]
+    layout: Layout
+    scores: pa.Schema
+    origin: pa.Schema  # the columns that say where a row came from
+    shard_rows: int
+    shards: Path
+
+
+def read_shards(file: dict[str, Any], plan: Plan) -> Iterator[dict[str, Any]]:
+    """One row of the dataset for each shard that is not yet written, so that Ray never regroups them."""
+    source, options = plan.sources[file["id"]], plan.request.options
+    for number, chunk in enumerate(input_chunks([source], options, plan.pairs, plan.scores, plan.shard_rows)):
+        if (plan.shards / (name := f"part-{file['id']:06d}-{number:06d}.parquet")).exists():
+            continue
+        table = input_table(chunk, plan.layout)
+        for field, column in zip(plan.origin, ([source.name] * len(chunk), chunk.numbers), strict=True):
+            table = table.append_column(field, pa.array(column, field.type))
+        texts, errors = texts_and_errors(chunk, options, plan.pairs)
+        texts = [None if error else text for text, error in zip(texts, errors, strict=True)]
+        yield {"name": name, "table": ipc_bytes(table), "texts": json.dumps([texts, errors])}
+
+
+class ShardScorer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        """Loaded on first use, as Ray reports a task's error more plainly than a constructor's."""
+        plan = self.plan
+        predictor = load_predictor(plan.folder, device="cuda" if plan.gpus else "cpu", threads=plan.threads)
+        if predictor.fingerprint != plan.fingerprint:
+            raise MPDError(f"{plan.folder} is not the same classifier on every machine. Copy it again.")
+        return Scorer(predictor, plan.scores, plan.request.threshold)
+
+    def __call__(self, shard: dict[str, Any]) -> dict[str, int]:
+        texts, errors = json.loads(shard["texts"])
+        window = self.scorer.prepare(
+            [tuple(text) if isinstance(text, list) else text for text in texts], errors
+        )
+        *_, scores = self.scorer.run(window)
+        table = pa.ipc.open_stream(shard["table"]).read_all()
+        added = self.scorer.added(window, scores)
+        for field, column in zip(added.schema, added.columns, strict=True):
+            table = table.add_column(table.num_columns - len(self.plan.origin), field, column)
+        unfinished = self.plan.shards.with_name(uuid.uuid4().hex)
+        pq.write_table(table, unfinished)
+        move(unfinished, self.plan.shards / shard["name"])
+        return {"rows": len(table)}

@@ -1,0 +1,73 @@
+"""What is to be scored, and the checks that come before any work."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from mpd.errors import MPDError
+from mpd.tables.chunks import CHUNK_ROWS, Chunk, plain
+from mpd.tables.options import TableOptions
+from mpd.tables.reading import read_chunks
+from mpd.tables.sources import Source
+from mpd.texts import problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    source: str
+    out: str
+    options: TableOptions = field(default_factory=TableOptions)
+    output_format: str | None = None
+    threshold: float | None = None
+    prefix: str = ""
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.threshold is not None and not 0 <= self.threshold <= 1:
+            raise MPDError(f"--threshold is a probability, from 0 to 1, not {self.threshold}.")
+
+
+@dataclass(frozen=True)
+class Listener:
+    """How a run tells what it is doing."""
+
+    note: Callable[[str], None] = lambda message: None
+    progress: Callable[[int, int | None], None] = lambda done, total: None  # in rows; a pipe has no total
+
+
+SILENT = Listener()
+
+
+def input_chunks(
+    sources: Iterable[Source], options: TableOptions, pairs: bool, added: pa.Schema, count: int = CHUNK_ROWS
+) -> Iterator[Chunk]:
+    """Every file's chunks, checked to have the columns that are read and none of those that are written."""
+    if options.text2_column and not pairs:
+        raise MPDError("This classifier takes single texts, not pairs. Leave out --text2-column.")
+    new = set(map(plain, added.names))
+    for source in sources:
+        chunks = read_chunks(source, options, count)
+        first = next(chunks)
+        if len(first):
+            first.require(options.text_column, "--text-column")
+            if pairs:
+                first.require(options.text2_column or "text2", "--text2-column")
+        for chunk in chain([first], chunks):
+            if taken := [name for name in chunk.columns if plain(name) in new]:
+                raise MPDError(
+                    f"{source.name} already has a column {taken[0]!r}, which scoring adds. "
+                    "To keep both, name the new columns with --prefix, such as --prefix new_."
+                )
+            yield chunk
+
+
+def texts_and_errors(chunk: Chunk, options: TableOptions, pairs: bool) -> tuple[list[Any], list[str | None]]:
+    """Each row's text, and why it can't be scored, if it can't."""
+    texts = chunk.texts(options.text_column, (options.text2_column or "text2") if pairs else None)
+    errors = list(map(problem, texts))
+    for index, reason in chunk.problems.items():
+        errors[index] = reason
+    return texts, errors

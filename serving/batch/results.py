@@ -1,0 +1,71 @@
+"""The columns that scoring adds, and their summary."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mpd.predictor import Predictor, Scores
+from mpd.tables.cells import as_arrow
+from mpd.tables.chunks import cell_text
+
+EXAMPLES = 3  # failed rows that a summary quotes
+
+
+def added_schema(classes: list[Any], kind: str, prefix: str) -> pa.Schema:
+    if kind == "regression":
+        label, classes = pa.float32(), []
+    else:
+        label = pa.array(classes).type
+    fields = [
+        ("prediction", pa.list_(label) if kind == "multi" else label),
+        ("confidence", pa.float32()),
+        *((f"p_{cell_text(name)}", pa.float32()) for name in classes),
+        ("text_cut", pa.bool_()),
+        ("score_error", pa.string()),
+    ]
+    return pa.schema([(prefix + name, kind) for name, kind in fields])
+
+
+def scores_table(
+    predictor: Predictor, scores: Scores, schema: pa.Schema, threshold: float | None
+) -> pa.Table:
+    """Every added column but the last, the error."""
+    probabilities = [] if predictor.kind == "regression" else list(scores.probabilities.T)
+    columns = [scores.labels(threshold), scores.confidence, *probabilities, scores.cut]
+    arrays = [pa.array(column, kind) for column, kind in zip(columns, schema.types[:-1], strict=True)]
+    return pa.table(arrays, schema.names[:-1])
+
+
+def spread(scores: pa.Table, rows: np.ndarray, errors: list[str | None], schema: pa.Schema) -> pa.Table:
+    """The added columns for rows that point into `scores`. A failed row, at -1, holds only its error."""
+    taken = scores.take(pa.array(rows, mask=rows < 0))
+    return pa.table([*taken.columns, as_arrow(errors, pa.string())], schema=schema)
+
+
+@dataclass
+class Summary:
+    rows: int = 0
+    cut: int = 0
+    failed: int = 0
+    abstained: int = 0
+    classes: dict[str, int] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)  # the first few, with their places
+
+    def add(self, added: pa.Table, place: Callable[[int], str]) -> None:
+        prediction, *_, cut, error = added.columns
+        failed = len(error) - error.null_count
+        self.rows += len(added)
+        self.cut += pc.sum(cut, min_count=0).as_py()
+        self.failed += failed
+        self.abstained += prediction.null_count - failed
+        for index in np.flatnonzero(error.is_valid())[: EXAMPLES - len(self.failures)]:
+            self.failures.append(f"{place(int(index))}: {error[int(index)].as_py()[:100]!r}")
+        if not pa.types.is_float32(prediction.type):  # a regression has no classes to count
+            labels = pc.list_flatten(prediction) if pa.types.is_list(prediction.type) else prediction
+            for count in labels.drop_null().value_counts().to_pylist():
+                name = cell_text(count["values"])
+                self.classes[name] = self.classes.get(name, 0) + count["counts"]

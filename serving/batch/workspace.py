@@ -1,0 +1,199 @@
+"""The folder beside the target that holds unfinished work, its checkpoint and the lock on the target."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from mpd.errors import MPDError
+from mpd.serving.batch.request import Listener, Request
+from mpd.tables.layout import Layout
+from mpd.tables.sources import Source, open_bytes
+
+FORMAT = 1
+NOTHING = pa.table({})
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    identity: dict[str, str]  # what must be the same for work to be continued
+    layout: Layout
+    state: dict[str, Any]  # the engine's own
+    scores: pa.Table = field(default_factory=lambda: NOTHING)  # of the window that is under way
+
+
+@dataclass(frozen=True)
+class Workspace:
+    target: Path
+    folder: Path
+
+    @property
+    def files(self) -> Path:
+        """Where an engine keeps its work. The underscore hides it from readers of folders."""
+        return self.folder / "_work"
+
+    def resume(self, identity: dict[str, str], request: Request, listener: Listener) -> Checkpoint | None:
+        """The checkpoint of this same job, if there is one. Another job's is dropped only when asked."""
+        if not (path := self.files / "checkpoint").exists():
+            return None
+        try:
+            checkpoint = _parse(path.read_bytes())
+            changed = [name for name in identity if checkpoint.identity.get(name) != identity[name]]
+            cause = f"the {' and the '.join(changed)} changed"
+        except (ValueError, KeyError, TypeError, OSError):
+            changed, cause = ["checkpoint"], "its checkpoint was damaged"
+        if not changed:
+            return checkpoint
+        if not request.overwrite:
+            raise MPDError(
+                f"{self.folder} holds unfinished work, but {cause} since.\n"
+                "Undo the change to go on, or add --overwrite to start again."
+            )
+        listener.note(f"Starting again, as {cause}.")
+        return None
+
+    def start(self) -> None:
+        """Drop any earlier work, the checkpoint first."""
+        (self.files / "checkpoint").unlink(missing_ok=True)
+        shutil.rmtree(self.files, ignore_errors=True)
+        self.files.mkdir()
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        layout = checkpoint.layout
+        record = {
+            "identity": checkpoint.identity,
+            "state": checkpoint.state,
+            "layout": [layout.schema.serialize().hex().decode(), layout.titles, layout.rows],
+        }
+        table = checkpoint.scores.combine_chunks().replace_schema_metadata({"mpd": json.dumps(record)})
+        with (self.files / "next").open("wb") as file, pa.ipc.new_stream(file, table.schema) as stream:
+            stream.write_table(table)
+        move(self.files / "next", self.files / "checkpoint")
+
+    def publish(self, finished: Path, checkpoint: Checkpoint, overwrite: bool) -> None:
+        """Give the finished file or folder the target's name, in one step."""
+        self.check_target(overwrite)  # something may have appeared since the start
+        if self.target.exists():
+            shutil.copymode(self.target, finished)
+        self.save(replace(checkpoint, state=checkpoint.state | {"published": stamp(finished)}))
+        if self.target.is_dir():
+            self.target.rename(self.files / "replaced")
+        move(finished, self.target)
+
+    def is_published(self, checkpoint: Checkpoint | None) -> bool:
+        """Whether a run was killed between publishing and clearing up."""
+        return bool(
+            checkpoint and self.target.exists() and checkpoint.state.get("published") == stamp(self.target)
+        )
+
+    def check_target(self, overwrite: bool) -> None:
+        if self.target.exists() and not overwrite:
+            raise MPDError(f"{self.target} exists. Add --overwrite to replace it, or choose another --out.")
+
+    def copy_of(self, source: Source, number: int) -> Source:
+        """A pipe's bytes as a file, which can be checked, counted and recognised like any other."""
+        path = self.folder / "_piped" / str(number)
+        path.parent.mkdir(exist_ok=True)
+        with open_bytes(source) as pipe, path.open("wb") as file:
+            shutil.copyfileobj(pipe, file)
+        return replace(source, path=path)
+
+
+@contextmanager
+def workspace(request: Request, sources: list[Source]) -> Iterator[Workspace]:
+    """Hold the target's lock. The folder is removed at the end, unless a failure left work to go on with."""
+    target = Path(request.out).expanduser().resolve()
+    _check_apart(target, request, sources)
+    work = Workspace(target, target.with_name(target.name + ".partial"))
+    lock = FileLock(work.folder / "_lock", blocking=False)
+    try:
+        if not (work.files / "checkpoint").exists():
+            work.check_target(request.overwrite)
+        work.folder.mkdir(parents=True, exist_ok=True)
+        with lock:
+            try:
+                yield work
+                (work.files / "checkpoint").unlink()
+            finally:
+                shutil.rmtree(work.folder / "_piped", ignore_errors=True)
+                if not (work.files / "checkpoint").exists():
+                    shutil.rmtree(work.files, ignore_errors=True)
+                    with suppress(OSError):  # Windows won't delete an open file
+                        os.unlink(lock.lock_file)
+                        work.folder.rmdir()
+    except Timeout:
+        raise MPDError(f"Another run is writing {target}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise MPDError(
+            f"{target} can't be written: {error.strerror or error}.\n"
+            "Put that right and run the same command: it goes on from its last checkpoint."
+        ) from None
+
+
+def identify(request: Request, sources: list[Source], fingerprint: str, engine: str) -> dict[str, str]:
+    digest = hashlib.sha256()
+    for source in sources:
+        try:
+            with open(str(source.path), "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest() + source.format.encode())
+        except OSError as error:
+            raise MPDError(f"{source.name} can't be read: {error.strerror}.") from None
+    settings = [engine, asdict(request.options), request.output_format, request.threshold, request.prefix]
+    return {
+        "input": digest.hexdigest(),
+        "classifier": fingerprint,
+        "options": json.dumps(settings),
+        "version of mpd": f"{version('multi-prompt-decoder')}, format {FORMAT}",
+    }
+
+
+def stamp(path: Path | None) -> list[int]:
+    """What changes when a file is written, and not when it is renamed."""
+    if path is None or not path.exists():
+        return []
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def check_unchanged(work: Workspace, sources: list[Source], stamps: list[list[int]]) -> None:
+    for source, before in zip(sources, stamps, strict=True):
+        if stamp(source.path) != before:
+            raise MPDError(
+                f"{source.name} was changed while it was being scored, so {work.target} was not written.\n"
+                "Run the same command again when the file is complete."
+            )
+
+
+def move(path: Path, target: Path) -> None:
+    """Rename once the bytes are on the disk, or a power cut could leave a short file under the new name."""
+    if path.is_file():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    path.replace(target)
+
+
+def _check_apart(target: Path, request: Request, sources: list[Source]) -> None:
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise MPDError(f"{request.out} is not a file. For standard output, use --out -.")
+    if any(source.path and target.exists() and target.samefile(source.path) for source in sources):
+        raise MPDError(f"{request.out} is part of the input. Choose another --out.")
+    if request.source != "-" and target.is_relative_to(Path(request.source).expanduser().resolve()):
+        raise MPDError(
+            f"{request.out} is inside the input, where it would be read next time. Choose another --out."
+        )
+
+
+def _parse(data: bytes) -> Checkpoint:
+    table = pa.ipc.open_stream(data).read_all()
+    record = json.loads(table.schema.metadata[b"mpd"])
+    schema, titles, rows = record["layout"]
+    layout = Layout(pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))), titles, rows)
+    return Checkpoint(record["identity"], layout, record["state"], table.replace_schema_metadata())

@@ -1,0 +1,113 @@
+"""`mpd score --engine ray`, on a real Ray with two workers on loopback."""
+
+import ipaddress
+import subprocess
+import time
+from contextlib import suppress
+
+import pandas as pd
+import psutil
+import pytest
+
+from benchmarks.scoring import score_command
+from mpd.cli import main
+from mpd.errors import MPDError
+from mpd.serving.batch.ray_engine import Pool
+from tests import tiny
+
+RAY = ["--engine", "ray", "--workers", "2", "--threads", "1"]
+
+
+def wait_for_shards(process, out, count):
+    deadline = time.monotonic() + 300
+    while len(shards := list(out.with_suffix(".partial").glob("_work/shards/*"))) < count:
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.02)
+    return shards
+
+
+def addresses(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for connection in process.net_connections():
+                yield from (
+                    end.ip.removeprefix("::ffff:") for end in (connection.laddr, connection.raddr) if end
+                )
+
+
+def test_ray_gives_the_local_result_after_the_driver_and_a_worker_are_killed(tiny_folder, tmp_path):
+    frame = pd.DataFrame({"id": [f"{row:05d}" for row in range(9000)], "text": tiny.examples(3000)[0]})
+    frame.loc[7, "text"] = ""
+    (source := tmp_path / "in").mkdir()
+    frame[:8000].to_csv(source / "a.csv", index=False)
+    frame[8000:].to_csv(source / "b.csv.gz", index=False)
+    assert main(["score", str(tiny_folder), str(source), "--out", str(tmp_path / "local.parquet")]) == 0
+    command = score_command(tiny_folder, source, out := tmp_path / "out", *RAY)
+
+    with subprocess.Popen(command) as first:
+        early = {shard.name: shard.stat().st_mtime_ns for shard in wait_for_shards(first, out, 2)}
+        family = psutil.Process(first.pid).children(recursive=True)
+        ips, commands = set(addresses(family)), [" ".join(process.cmdline()) for process in family]
+        first.kill()
+    assert ips and all(ipaddress.ip_address(ip).is_loopback for ip in ips)
+    assert not any("dashboard/dashboard.py" in command for command in commands)  # it calls metadata services
+    assert not out.exists()
+    psutil.wait_procs(family, timeout=10)
+    before = len(list(tmp_path.glob("out.partial/_work/shards/*")))
+
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as second:
+        wait_for_shards(second, out, before + 2)
+        family = psutil.Process(second.pid).children(recursive=True)
+        workers = [process for process in family if "ShardScorer" in " ".join(process.cmdline())]
+        assert len(workers) == 2
+        workers[0].kill()
+        assert len(list(tmp_path.glob("out.partial/_work/shards/*"))) < 14  # of 17, so work was left
+        said = second.communicate(timeout=300)[1]
+    assert second.returncode == 0, said
+    assert "Wrote 9,000 rows" in said and "a.csv, row 9: 'the text is empty'" in said
+
+    local, sharded = pd.read_parquet(tmp_path / "local.parquet"), pd.read_parquet(out)
+    assert list(sharded) == [*local, "source_file", "source_row"]
+    pd.testing.assert_frame_equal(sharded[list(local)], local, check_exact=True)
+    assert (
+        sharded["source_file"].tolist() == [str(source / "a.csv")] * 8000 + [str(source / "b.csv.gz")] * 1000
+    )
+    assert sharded["source_row"].tolist() == [*range(2, 8002), *range(2, 1002)]
+    assert all((out / name).stat().st_mtime_ns == written for name, written in early.items())
+
+
+@pytest.mark.parametrize(
+    ("source", "out", "message"),
+    [("in.csv", "out.csv", "folder of Parquet"), ("in.csv", "mine", "never replaced"), ("-", "out", "pipe")],
+)
+def test_what_ray_cannot_do_is_refused_before_it_starts(
+    tiny_folder, tmp_path, monkeypatch, capsys, source, out, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.csv").write_text("text\nsoup\n")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/thesis.txt").write_text("years of work")
+    assert main(["score", str(tiny_folder), source, "--out", out, "--overwrite", *RAY]) == 1
+    assert message in capsys.readouterr().err
+    assert (tmp_path / "mine/thesis.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("pool", "precision", "expected"),
+    [
+        (Pool(), "int8", (8, 4, 0)),
+        (Pool(workers=16), "int8", (16, 2, 0)),
+        (Pool(threads=1), "int8", (32, 1, 0)),
+        (Pool(), "fp16", (2, 4, 1)),
+        (Pool(gpus=0.5), "fp16", (4, 4, 0.5)),
+        (Pool(address="auto", workers=100, threads=2), "int8", (100, 2, 0)),
+    ],
+)
+def test_workers_fill_the_cluster(pool, precision, expected):
+    assert pool.sized({"CPU": 32, "GPU": 2}, precision) == expected
+
+
+@pytest.mark.parametrize("pool", [Pool(device="cuda"), Pool(workers=3), Pool(threads=3)])
+def test_workers_that_could_never_start_are_refused(pool):
+    with pytest.raises(MPDError, match="too few"):
+        pool.sized({"CPU": 2}, "int8")
