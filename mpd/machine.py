@@ -1,4 +1,4 @@
-"""The CPU that this process runs on."""
+"""The CPU that this process runs on, and its memory."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import platform
 from pathlib import Path
 
 CPU_QUOTA, CPU_INFO = Path("/sys/fs/cgroup/cpu.max"), Path("/proc/cpuinfo")
+STATUS = Path("/proc/self/status")
 _UNITS = "avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8"
 
 
@@ -27,3 +28,9 @@ def cpu_name() -> str:
         return platform.processor() or platform.machine()
     units = ", ".join(unit for unit in _UNITS if unit in info["flags"].split())
     return f"{info['model name']}, family {info['cpu family']} model {info['model']} ({units})"
+
+
+def peak_memory_mb() -> int | None:
+    """This process's highest resident memory so far, where Linux says."""
+    lines = STATUS.read_text().splitlines() if STATUS.exists() else []
+    return next((int(line.split()[1]) * 1024 // 10**6 for line in lines if line.startswith("VmHWM")), None)

@@ -10,6 +10,7 @@ from mpd.task import Task
 
 DEFAULT_MODEL = "FacebookAI/roberta-large"
 SENTENCE_MODEL = "sentence-transformers/all-mpnet-base-v2"
+STUDENT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RECIPES, PASSES = ("auto", "paper"), ("shared", "separate")
 
 

@@ -103,7 +103,7 @@ class Study:
     def of(cls, trained: Trained) -> "Study":
         if trained.memory is None:
             raise MPDError(
-                "This classifier was saved without its training rows, which this needs. Train it again."
+                "This classifier holds no training rows: it is a student, or was saved without them. Train anew."
             )
         p = trained.predictor
         return cls(

@@ -56,6 +56,10 @@ class Task:
         if self.beta is not None and not (isinstance(self.beta, int | float) and 0 <= self.beta < math.inf):
             raise MPDError(f"beta is a number from 0 up, not {self.beta!r}.")
 
+    @property
+    def pairs(self) -> bool:
+        return any("{text2}" in template for template in self.templates)
+
     def to_toml(self) -> str:
         lines = [f"format = {FORMAT}", "templates = [", *(f"    {_toml(t)}," for t in self.templates), "]"]
         lines += [
@@ -68,6 +72,11 @@ class Task:
 def label_key(label: object) -> str:
     """The form in which a task file's labels meet a table's: `Positive` is `positive`, and `1` is `"1"`."""
     return " ".join(str(label).split()).casefold()
+
+
+def sentence_template(pairs: bool) -> str:
+    """What a sentence model reads."""
+    return "{text} {text2}" if pairs else "{text}"
 
 
 def split_template(template: str) -> tuple[list[str], tuple[int, ...]]:

@@ -15,7 +15,7 @@ from mpd.recipes import Fit
 from mpd.recipes.evidence import clearly_better, enough_rows
 from mpd.settings import Settings
 from mpd.study import Study
-from mpd.task import Task, label_key, load_task
+from mpd.task import Task, label_key, load_task, sentence_template
 from mpd.texts import Text
 from mpd.trained import Memory, Trained
 
@@ -37,8 +37,8 @@ def train(
 ) -> Trained:
     """With no `labels` the classifier is zero-shot, over `classes` or the task's, and `texts` may be empty."""
     task = load_task(settings.task)
-    pairs = isinstance(texts[0], tuple) if texts else any("{text2}" in t for t in task.templates)
-    if task.templates and ("{text2}" in task.templates[0]) != pairs:
+    pairs = isinstance(texts[0], tuple) if texts else task.pairs
+    if task.templates and task.pairs != pairs:
         task_is, rows_are = ("single texts", "pairs") if pairs else ("pairs", "single texts")
         raise MPDError(f"The task's templates are for {task_is}, but the rows are {rows_are} (column text2).")
     if labels is None and not (classes or task.label_words):
@@ -66,7 +66,7 @@ def train(
     chosen.verbalizer()  # a bad label word is reported before the long work
     chosen = chosen.with_rows(texts, labels, settings.progress)
     fit = chosen.fit()
-    if masked and labels is not None and settings.recipe == "auto" and enough_rows(labels, classes):
+    if masked and labels is not None and settings.recipe == "auto" and enough_rows(len(labels), len(classes)):
         others = [study(str(settings.model), templates) for templates in sets[1:]]
         chosen, fit = _try_templates(chosen, fit, others, settings.progress)
         if source := settings.sentence_source:
@@ -117,7 +117,7 @@ def _reader(
     encoder: Encoder, location: str, task: Task, pairs: bool, settings: Settings
 ) -> tuple[Reader, Task]:
     """The reader, and the task with its templates in the order in which their states will come."""
-    templates = task.templates if encoder.spec.masked else ["{text} {text2}" if pairs else "{text}"]
+    templates = task.templates if encoder.spec.masked else [sentence_template(pairs)]
     reader = Reader.of(encoder, location, templates, settings.passes == "shared", settings.max_length)
     order = [templates[index] for layout in reader.layouts for index in layout.templates]
     return reader, replace(task, templates=order if encoder.spec.masked else ())

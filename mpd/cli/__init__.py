@@ -17,6 +17,9 @@ COMMANDS = [
     "eval",
     "add",
     "export",
+    "distill",
+    "bench",
+    "demo",
     "doctor",
 ]
 

@@ -27,12 +27,11 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: the CPUs allowed)")
 
 
-def add_folder_options(parser: argparse.ArgumentParser) -> None:
+def add_folder_options(parser: argparse.ArgumentParser, examples: bool = True) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="the classifier folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a classifier that is there")
-    parser.add_argument(
-        "--no-examples", action="store_true", help="leave the training rows out of the folder"
-    )
+    if examples:
+        parser.add_argument("--no-examples", action="store_true", help="leave the training rows out of it")
 
 
 def print_json(value: Any) -> None:
@@ -46,6 +45,4 @@ def print_saved(trained: Trained, args: argparse.Namespace) -> None:
         print(f"{name.replace('_', ' '):<19} {value}")
     print(f"Saved {args.out}, with {len(trained.predictor.classes)} classes.")
     if trained.memory and trained.memory.texts and not args.no_examples:
-        print(
-            f"It holds a copy of the {len(trained.memory.texts):,} training rows; --no-examples leaves them out."
-        )
+        print(f"It holds the {len(trained.memory.texts):,} training rows; --no-examples leaves them out.")

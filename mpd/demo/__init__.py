@@ -1,1 +1,17 @@
-"""The demo."""
+"""A small set of support messages, written and labelled by a language model for this project."""
+
+import json
+from importlib.resources import files
+
+
+def examples() -> tuple[list[str], list[str]]:
+    rows = [json.loads(line) for line in _lines("train.jsonl")]
+    return [row["text"] for row in rows], [row["label"] for row in rows]
+
+
+def new_texts() -> list[str]:
+    return _lines("new.txt")
+
+
+def _lines(name: str) -> list[str]:
+    return (files("mpd.demo") / name).read_text(encoding="utf-8").splitlines()

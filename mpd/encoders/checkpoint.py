@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import transformers
 from tokenizers import Tokenizer
 
 from mpd.encoders import EncoderSpec
-from mpd.encoders.source import Source
+from mpd.encoders.source import POOLING, Source
 from mpd.errors import MPDError
 from mpd.layout import SpecialTokens
 
@@ -34,6 +35,17 @@ class Checkpoint:
     model: Any  # a transformers model in fp32, with its LM head unless it is a sentence model
     tokenizer: Tokenizer
     spec: EncoderSpec
+    original_tokenizer: Any  # transformers' own
+
+    def save(self, folder: Path) -> None:
+        """As a folder that `load_checkpoint` reads."""
+        self.model.save_pretrained(folder)
+        self.original_tokenizer.save_pretrained(folder)
+        if self.spec.pooling:
+            (folder / POOLING).parent.mkdir()
+            (folder / POOLING).write_text(
+                json.dumps({"pooling_mode_cls_token": self.spec.pooling == "first"})
+            )
 
     @property
     def first_position(self) -> int:
@@ -55,7 +67,8 @@ class Checkpoint:
         )
 
 
-def load_checkpoint(source: Source) -> Checkpoint:
+def load_checkpoint(source: Source, pooled: bool = False) -> Checkpoint:
+    """A model is read as a sentence model if it is one, if it has no LM head, or if `pooled` asks for it."""
     with _loading(source):
         config = transformers.AutoConfig.from_pretrained(source.path, revision=source.hub_revision)
         _check_architecture(source.name, config)
@@ -68,7 +81,7 @@ def load_checkpoint(source: Source) -> Checkpoint:
     missing = sorted(loaded["missing_keys"])
     if body := [key for key in missing if t5 or key.startswith(f"{model.base_model_prefix}.")]:
         raise MPDError(f"{source.name} has no weights for {body[0]}. Choose a complete checkpoint.")
-    pooling = source.pooling() or ("mean" if missing else None)
+    pooling = source.pooling() or ("mean" if missing or pooled else None)
     if pooling:
         if t5:
             raise MPDError(
@@ -107,7 +120,7 @@ def describe(model: Any, original: Any, name: str, revision: str, pooling: str |
         shares_passes=config.model_type not in ("t5", "mpnet"),  # these two take no position ids
         special=special,
     )
-    return Checkpoint(model, _plain_tokenizer(original), spec)
+    return Checkpoint(model, _plain_tokenizer(original), spec, original)
 
 
 def _first_position(config: Any) -> int:

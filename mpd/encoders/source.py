@@ -7,6 +7,8 @@ from pathlib import Path
 from mpd.errors import MPDError, require
 from mpd.manifest import file_hash, value_hash
 
+POOLING = "1_Pooling/config.json"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -23,11 +25,12 @@ class Source:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
-        name = "1_Pooling/config.json"
         try:
             local = self.hub_revision is None
             path = (
-                Path(self.path, name) if local else hf_hub_download(self.path, name, revision=self.revision)
+                Path(self.path, POOLING)
+                if local
+                else hf_hub_download(self.path, POOLING, revision=self.revision)
             )
             config = json.loads(Path(path).read_bytes())
         except (FileNotFoundError, EntryNotFoundError, HfHubHTTPError):

@@ -21,6 +21,11 @@ class Lesson:
     seed: int
 
     @property
+    def expand(self) -> bool:
+        """Unless the task says so, the words of pairs (yes and no) are not expanded: each is near the other."""
+        return not self.task.pairs if self.task.expand is None else self.task.expand
+
+    @property
     def shots(self) -> float:
         return self.targets.sum() / self.targets.shape[1]
 

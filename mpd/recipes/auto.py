@@ -1,22 +1,211 @@
-"""The automatic recipe."""
+"""The automatic recipe. docs/method.md gives the reasons for its defaults.
 
-from dataclasses import replace
+The projection comes from ridge regression, and a class's prototypes from its mean under each view. Every
+choice starts from a default, and moves only if the rows that were left out clearly say so.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.head import Head
+from mpd.head import Head, Transport, Words
+from mpd.kernels.sinkhorn_numpy import transport_scores
 from mpd.recipes import Fit, Lesson
+from mpd.recipes.calibration import fit_weights, log_losses
+from mpd.recipes.evidence import clearly_better, enough_rows
+from mpd.recipes.ridge import Design, Projection
+
+SAMPLE = 2000  # rows that are left out, in turn
+ANCHOR = 1.5  # a constant last coordinate, in typical lengths of a view: weak evidence keeps a small cosine
+RESIDUAL = 0.5  # the share of the label words' scores that the projection need not learn again
+BETA_DOUBT = 0.3  # how far, as a share, the weight of the label words is expected to stray from its default
+MIN_UNLABELLED = 8  # rows a class at which zero-shot scores are centred half-way
+
+
+@dataclass(frozen=True)
+class Choice:
+    layers: int = 3
+    penalty: float = 0.6
+    sentence_share: float = 0.5
+    expand: bool = True
+    centring: float = 0.5  # label-word scores are taken relative to the empty text (0) or the mean row (1)
+
+
+ALTERNATIVES = {
+    "penalty": (0.15, 0.04, 2.4),
+    "layers": (1,),
+    "sentence_share": (0.8,),
+    "expand": (False, True),
+    "centring": (1.0, 0.0),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    choice: Choice
+    design: Design
+    projection: Projection
+    words: Words | None  # centred as chosen
+    word_scores: np.ndarray  # [n, C], of the sampled rows
 
 
 def fit(lesson: Lesson) -> Fit:
-    from mpd.recipes import paper
-
-    return replace(paper.fit(lesson), losses=np.ones(2))
+    trainer = _Trainer(lesson)
+    best = trainer.attempt(Choice(expand=lesson.expand))
+    if enough_rows(*lesson.targets.shape):
+        losses = trainer.linear_losses(best)
+        for name in trainer.open_questions():
+            for value in [value for value in ALTERNATIVES[name] if value != getattr(best.choice, name)]:
+                trial = trainer.attempt(replace(best.choice, **{name: value}))
+                if clearly_better(found := trainer.linear_losses(trial), losses):
+                    best, losses = trial, found
+    return trainer.finish(best)
 
 
 def zero_shot(lesson: Lesson) -> Fit:
+    """Label words alone. Unlabelled rows show which classes the model favours whatever the text."""
     if lesson.verbalizer is None:
         raise MPDError("With no examples, mpd needs a masked model, and classes whose names are words.")
-    words = lesson.verbalizer.in_slot(bool(lesson.task.expand))
-    return Fit(Head(None, words, 1.0, np.zeros(lesson.targets.shape[1], np.float32)), {})
+    words, classes = lesson.verbalizer.in_slot(lesson.expand), lesson.targets.shape[1]
+    centring, biases = 0.0, np.zeros(classes, np.float32)
+    if lesson.features:
+        scores = words.scores(lesson.features)
+        centring = len(scores) / (len(scores) + MIN_UNLABELLED * classes / 4)
+        biases = -np.float32(centring) * scores.mean(axis=0)
+    return Fit(Head(None, words, 1.0, biases), {"centring": round(centring, 2)})
+
+
+class _Trainer:
+    def __init__(self, lesson: Lesson) -> None:
+        self.lesson, (rows, classes) = lesson, lesson.targets.shape
+        self.sample = np.sort(np.random.default_rng(lesson.seed).permutation(rows)[:SAMPLE])
+        self.targets, self.counts = lesson.targets[self.sample], lesson.targets.sum(axis=0)
+        self.wanted = lesson.targets - (self.counts / rows).astype(np.float32)
+        self.beta = 0.1 + 0.18 / lesson.shots**0.5 if lesson.verbalizer else 0.0
+        self.sharpness = (2 + 2 * np.log(classes)) * lesson.shots / (lesson.shots + 0.5)
+        if lesson.kind == "multi":
+            self.sharpness = 8.0
+        self.design, self.words = cache(self._design), cache(self._words)
+
+    def open_questions(self) -> list[str]:
+        features, words = self.lesson.features, self.lesson.verbalizer is not None
+        applies = {
+            "layers": "states" in features,
+            "sentence_share": "states" in features and "pooled" in features,
+            "expand": words and self.lesson.task.expand is None,
+            "centring": words and self.lesson.kind == "single",
+        }
+        return [name for name in ALTERNATIVES if applies.get(name, True)]
+
+    def attempt(self, choice: Choice) -> Trial:
+        design, (words, scores) = self.design(choice.layers, choice.sentence_share), self.words(choice.expand)
+        projection = design.solve(
+            self.wanted - np.float32(RESIDUAL * self.beta) * (scores - scores.mean(axis=0)), choice.penalty
+        )
+        # A row that is left out makes its own class the rarest, which says nothing about new texts.
+        fair = projection.held_out + self.wanted[self.sample, None] / (len(self.wanted) - 1)
+        single = self.lesson.kind == "single"
+        by_class = (
+            (self.lesson.targets / self.counts).mean(axis=1)
+            if single
+            else np.full(len(scores), 1 / len(scores))
+        )
+        centre = np.float32((choice.centring if single else 1) * by_class @ scores)
+        if words:
+            share = len(words.rows) * np.bincount(words.classes)
+            words = replace(words, biases=np.float32(words.biases - (centre / share)[words.classes]))
+        return Trial(choice, design, replace(projection, held_out=fair), words, scores[self.sample] - centre)
+
+    def linear_losses(self, trial: Trial) -> np.ndarray:
+        """Choices are compared on the mean of the views, which is cheaper than transport and ranks them alike."""
+        return self._weigh(trial.projection.held_out.mean(axis=1), trial.word_scores)[-1]
+
+    def finish(self, trial: Trial) -> Fit:
+        projection, choice = trial.projection, trial.choice
+        prototypes, anchor = self._prototypes(projection.fitted)
+
+        def score(views: np.ndarray) -> np.ndarray:
+            return transport_scores(_widen(views, anchor), prototypes, Transport.reg, Transport.rounds)
+
+        # Bring the transport scores to the scale of the regression, on which the defaults are stated.
+        some = projection.fitted[: SAMPLE // 8]
+        linear, found = some.mean(axis=1), score(some)
+        slope = float((linear * found).sum() / (found**2).sum()) if (linear * found).sum() > 1e-9 else 1.0
+        weight, word_weight, biases, losses = self._weigh(
+            slope * score(projection.held_out), trial.word_scores
+        )
+
+        states, pooled, offsets = trial.design.unfold(projection.matrix)
+        transport = Transport(
+            prototypes,
+            _widen(offsets, anchor),
+            *(None if m is None else _widen(m, 0) for m in (states, pooled)),
+        )
+        temperature, given = 1 / (weight * slope), self.lesson.task.beta
+        beta = float(word_weight * temperature if given is None else given)
+        head = Head(
+            transport,
+            trial.words,
+            beta,
+            np.float32(biases * temperature),
+            float(temperature),
+            self.lesson.kind,
+        )
+        choices = {name: getattr(choice, name) for name in self.open_questions()}
+        choices |= {"beta": round(beta, 4), "temperature": round(head.temperature, 4)}
+        return Fit(head, choices, losses)
+
+    def _prototypes(self, views: np.ndarray) -> tuple[np.ndarray, float]:
+        """`[C, V, C + 1]`: each class's corner, moved to where each view puts that class's rows."""
+        classes = self.targets.shape[1]
+        shares = np.float32(self.targets / np.maximum(self.targets.sum(axis=0), 1))
+        means = (shares.T @ views.reshape(len(views), -1)).reshape(classes, -1, classes)
+        corners = np.eye(classes, dtype=np.float32) - (self.lesson.kind == "single") / classes
+        prototypes = corners[:, None] + means - means.mean(axis=1, keepdims=True)
+        return _widen(prototypes, 0), ANCHOR * max(float(np.sqrt((views**2).sum(axis=-1).mean())), 1e-3)
+
+    def _weigh(
+        self, scores: np.ndarray, word_scores: np.ndarray
+    ) -> tuple[float, float, np.ndarray, np.ndarray]:
+        """The weights of the two held-out scores, the classes' biases, and each row's loss."""
+        kind, sharpness, rows = self.lesson.kind, self.sharpness, len(self.wanted)
+        if kind == "multi":
+            priors = np.log((self.counts + 0.5) / (rows - self.counts + 0.5))
+            levels, usual_levels, level_doubts = (
+                np.stack([priors, np.ones_like(priors)], axis=-1),
+                [1, 0],
+                [0.5, 1],
+            )
+        else:
+            levels, usual_levels, level_doubts = (
+                np.log(self.counts * len(self.counts) / rows)[:, None],
+                [0.5],
+                [0.3],
+            )
+        evidence = np.stack([scores + self.beta * word_scores, self.beta * word_scores], axis=-1)
+        terms = np.concatenate([evidence, np.broadcast_to(levels, (len(scores), *levels.shape))], axis=-1)
+        weights = np.array([sharpness, 0, *usual_levels])
+        if self.lesson.shots >= 2:
+            doubt = np.array([0.6 * sharpness, BETA_DOUBT * sharpness, *level_doubts])
+            weights = fit_weights(terms, self.targets, kind, weights, doubt)
+            weights[0] = max(weights[0], 0.15 * sharpness)
+            weights[1] = max(weights[1], -weights[0])  # label words never count against their class
+        losses = log_losses(terms @ weights, self.targets, kind)
+        return weights[0], self.beta * (weights[0] + weights[1]), levels @ weights[2:], losses
+
+    def _design(self, layers: int, sentence_share: float) -> Design:
+        return Design(self.lesson.features, layers, sentence_share, self.sample)
+
+    def _words(self, expand: bool) -> tuple[Words | None, np.ndarray]:
+        """The label words, and every row's scores."""
+        if self.lesson.verbalizer is None:
+            return None, np.zeros_like(self.wanted)
+        words = self.lesson.verbalizer.in_slot(expand)
+        scores = words.scores(self.lesson.features)
+        return words, scores - scores.mean(axis=1, keepdims=True) * (self.lesson.kind == "single")
+
+
+def _widen(values: np.ndarray, last: float) -> np.ndarray:
+    return np.concatenate([values, np.full((*values.shape[:-1], 1), last)], axis=-1, dtype=np.float32)

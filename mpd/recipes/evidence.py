@@ -1,16 +1,13 @@
 """When the training rows are enough to overrule a default."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 MIN_ROWS, MIN_SHOTS = 24, 4
 MIN_GAIN = 0.05  # as a share of the default's loss
 
 
-def enough_rows(labels: Sequence[Any], classes: Sequence[Any]) -> bool:
-    return len(labels) >= max(MIN_ROWS, MIN_SHOTS * len(classes))
+def enough_rows(rows: int, classes: int) -> bool:
+    return rows >= max(MIN_ROWS, MIN_SHOTS * classes)
 
 
 def clearly_better(losses: np.ndarray, default: np.ndarray) -> bool:

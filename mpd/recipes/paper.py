@@ -22,7 +22,7 @@ def fit(lesson: Lesson) -> Fit:
         raise MPDError("The paper's recipe needs a masked model and one label a text. Use --recipe auto.")
     task = lesson.task
     transport = fit_transport(lesson.features["states"][:, :, -1], lesson.targets, lesson.seed)
-    words = lesson.verbalizer.as_in_paper(task.expand is not False) if lesson.verbalizer else None
+    words = lesson.verbalizer.as_in_paper(lesson.expand) if lesson.verbalizer else None
     beta = 1 / lesson.shots if task.beta is None else task.beta
     head = Head(transport, words, float(beta), np.zeros(lesson.targets.shape[1], np.float32))
     return Fit(head, {"beta": round(head.beta, 4)})

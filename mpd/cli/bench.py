@@ -1,0 +1,65 @@
+"""mpd bench: how fast a classifier is on this machine."""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+from mpd.bench import BATCHES, time_batches
+from mpd.cli.common import add_command, add_device_options, print_json
+from mpd.cli.table_options import add_table_options, table_options
+from mpd.demo import new_texts
+from mpd.evaluation import run_evaluation
+from mpd.folder import load_classifier
+from mpd.machine import allowed_cpus, cpu_name, peak_memory_mb
+from mpd.tables import read_examples
+from mpd.texts import Text, as_texts, problem
+
+EXAMPLES = """
+  mpd bench sentiment
+  mpd bench sentiment test.csv --accuracy --json"""
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(commands, "bench", "measure a classifier's speed, memory and load time", EXAMPLES)
+    add = parser.add_argument
+    add("folder", metavar="DIR", help="a classifier")
+    add("file", nargs="?", metavar="FILE", help="a table of texts (default: the training rows)")
+    add("--accuracy", action="store_true", help="FILE has labels: measure the accuracy too")
+    add("--limit", type=int, default=1000, metavar="N", help="read only the first N rows (default: 1000)")
+    add("--seconds", type=float, default=5, metavar="S", help="for each size of batch (default: 5)")
+    add("--json", action="store_true", help="print one object")
+    add_device_options(parser)
+    add_table_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    examples = args.file and read_examples(args.file, table_options(args), args.accuracy, args.limit, True)
+    start = time.perf_counter()
+    trained = load_classifier(Path(args.folder), args.device, args.threads)
+    loading, predictor = time.perf_counter() - start, trained.predictor
+    rows = examples.texts if examples else trained.memory.texts if trained.memory else []
+    samples: list[Text] = [(text, text) if predictor.pairs else text for text in new_texts()]
+    texts = as_texts([text for text in rows if not problem(text)], predictor.pairs) or samples
+    predictor.score(texts[:2])
+    batches = [time_batches(predictor.score, texts, batch, args.seconds) for batch in BATCHES]
+    found = {
+        "cpu": cpu_name(),
+        "device": getattr(predictor.readers[0].encoder, "device", "cpu"),
+        "threads": args.threads or allowed_cpus(),
+        "tokens_per_text": round(float(predictor.prepare(texts[: args.limit]).lengths.mean()), 1),
+        "load_seconds": round(loading, 2),
+        "peak_memory_mb": peak_memory_mb(),
+    }
+    if examples and args.accuracy:
+        found["accuracy"] = run_evaluation(predictor, examples).metrics.get("accuracy")
+    if args.json:
+        print_json({**found, "batches": batches})
+        return
+    print(*(f"{name.replace('_', ' '):<19} {value}" for name, value in found.items()), sep="\n")
+    print(
+        "",
+        *("".join(f"{cell:>18}" for cell in row) for row in [batches[0], *map(dict.values, batches)]),
+        sep="\n",
+    )

@@ -1,0 +1,169 @@
+"""Distillation: a classifier labels texts, and a small sentence model is tuned to give the same probabilities."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from mpd import reader
+from mpd.encoders.checkpoint import load_checkpoint
+from mpd.encoders.opening import choose_device, choose_precision, open_encoder
+from mpd.encoders.reference import TorchEncoder
+from mpd.encoders.source import find_model
+from mpd.errors import MPDError
+from mpd.export.encoder import export_encoder
+from mpd.head import Head
+from mpd.kernels.sinkhorn_torch import transport_scores
+from mpd.labels import target_matrix
+from mpd.metrics import accuracy
+from mpd.predictor import Predictor
+from mpd.prompts import Prompts
+from mpd.reader import Reader
+from mpd.recipes import Lesson, auto
+from mpd.settings import STUDENT_MODEL
+from mpd.study import read_features
+from mpd.task import Task, sentence_template
+from mpd.texts import Text
+from mpd.trained import Trained
+
+MIN_ROWS, HELD_OUT, MAX_HELD_OUT = 20, 0.1, 2000
+BATCH, MODEL_RATE, HEAD_RATE, WARM_UP = 16, 5e-5, 3e-4, 0.1
+_SORTED = 16  # batches drawn at once and sorted by length, to save padding
+
+
+@dataclass(frozen=True)
+class Schooling:
+    model: str = STUDENT_MODEL
+    epochs: int = 2
+    seed: int = 0
+    precision: str = "auto"
+    device: str = "auto"
+    threads: int | None = None
+
+
+def distill(teacher: Trained, texts: list[Text], plan: Schooling, scratch: Path) -> Trained:
+    """The student, whose files lie in `scratch` until it is saved. Its `choices` give the agreement."""
+    texts, taught = list(dict.fromkeys(texts)), teacher.predictor
+    if len(texts) < MIN_ROWS:
+        raise MPDError(f"{len(texts)} distinct texts are too few to teach a student. Bring a few thousand.")
+    if plan.epochs < 0 or plan.seed < 0:
+        raise MPDError("epochs and seed can't be negative.")
+    precision = choose_precision(plan.precision, plan.device)
+    checkpoint = load_checkpoint(find_model(plan.model), pooled=True)
+    checkpoint.model.to(choose_device(plan.device, "fp16", plan.model))
+    if plan.threads:
+        torch.set_num_threads(plan.threads)
+
+    rng = np.random.default_rng(plan.seed)
+    texts = [texts[index] for index in rng.permutation(len(texts))]
+    count = min(math.ceil(HELD_OUT * len(texts)), MAX_HELD_OUT)
+    held_out, texts = texts[:count], texts[count:]
+    targets = taught.score(texts, progress=True).probabilities
+    if teacher.memory and teacher.memory.labels and taught.kind != "regression":
+        known = [row for row, text in enumerate(teacher.memory.texts) if text not in held_out]
+        texts += [teacher.memory.texts[row] for row in known]
+        targets = np.vstack([targets, target_matrix(teacher.memory.labels, taught.classes)[known]])
+
+    pupil = TorchEncoder(checkpoint)
+    pupil_reader = Reader.of(pupil, "", [sentence_template(taught.pairs)], True, taught.readers[0].max_length)
+    head = _first_head(taught, pupil_reader, texts, targets, plan.seed)
+    job = reader.prepare([pupil_reader], texts)
+    head = _tune(pupil, head, job.prompts[0].take(job.rows[:, 0]), targets, plan, rng)
+
+    tuned, built = scratch / "checkpoint", scratch / "encoder"
+    checkpoint.model.cpu()
+    checkpoint.save(tuned)
+    export_encoder(load_checkpoint(replace(find_model(str(tuned)), name=plan.model)), precision, built)
+    exported = replace(
+        pupil_reader, encoder=open_encoder(str(built), plan.device, plan.threads), location=str(built)
+    )
+    student = Predictor([exported], head, taught.classes, taught.pairs, taught.windows)
+    facts = {
+        "teacher": taught.readers[0].encoder.spec.model,
+        "taught_rows": len(texts),
+        "held_out_rows": count,
+    }
+    return Trained(
+        student, Task(), "auto", plan.seed, None, facts | _agreement(taught, student, held_out), tuned
+    )
+
+
+def _first_head(teacher: Predictor, pupil: Reader, texts: list[Text], targets: np.ndarray, seed: int) -> Head:
+    """A head fitted to the frozen student, so that tuning starts from good gradients."""
+    several = teacher.kind == "multi"
+    chosen = (
+        targets >= 0.5 if several else np.arange(targets.shape[1]) == targets.argmax(axis=1, keepdims=True)
+    )
+    if not chosen.any(axis=0).all():
+        label = teacher.classes[chosen.any(axis=0).argmin()]
+        raise MPDError(
+            f"The teacher gives no text the label {label!r}, so a student can't learn it. Add such texts."
+        )
+    lesson = Lesson(
+        read_features([pupil], texts, 1, True), chosen, "multi" if several else "single", None, Task(), seed
+    )
+    return replace(auto.fit(lesson).head, kind=teacher.kind)
+
+
+def _tune(
+    pupil: TorchEncoder,
+    head: Head,
+    prompts: Prompts,
+    targets: np.ndarray,
+    plan: Schooling,
+    rng: np.random.Generator,
+) -> Head:
+    """Tune the model and the head together. Dropout stays off: soft targets regularise, and it is slow."""
+    model, transport = pupil.model, head.transport
+    assert transport is not None
+    arrays = (
+        transport.pooled_projection,
+        transport.offsets,
+        transport.prototypes,
+        head.biases,
+        np.log(head.temperature),
+    )
+    tensors = [torch.tensor(a, dtype=torch.float32, device=model.device, requires_grad=True) for a in arrays]
+    projection, offsets, prototypes, biases, log_temperature = tensors
+    model.get_input_embeddings().requires_grad_(False)  # half of a small model, and few of its rows are seen
+    groups = [
+        {"params": [p for p in model.parameters() if p.requires_grad], "lr": MODEL_RATE},
+        {"params": tensors, "lr": HEAD_RATE},
+    ]
+    optimiser = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+    functional = torch.nn.functional
+    loss = functional.binary_cross_entropy_with_logits if head.kind == "multi" else functional.cross_entropy
+    batches = [rows for _ in range(plan.epochs) for rows in _batches(prompts.lengths, rng)]
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min((step + 1) / (WARM_UP * len(batches) + 1), 1 - step / (len(batches) + 1))
+    )
+    for rows in tqdm(batches, desc="Teaching", unit="step", delay=2, leave=False, disable=None):
+        views = pupil.forward(prompts.take(rows))["pooled"][:, None] @ projection + offsets
+        logits = (transport_scores(views, prototypes, transport.reg, 1) + biases) / log_temperature.exp()
+        loss(logits, torch.from_numpy(targets[rows]).to(logits)).backward()
+        torch.nn.utils.clip_grad_norm_(groups[0]["params"], 1.0)  # type: ignore[arg-type]
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+    learnt = [tensor.detach().cpu().numpy() for tensor in tensors]
+    # With one view and one prototype a class, one round of Sinkhorn is exact.
+    transport = replace(
+        transport, pooled_projection=learnt[0], offsets=learnt[1], prototypes=learnt[2], rounds=1
+    )
+    return replace(head, transport=transport, biases=learnt[3], temperature=float(np.exp(learnt[4])))
+
+
+def _batches(lengths: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    pools = np.split(rng.permutation(len(lengths)), range(BATCH * _SORTED, len(lengths), BATCH * _SORTED))
+    order = np.concatenate([pool[np.argsort(lengths[pool], kind="stable")] for pool in pools])
+    return [order[start : start + BATCH] for start in rng.permutation(range(0, len(order), BATCH))]
+
+
+def _agreement(teacher: Predictor, student: Predictor, texts: list[Text]) -> dict[str, float]:
+    expected, found = teacher.score(texts, progress=True).labels(), student.score(texts).labels()
+    if teacher.kind == "regression":
+        return {"mean_difference": round(float(np.abs(np.subtract(expected, found)).mean()), 4)}
+    return {"agreement": round(accuracy(expected, found), 4)}
