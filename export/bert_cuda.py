@@ -9,9 +9,16 @@ from mpd.export.bert import Bert
 from mpd.export.graph import FLOAT, HALF, Graph
 from mpd.export.layers import Linear, Norm
 
+# ONNX Runtime's CUDA kernels trail new opsets by years. Without one a node runs on the CPU, which rules
+# out CUDA graphs.
+OPSET = 18
+
 
 def build(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
-    """Dense weights are stored `[in, out]`. The outputs are fp32, as a CPU graph's are."""
+    """The outputs are fp32, as a CPU graph's are.
+
+    `mpd.cuda.bert` reads the same weights by their names. Dense ones are stored `[in, out]`.
+    """
 
     def half(name: str, values: np.ndarray) -> str:
         return g.weight(name, values.astype(np.float16))
@@ -28,7 +35,8 @@ def build(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
     def at_masks(x: str) -> str:
         return g("GatherElements", x, mask_columns, axis=1)
 
-    bert = Bert.of(checkpoint)
+    bert, g.opset = Bert.of(checkpoint), OPSET
+    g.weight("epsilon", np.array([bert.norm.epsilon], np.float32))  # for torch, which doesn't read the graph
     packed.add_inputs(g, spec)
     if spec.masked:
         mask_columns = g("Expand", g("Unsqueeze", "mask_positions", [2]), [1, 1, spec.width])
@@ -55,9 +63,18 @@ def build(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
             states.append(g("Reshape", g("Cast", x if last else at_masks(x), to=FLOAT), [-1, spec.width]))
 
     if spec.masked:
-        head, head_norm = checkpoint.transform
-        packed.mask_outputs(
-            g, states, packed.transform(g, states[-1], Linear.of(head), Norm.of(head_norm)), spec
-        )
+        packed.mask_outputs(g, states, _transform(g, states[-1], checkpoint), spec)
     else:
         packed.pooled_output(g, g("Cast", x, to=FLOAT), spec)
+
+
+def _transform(g: Graph, x: str, checkpoint: Checkpoint) -> str:
+    """The LM head's transform, in fp32.
+
+    Not a Gemm: on CUDA it adds its bias through a buffer of ones that moves when a larger batch comes, and
+    CUDA graphs captured before that would go on reading the old address.
+    """
+    dense, norm = Linear.of(checkpoint.transform[0]), Norm.of(checkpoint.transform[1])
+    product = g("MatMul", x, g.weight("transform.weight", dense.weight.T))
+    wide = g("com.microsoft.BiasGelu", product, g.weight("transform.bias", dense.bias))
+    return packed.layer_norm(g, "transform.norm", wide, norm)

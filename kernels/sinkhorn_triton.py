@@ -258,7 +258,7 @@ def choose_variant(p: int, q: int, width: int, on_logarithms: bool, rounds: int)
         )
     shape = {"P": p, "Q": q, "D": width, "ROUNDS": rounds}
     if p * q <= _MAX_UNROLLED and not on_logarithms:
-        blocks = {"BLOCK_B": 64, "BLOCK_C": 8, "BLOCK_D": 32}
+        blocks = {"BLOCK_B": 64, "BLOCK_C": 8, "BLOCK_D": 16}
         return Variant(_unrolled, shape | blocks, {"num_warps": 4, "num_stages": 2, "enable_fp_fusion": True})
     block_p, block_q = triton.next_power_of_2(p), triton.next_power_of_2(q)
     blocks = {"BLOCK_B": 32 // block_p, "BLOCK_C": 32 // block_q, "BLOCK_D": 16}

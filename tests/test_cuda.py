@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -108,6 +109,15 @@ def test_features_match_transformers(build, engine, architecture, pooling):
     for name, values in expected.items():
         assert found[name].dtype == np.float32
         np.testing.assert_allclose(found[name], values, atol=0.03)
+
+
+@pytest.mark.parametrize("architecture, pooling", [("roberta", None), ("mpnet", "mean")])
+def test_the_graph_is_valid_and_holds_nothing_that_breaks_cuda_graphs(build, architecture, pooling):
+    path = build(architecture, pooling)[1] / "model.onnx"
+    onnx.checker.check_model(path)
+    model = onnx.load(path, load_external_data=False)
+    assert model.opset_import[0].version == 18
+    assert not {"Gemm", "NonZero", "If", "Loop"} & {node.op_type for node in model.graph.node}
 
 
 @pytest.mark.parametrize("shared", [True, False])

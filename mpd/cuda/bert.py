@@ -46,14 +46,14 @@ class Bert:
         """From the stacked `trunk[K + 1, T, H]`, the features of the tokens `masks[B, P]`."""
         *earlier, x, context = trunk.index_select(1, masks.flatten())
         last = self._feed_forward(self.spec.depth, x, context)
-        states = torch.stack([*earlier, last], 1).float().unflatten(0, masks.shape)
-        names = "weight", "bias", "norm.gain", "norm.bias"
-        weight, bias, gain, shift = (self.weights[f"transform.{name}"] for name in names)
-        dense = functional.gelu(functional.linear(states[:, :, -1], weight, bias))
-        return {
+        states = torch.stack([*earlier, last], 1).float()
+        wide = functional.gelu(torch.addmm(*self._dense("transform", states[:, -1])))
+        gain, bias = self.weights["transform.norm.gain"], self.weights["transform.norm.bias"]
+        features = {
             "states": states,
-            "transformed": functional.layer_norm(dense, gain.shape, gain, shift, self.epsilon),
+            "transformed": torch.layer_norm(wide, gain.shape, gain, bias, self.epsilon),
         }
+        return {name: values.unflatten(0, masks.shape) for name, values in features.items()}
 
     def pooled(self, trunk: Tensor, firsts: Tensor) -> Tensors:
         """From `trunk[2, T, H]` with no padding, a vector for each text that starts at `firsts[B]`."""
