@@ -1,12 +1,13 @@
-"""Measure `mpd score`. Each command prints its figures, and adds them to benchmarks/results/scoring.json.
+"""Measure `mpd score`. Each command prints its figures, and adds them to benchmarks/results/scoring.jsonl.
 
-TEXTS is any table with a text column. Large inputs are made of its words, so that no text is repeated.
+    python -m benchmarks.scoring speed TEXTS CLASSIFIER    file to file, against predict_proba
+    python -m benchmarks.scoring ray TEXTS CLASSIFIER      Ray's overhead, against the local engine
+    python -m benchmarks.scoring io TEXTS                  reading and writing, with no model
+    python -m benchmarks.scoring growth                    time and memory as the input grows tenfold
+    python -m benchmarks.scoring kills                     kills at random moments, against an unbroken run
 
-    python -m benchmarks.scoring speed TEXTS LARGE_CLASSIFIER    file to file, against predict_proba
-    python -m benchmarks.scoring io TEXTS                        reading and writing, with no model
-    python -m benchmarks.scoring growth TEXTS TINY_CLASSIFIER    time and memory as the input grows tenfold
-    python -m benchmarks.scoring kills TEXTS TINY_CLASSIFIER     kills at random moments, against an unbroken run
-    python -m benchmarks.scoring ray TEXTS LARGE_CLASSIFIER      Ray's overhead, against the local engine
+TEXTS is any table with a text column. Large inputs are made of its words, shuffled. Where no classifier or
+texts are given, a tiny model is built, with texts of its own vocabulary.
 """
 
 import argparse
@@ -28,6 +29,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from benchmarks.data import RESULTS, add_results
 from mpd import MPDClassifier
 from mpd.machine import allowed_cpus, cpu_name
 from mpd.predictor import load_predictor
@@ -41,7 +43,6 @@ from mpd.tables.layout import survey
 from mpd.tables.sources import find_sources
 from mpd.tables.writing import Writer
 
-RESULTS = Path(__file__).parent / "results" / "scoring.json"
 MPD = [sys.executable, "-m", "mpd"]
 # A child's peak memory starts at its parent's, so the run is started from a parent that holds nothing.
 PEAK = (
@@ -137,7 +138,7 @@ def growth(texts: list[str], classifier: Path, folder: Path, rows: int = 1_000_0
 
 
 def kills(
-    texts: list[str], classifier: Path, folder: Path, rows: int = 60_000, count: int = 20
+    texts: list[str], classifier: Path, folder: Path, rows: int = 100_000, count: int = 20
 ) -> dict[str, Any]:
     """Each run is killed once, at some time between its first step and its usual end, then run again."""
     source, rng = write_table(shuffled_texts(texts, rows), folder / "in.csv"), random.Random(0)
@@ -173,7 +174,7 @@ def _started(classifier: Path, source: Path, out: Path) -> subprocess.Popen[byte
 
 
 def ray(texts: list[str], classifier: Path, folder: Path, rows: int = 400) -> dict[str, Any]:
-    """The local engine on two threads against two workers of one thread. One row shows the cost of starting."""
+    """The local engine on two threads, against two workers of one. One row shows the cost of starting."""
     texts = shuffled_texts(texts, rows)
     engines = {"local": ["--threads", "2"], "ray": ["--engine", "ray", "--workers", "2", "--threads", "1"]}
     times: dict[str, list[float]] = {name: [] for name in engines}
@@ -199,24 +200,33 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("command", choices=commands)
-    parser.add_argument("texts")
+    parser.add_argument("texts", nargs="?")
     parser.add_argument("classifier", type=Path, nargs="?")
     parser.add_argument("--rows", type=int)
-    parser.add_argument("--name", help="the result's key (default: the command)")
     args = parser.parse_args()
-    if args.classifier is None and args.command != "io":
-        parser.error("give a classifier's folder")
-    texts = read_examples(args.texts, labelled=False).texts
-    with tempfile.TemporaryDirectory() as folder:
-        result = commands[args.command](
-            texts, args.classifier, Path(folder), *([args.rows] if args.rows else [])
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, classifier = Path(scratch), args.classifier
+        if args.texts:
+            texts = read_examples(args.texts, labelled=False).texts
+        else:
+            texts, classifier = _tiny(folder)
+        if classifier is None and args.command != "io":
+            parser.error("give a classifier's folder")
+        result = {"command": args.command, "classifier": classifier and classifier.name}
+        result |= commands[args.command](texts, classifier, folder, *([args.rows] if args.rows else []))
     result["machine"] = {"cpu": cpu_name(), "cores": allowed_cpus(), "python": platform.python_version()}
     result["machine"] |= {name: version(name) for name in ("pyarrow", "ray")}
     print(json.dumps(result, indent=1))
-    RESULTS.parent.mkdir(exist_ok=True)
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    RESULTS.write_text(json.dumps(results | {args.name or args.command: result}, indent=1) + "\n")
+    add_results(RESULTS / "scoring.jsonl", [result])
+
+
+def _tiny(folder: Path) -> tuple[list[str], Path]:
+    from tests import tiny
+
+    model = tiny.write_model("roberta", folder / "model", width=16, depth=1)
+    texts, labels = tiny.examples()
+    MPDClassifier(model=model, recipe="paper", device="cpu").fit(texts, labels).save(folder / "tiny")
+    return texts, folder / "tiny"
 
 
 if __name__ == "__main__":

@@ -256,6 +256,13 @@ def test_a_folder_of_files_with_different_columns(score, tmp_path):
     assert "inside the input" in score("in", "in/out.csv", status=1)
 
 
+def test_a_partitioned_folder_keeps_its_partition_columns(score):
+    table = pa.table({"text": ["soup", "rain", "goal"], "branch": ["007", "a/b", None]})
+    pq.write_to_dataset(table, "in", partition_cols=["branch"])
+    score("in", "out.parquet")
+    assert pq.read_table("out.parquet", columns=table.column_names).sort_by("text") == table.sort_by("text")
+
+
 def test_nothing_is_overwritten_unasked(score, tmp_path):
     FRAME.to_csv("in.csv", lineterminator="\r\n")
     (tmp_path / "out.csv").write_text("mine")

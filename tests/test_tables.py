@@ -5,6 +5,7 @@ import gzip
 import json
 import subprocess
 import sys
+from unittest.mock import patch
 
 import openpyxl
 import pandas as pd
@@ -16,12 +17,18 @@ from hypothesis import strategies as st
 
 from mpd.errors import MPDError
 from mpd.tables import TableOptions, read_examples
+from mpd.tables.reading import read_chunks
+from mpd.tables.sources import find_sources
 
 TEXTS = ['Good, "really" good; truly', "two\nlines", "007", "NA", "naïve 猫"]
 LABELS = ["pos", "neg", "pos", "neg", "null"]
 FRAME = pd.DataFrame({"id": range(5), "text": TEXTS, "label": LABELS})
 CSV = FRAME.to_csv(index=False, lineterminator="\n")
 JSONL = FRAME.to_json(orient="records", lines=True)
+
+
+CELLS = st.sampled_from(["", " ", "007", "NA", 'a"b', '"a,""b"""', '"a\r\nb\r"', '""', "\ufeff猫"])
+ROWS = st.builds("{},{}{}".format, CELLS, CELLS, st.sampled_from(["\n", "\r\n", "\r"]))
 
 
 def save(folder, name, content):
@@ -59,6 +66,7 @@ VARIANTS = {
     "empty-rows.csv": CSV.replace("pos\n", "pos\n\n,,\n") + "\n \n",
     "header-case.csv": CSV.replace("id,text,label", "ID, Text ,LABEL"),
     "label-case.csv": CSV.replace("007,pos", "007, POS\u00a0"),
+    "label-typing.csv": CSV.replace("007,pos", "007,ｐｏｓ."),
     "spaces.csv": FRAME.to_csv(index=False, sep="\x01", quoting=csv.QUOTE_ALL).replace("\x01", ", "),
     "trailing-commas.csv": FRAME.to_csv(index=False, lineterminator=",,\n"),
     "joined.csv": FRAME[:2].to_csv(index=False) + FRAME[2:].to_csv(index=False),
@@ -175,7 +183,7 @@ def test_a_lone_column_keeps_its_commas_and_its_missing_texts(tmp_path):
 
 def test_plain_lines_stay_in_line(tmp_path):
     examples = read_examples(
-        save(tmp_path, "a.txt", '"a", b\r\n\r\nc\u2028d'), labelled=False, keep_bad_texts=True
+        save(tmp_path, "a.txt", '"a", b\r\n\r\nc\u2028d\n \n'), labelled=False, keep_bad_texts=True
     )
     assert examples.texts == ['"a", b', "", "c\u2028d"]
     assert examples.places[2].endswith("a.txt, line 3")
@@ -267,6 +275,22 @@ def test_whatever_pandas_writes_is_read_back(tmp_path_factory, rows, delimiter):
     )
     examples = read_examples(path, keep_bad_texts=True)
     assert list(zip(examples.texts, examples.labels, strict=True)) == rows
+
+
+@settings(max_examples=400, deadline=None, derandomize=True)
+@given(st.lists(st.one_of(ROWS, ROWS, ROWS, st.text('a,"\r\n \0\ufeff', max_size=5), st.just("text,b\n"))))
+def test_arrow_and_python_read_csv_alike(tmp_path_factory, pieces):
+    path = save(tmp_path_factory.getbasetemp(), "either.csv", "text,b\n" + "".join(pieces))
+
+    def read(long_run):
+        with patch("mpd.tables.delimited.LONG_RUN", long_run):
+            chunks = read_chunks(find_sources(path, TableOptions())[0], TableOptions(), count=3)
+            try:
+                return [row for c in chunks for row in zip(c.numbers, c.texts("text", "b"), strict=True)]
+            except MPDError as error:
+                return str(error)
+
+    assert read(long_run=1) == read(long_run=10**6)
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)

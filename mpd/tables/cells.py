@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mpd.tables.chunks import cell_text, json_text
+from mpd.tables.chunks import cell_text, json_text, utf8
 
 
 def as_values(column: Any) -> list[Any]:
@@ -20,14 +20,18 @@ def as_values(column: Any) -> list[Any]:
         return column.cast(_without_times(column.type)).to_pylist()
 
 
-def as_texts(column: Any) -> list[str | None]:
+def as_texts(column: Any) -> pa.Array:
     if not isinstance(column, list):
-        if pa.types.is_primitive(column.type) and not pa.types.is_duration(column.type):
-            return column.cast(pa.string()).to_pylist()
+        plain = pa.types.is_primitive(column.type) and not pa.types.is_duration(column.type)
+        if plain or column.type in (pa.string(), pa.large_string()):
+            return column.cast(pa.string())
         column = as_values(column)
-    if set(map(type, column)) <= {str, type(None)}:
-        return column
-    return [None if cell is None else cell_text(cell) for cell in column]
+    if not set(map(type, column)) <= {str, type(None)}:
+        column = [None if cell is None else cell_text(cell) for cell in column]
+    try:
+        return pa.array(column, pa.string())
+    except UnicodeError:
+        return pa.array([text and utf8(text) for text in column], pa.string())
 
 
 def as_json(column: Any) -> list[str]:
@@ -35,20 +39,9 @@ def as_json(column: Any) -> list[str]:
 
 
 def as_arrow(column: Any, kind: pa.DataType) -> pa.Array:
-    if not isinstance(column, list) and (column.type == kind or kind != pa.string()):
-        return column if column.type == kind else column.cast(kind)
-    if kind != pa.string():
-        return pa.array(column, kind)
-    texts = as_texts(column)
-    try:
-        return pa.array(texts, kind)
-    except UnicodeError:
-        return pa.array([text and utf8(text) for text in texts], kind)
-
-
-def utf8(text: str) -> bytes:
-    """JSON can hold half of an emoji, which UTF-8 can't. It is written as JSON wrote it: \\ud83d."""
-    return text.encode("utf-8", "backslashreplace")
+    if kind == pa.string():
+        return as_texts(column)
+    return pa.array(column, kind) if isinstance(column, list) else column.cast(kind)
 
 
 def _finite(value: Any) -> Any:

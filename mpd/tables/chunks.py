@@ -77,6 +77,11 @@ def plain(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
+def utf8(text: str) -> bytes:
+    """JSON can hold half of an emoji, which UTF-8 can't. It is written as JSON wrote it: \\ud83d."""
+    return text.encode("utf-8", "backslashreplace")
+
+
 def cell_text(value: Any) -> str:
     """Any cell as a CSV file holds it."""
     if isinstance(value, str):
@@ -102,6 +107,13 @@ def no_column(where: str, name: str, flag: str, present: Iterable[str], more: st
 def check_width(source: Source, width: int) -> None:
     if width > MAX_COLUMNS:
         raise MPDError(f"{source.name} has over {MAX_COLUMNS:,} columns. Keep the ones that you need.")
+
+
+def at_least_one(chunks: Iterable[Chunk], empty: Chunk) -> Iterator[Chunk]:
+    """The chunks that have rows. A table with none gives `empty`, which carries its columns."""
+    full = filter(len, chunks)
+    yield next(full, empty)
+    yield from full
 
 
 def grouped(rows: Iterable[T], size: Callable[[T], int], count: int) -> Iterator[list[T]]:

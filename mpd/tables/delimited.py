@@ -1,7 +1,7 @@
 """Reading CSV and TSV. Every cell stays the string that was typed.
 
-The standard library's reader is used rather than Arrow's, because it lets a ragged row keep its place and
-reports a quote that never closes.
+Python's reader decides what a file means, because it lets a ragged row keep its place and reports a quote
+that never closes. Arrow's takes over for long runs of regular rows.
 """
 
 import csv
@@ -10,13 +10,14 @@ from itertools import chain, islice
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import Chunk
-from mpd.tables.grids import HEAD_ROWS, check_title, filled, find_header, grid_chunks, no_header
+from mpd.tables.chunks import Chunk, at_least_one, grouped
+from mpd.tables.grids import HEAD_ROWS, Grid, check_title, filled, find_header, no_header
 from mpd.tables.options import TableOptions
 from mpd.tables.sources import MAX_LINE, Source, read_lines
 
 DELIMITERS = ",;\t|"
-NO_DELIMITER = "\uffff"  # not a character, so in no text
+NO_DELIMITER = "\x1f"  # ASCII's unit separator, which no typed text holds
+LONG_RUN = 50  # lines, from which Arrow is worth calling
 
 
 def read_delimited(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
@@ -37,8 +38,9 @@ def read_delimited(source: Source, options: TableOptions, count: int) -> Iterato
             header = next(islice(csv.reader(head, **dialect), index, None))
     if len(header) == 1 and not options.delimiter:  # a comma in a lone column is part of the text
         dialect["delimiter"] = NO_DELIMITER
-    rows = _rows(source, chain(head[used:], lines), dialect, above, len(header))
-    return grid_chunks(source, header, rows, lambda row: sum(map(len, row[1])) + 8 * len(header), count)
+    grid = Grid(source, header)
+    chunks = _chunks(grid, chain(head[used:], lines), dialect, above, min(count, grid.most_rows))
+    return at_least_one(chunks, grid.of_rows([]))
 
 
 def _find_header(
@@ -60,15 +62,44 @@ def _find_header(
     return delimiter, found[delimiter]
 
 
+def _chunks(
+    grid: Grid, lines: Iterator[str], dialect: dict[str, Any], above: int, count: int
+) -> Iterator[Chunk]:
+    """`above` counts the rows that have been read."""
+    usual = not dialect["quoting"] and "skipinitialspace" not in dialect
+    for run in grouped(lines, len, count):
+        if usual and len(run) >= LONG_RUN and (columns := _regular(run, lines, grid, dialect["delimiter"])):
+            yield grid.of_columns(list(range(above + 1, above + len(columns[0]) + 1)), columns, {})
+            above += len(columns[0])
+            continue
+        rows = list(_rows(grid.source, chain(run, lines), len(run), dialect, above))
+        above += len(rows)
+        # In a lone column, "" is how a missing text is written, and it keeps its place.
+        lone = len(grid.header) == 1
+        yield grid.of_rows([(number, row) for number, row in rows if (row if lone else "".join(row).strip())])
+
+
+def _regular(run: list[str], lines: Iterator[str], grid: Grid, delimiter: str) -> list[Any] | None:
+    from mpd.tables.regular_csv import parse_regular
+
+    quotes = "".join(run).count('"')
+    for line in islice(lines, LONG_RUN * (quotes % 2)):  # the run may end inside a quoted cell
+        run.append(line)
+        if (quotes := quotes + line.count('"')) % 2 == 0:
+            break
+    return parse_regular("".join(run), grid.header, delimiter) if delimiter.isascii() else None
+
+
 def _rows(
-    source: Source, lines: Iterable[str], dialect: dict[str, Any], above: int, width: int
+    source: Source, lines: Iterable[str], count: int, dialect: dict[str, Any], above: int
 ) -> Iterator[tuple[int, list[str]]]:
-    number = above
+    """The numbered rows that begin in the first `count` lines."""
+    number, reader = above, csv.reader(lines, strict=True, **dialect)
     try:
-        for number, row in enumerate(csv.reader(lines, strict=True, **dialect), above + 1):
-            # In a lone column, "" is how a missing text is written, and it keeps its place.
-            if row and (width == 1 or row[0].strip() or "".join(row).strip()):
-                yield number, row
+        for number, row in enumerate(reader, above + 1):
+            yield number, row
+            if reader.line_num >= count:
+                return
     except csv.Error as error:
         cause = (
             f"a cell has over {MAX_LINE:,} characters" if "limit" in str(error) else "a quote is not closed"

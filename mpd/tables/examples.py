@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -95,18 +96,22 @@ def _one_label(place: str, label: Any) -> Any:
     return label
 
 
+def _key(spelling: str) -> str:
+    return plain(unicodedata.normalize("NFKC", spelling)).removesuffix(".")
+
+
 def _merge_spellings(labels: list[Any]) -> list[Any]:
-    """Give labels that differ in letter case or spaces, or as 1 does from "1", their commonest spelling."""
+    """Give labels that differ only in how they were typed, as do 1 and "1", their commonest spelling."""
     flat = [part for label in labels for part in (label if isinstance(label, list) else [label])]
     if not any(isinstance(part, str) for part in flat):
         return labels
     spellings: dict[str, str] = {}
     for spelling, _ in Counter(map(cell_text, flat)).most_common():
-        spellings.setdefault(plain(spelling), spelling)
+        spellings.setdefault(_key(spelling), spelling)
 
     def merged(label: Any) -> Any:
         if isinstance(label, list):
             return list(dict.fromkeys(map(merged, label)))
-        return spellings[plain(cell_text(label))]
+        return spellings[_key(cell_text(label))]
 
     return list(map(merged, labels))

@@ -1,11 +1,11 @@
 """What CSV files and worksheets share: a header somewhere near the top, then rows of cells."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count as counting
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import Chunk, cell_text, check_width, grouped, no_column, plain
+from mpd.tables.chunks import CHUNK_SIZE, Chunk, cell_text, check_width, no_column, plain
 from mpd.tables.options import TableOptions
 from mpd.tables.sources import Source
 
@@ -47,36 +47,31 @@ def no_header(where: str, head: Sequence[Sequence[Any]], options: TableOptions) 
     return no_column(where, options.text_column, "--text-column", map(cell_text, likeliest), more)
 
 
-def grid_chunks(
-    source: Source,
-    header: list[str],
-    rows: Iterable[tuple[int, list[Any]]],
-    size: Callable[[tuple[int, list[Any]]], int],
-    count: int,
-) -> Iterator[Chunk]:
-    """Chunks of numbered rows. A table with no rows gives one empty chunk, which carries its columns."""
-    width = len(header)
-    check_width(source, width)
-    keys = _unique(header)
-    titles = {key: title for key, title in zip(keys, header, strict=True) if key != title}
-    if width > 1:  # files joined with `cat` repeat their header
-        rows = (row for row in rows if row[1] != header)
-    empty = True
-    for group in grouped(rows, size, count):
-        empty, problems = False, {}
-        for index, (_, row) in enumerate(group):
+class Grid:
+    """A header, and the chunks that are made of the rows below it."""
+
+    def __init__(self, source: Source, header: list[str]) -> None:
+        check_width(source, len(header))
+        self.source, self.header, self.keys = source, header, _unique(header)
+        self.titles = {key: title for key, title in zip(self.keys, header, strict=True) if key != title}
+        self.most_rows = CHUNK_SIZE // (8 * len(header))  # short rows are padded, and that takes room too
+
+    def of_columns(self, numbers: list[int], columns: list[Any], problems: dict[int, str]) -> Chunk:
+        return Chunk(self.source, numbers, dict(zip(self.keys, columns, strict=True)), problems, self.titles)
+
+    def of_rows(self, numbered: list[tuple[int, list[Any]]]) -> Chunk:
+        width, problems = len(self.header), {}
+        if width > 1:  # files joined with `cat` repeat their header
+            numbered = [(number, row) for number, row in numbered if row != self.header]
+        for index, (_, row) in enumerate(numbered):
             if len(row) != width:
                 if filled(extra := row[width:]):
                     problems[index] = (
                         f"the row has more cells than the header; the rest are {cell_text(extra)}"
                     )
                 row[:] = row[:width] + [None] * (width - len(row))
-        cells = map(list, zip(*(row for _, row in group), strict=True))
-        yield Chunk(
-            source, [number for number, _ in group], dict(zip(keys, cells, strict=True)), problems, titles
-        )
-    if empty:
-        yield Chunk(source, [], {key: [] for key in keys}, titles=titles)
+        columns = [[row[index] for _, row in numbered] for index in range(width)]
+        return self.of_columns([number for number, _ in numbered], columns, problems)
 
 
 def _unique(header: list[str]) -> list[str]:

@@ -11,6 +11,8 @@ from mpd.errors import MPDError
 from mpd.tables.chunks import CHUNK_SIZE, Chunk, check_width
 from mpd.tables.sources import Source
 
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
 
 def read_parquet(source: Source, file: Path | IO[bytes], count: int) -> Iterator[Chunk]:
     try:
@@ -27,6 +29,8 @@ def read_parquet(source: Source, file: Path | IO[bytes], count: int) -> Iterator
                 numbers = list(range(done + 1, done + len(batch) + 1))
                 done += len(batch)
                 columns = dict(zip(names, batch.columns, strict=True))
+                for name, value in source.partition:
+                    columns.setdefault(name, [None if value == NULL_PARTITION else value] * len(batch))
                 yield Chunk(source, numbers, columns, metadata=batch.schema.metadata)
             if not done:
                 yield Chunk(

@@ -24,7 +24,7 @@ TEXT_READERS = {
 
 
 def read_chunks(source: Source, options: TableOptions, count: int = CHUNK_ROWS) -> Iterator[Chunk]:
-    """At least one chunk, each of at most `count` rows. The same file always gives the same chunks."""
+    """At least one chunk, each of up to about `count` rows. The same file always gives the same chunks."""
     try:
         if source.format == "parquet":  # Arrow and openpyxl are slow to import
             from mpd.tables.parquet import read_parquet

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import Chunk, check_width, grouped, plain
+from mpd.tables.chunks import Chunk, at_least_one, check_width, grouped, plain, utf8
 from mpd.tables.options import TableOptions
 from mpd.tables.sources import Source, read_lines
 
@@ -38,22 +38,28 @@ def read_json(source: Source, options: TableOptions, count: int) -> Iterator[Chu
 
 
 def read_txt(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
-    """Every line is a text, an empty one too, so that results line up with the file."""
-    lines = enumerate((line.rstrip("\r\n") for line in read_lines(source, options)), 1)
-    empty = True
-    for group in grouped(lines, lambda row: len(row[1]), count):
-        first = [plain(cell.strip('"')) for cell in re.split("[\t,;]", group[0][1])]
-        if empty and options.input_format is None and plain(options.text_column) in first:
-            raise MPDError(
-                f"{source.name} starts with what looks like a header. If it is a table, add --input-format tsv "
-                "(or csv). If every line is a text, add --input-format txt."
-            )
-        empty = False
-        yield Chunk(
-            source, [number for number, _ in group], {options.text_column: [line for _, line in group]}
+    """Every line up to the last text is a row, an empty one too, so that results line up with the file."""
+    lines = read_lines(source, options)
+    head = list(islice(lines, 1))
+    cells = [plain(cell).strip('"') for line in head for cell in re.split("[\t,;]", line)]
+    if options.input_format is None and plain(options.text_column) in cells:
+        raise MPDError(
+            f"{source.name} starts with what looks like a header. If it is a table, add --input-format tsv "
+            "(or csv). If every line is a text, add --input-format txt."
         )
-    if empty:
-        yield Chunk(source, [], {options.text_column: []})
+    chunks = (
+        Chunk(source, [number for number, _ in group], {options.text_column: [line for _, line in group]})
+        for group in grouped(_up_to_last_text(chain(head, lines)), lambda row: len(row[1]), count)
+    )
+    return at_least_one(chunks, Chunk(source, [], {options.text_column: []}))
+
+
+def _up_to_last_text(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    last = 0
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield from ((blank, "") for blank in range(last + 1, number))
+            yield (last := number), line.rstrip("\r\n")
 
 
 def _line_records(lines: Iterable[str], options: TableOptions) -> Iterator[Record]:
@@ -134,7 +140,7 @@ def _chunks(source: Source, records: Iterable[Record], options: TableOptions, co
         keys = dict.fromkeys(chain.from_iterable(record.cells for record in group))
         check_width(source, len(keys))
         problems = {index: record.problem for index, record in enumerate(group) if record.problem}
-        columns = {key: [record.cells.get(key) for record in group] for key in keys}
+        columns = {utf8(key).decode(): [record.cells.get(key) for record in group] for key in keys}
         chunk = Chunk(
             source, [r.number for r in group], columns, problems, objects=[r.written for r in group]
         )

@@ -11,11 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 from mpd.errors import MPDError
 from mpd.tables.options import INPUT_FORMATS, TableOptions
 
 MAX_LINE = 32_000_000  # characters in a line or a cell
+NOT_DATA = (".", "_", "~$")  # how Spark's _SUCCESS, Excel's lock files and our unfinished work begin
 SUFFIXES = {name: name for name in INPUT_FORMATS} | {
     "ndjson": "jsonl",
     "tab": "tsv",
@@ -29,6 +31,7 @@ class Source:
     name: str  # as the user knows it
     path: Path | None  # None is standard input
     format: str
+    partition: tuple[tuple[str, str], ...] = ()  # columns that are kept in folders' names, such as year=2024/
 
     @property
     def is_pipe(self) -> bool:
@@ -53,31 +56,33 @@ def find_sources(source: str | os.PathLike[str], options: TableOptions) -> list[
     matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
     if not matches:
         raise MPDError(f"There is no file {name}. Give a local file, a folder, a quoted glob or -.")
-    paths: set[Path] = set()
-    for match in map(Path, matches):
-        paths.update(_tables_in(match, options) if match.is_dir() else [match])
-    if not paths:
+    folders: dict[Path, Path] = {}  # from each file to the folder in which it was found
+    for match in sorted(map(Path, matches), reverse=True):
+        if match.is_dir():
+            folders |= dict.fromkeys(_tables_in(match, options), match)
+        elif matches == [name] or not match.name.startswith(NOT_DATA):
+            folders[match] = match.parent
+    if not folders:
         raise MPDError(f"{name} holds no table. The formats are {', '.join(INPUT_FORMATS)}.")
-    return [_source(path, options) for path in sorted(paths)]
+    return [_source(path, folders[path], options) for path in sorted(folders)]
 
 
-def _source(path: Path, options: TableOptions) -> Source:
+def _source(path: Path, folder: Path, options: TableOptions) -> Source:
     form = options.input_format or format_of(path)
     if form is None:
         raise MPDError(
             f"{path} is not named like a format that mpd reads ({', '.join(INPUT_FORMATS)}). "
             "Save it as one of them, or say which it is with --input-format."
         )
-    return Source(str(path), path, form)
+    parts = [part.split("=", 1) for part in path.parent.relative_to(folder).parts if "=" in part]
+    return Source(str(path), path, form, tuple((unquote(key), unquote(value)) for key, value in parts))
 
 
 def _tables_in(folder: Path, options: TableOptions) -> list[Path]:
-    # Spark's _SUCCESS, Excel's ~$ lock files and our own unfinished work are not data.
     files = [
         path
         for path in folder.rglob("*")
-        if path.is_file()
-        and not any(part.startswith((".", "_", "~$")) for part in path.relative_to(folder).parts)
+        if path.is_file() and not any(part.startswith(NOT_DATA) for part in path.relative_to(folder).parts)
     ]
     tables = [path for path in files if format_of(path)]
     if options.input_format:

@@ -13,8 +13,8 @@ import openpyxl
 from openpyxl.cell import WriteOnlyCell
 
 from mpd.errors import MPDError
-from mpd.tables.cells import as_texts, as_values, utf8
-from mpd.tables.chunks import MAX_COLUMNS, Chunk, cell_text
+from mpd.tables.cells import as_texts, as_values
+from mpd.tables.chunks import MAX_COLUMNS, Chunk, cell_text, utf8
 
 MAX_ROWS = 1_048_575  # below the header
 MAX_CELL = 32_767
@@ -36,7 +36,7 @@ def fitting(chunks: Iterable[Chunk], added: int) -> Iterator[Chunk]:
             )
         for cells in [
             chunk.problems.items(),
-            *(enumerate(as_texts(column)) for column in chunk.columns.values()),
+            *(enumerate(as_texts(column).to_pylist()) for column in chunk.columns.values()),
         ]:
             for index, text in cells:
                 # Excel counts in UTF-16, and an escape is seven characters long.

@@ -12,8 +12,8 @@ from typing import IO, Any
 import openpyxl
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import Chunk, cell_text, plain
-from mpd.tables.grids import HEAD_ROWS, check_title, filled, find_header, grid_chunks, no_header
+from mpd.tables.chunks import Chunk, at_least_one, cell_text, grouped, plain
+from mpd.tables.grids import HEAD_ROWS, Grid, check_title, filled, find_header, no_header
 from mpd.tables.options import TableOptions
 from mpd.tables.sources import Source
 
@@ -72,7 +72,9 @@ def _read_sheet(source: Source, sheet: Any, options: TableOptions, count: int) -
         header, above = list(map(cell_text, head[index])), index + 1
         header += [""] * (max(map(len, head[index:])) - len(header))  # columns of notes often have no name
     rows = (row for row in islice(enumerate(_rows(sheet), 1), above, None) if filled(row[1]))
-    return grid_chunks(source, header, rows, lambda row: len(str(row[1])) + 8 * len(header), count)
+    grid = Grid(source, header)
+    groups = grouped(rows, lambda row: len(str(row)), min(count, grid.most_rows))
+    return at_least_one(map(grid.of_rows, groups), grid.of_rows([]))
 
 
 def _head(sheet: Any, options: TableOptions) -> list[list[Any]]:

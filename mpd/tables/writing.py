@@ -4,20 +4,19 @@ Every chunk becomes bytes that are appended to a spool file. For a text format t
 Parquet and xlsx end in an index, so they are made from the spool once it is whole.
 """
 
-import csv
 import gzip
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mpd.errors import MPDError
-from mpd.tables.cells import as_arrow, as_json, as_texts, utf8
-from mpd.tables.chunks import Chunk, json_text
+from mpd.tables.cells import as_arrow, as_json, as_texts
+from mpd.tables.chunks import Chunk, json_text, utf8
 from mpd.tables.layout import Layout
 from mpd.tables.options import OUTPUT_FORMATS
 from mpd.tables.sources import format_of, is_gzip
@@ -75,13 +74,7 @@ class Writer:
             from mpd.tables.workbook_writing import spool_rows
 
             return spool_rows(columns)
-        lines: list[str] = []
-        # Older Pythons quote a carriage return only if lines end in one, so it is cut off afterwards.
-        writer = csv.writer(
-            SimpleNamespace(write=lines.append), delimiter="\t" if self.format == "tsv" else ","
-        )
-        writer.writerows(zip(*map(as_texts, columns), strict=True))
-        return self._packed(utf8("".join([line[:-2] + "\n" for line in lines])))
+        return self._packed(_delimited(columns, "\t" if self.format == "tsv" else ","))
 
     def _packed(self, data: bytes) -> bytes:
         # A gzip file may be many members, one after another.
@@ -116,6 +109,19 @@ def _columns(chunk: Chunk, layout: Layout) -> list[Any]:
             "written. Use --output-format jsonl, or write to a file."
         )
     return [chunk.columns.get(name, [None] * len(chunk)) for name in layout.schema.names]
+
+
+def _delimited(columns: Sequence[Any], delimiter: str) -> bytes:
+    """Only the cells that need it are quoted. Arrow's own writer would quote every string."""
+    cells = []
+    for texts in map(as_texts, columns):
+        special = pc.match_substring_regex(texts, f'["\r\n{delimiter}]')
+        if pc.any(special).as_py():
+            quoted = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
+            texts = pc.if_else(special, quoted, texts)
+        cells.append(texts)
+    lines = pc.binary_join_element_wise(*cells, delimiter, null_handling="replace")
+    return b"\n".join([*lines.cast(pa.binary()).to_pylist(), b""])
 
 
 def _json_lines(chunk: Chunk, added: pa.Table) -> bytes:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mpd.predictor import Predictor, Scores
-from mpd.tables.cells import as_arrow
+from mpd.tables.cells import as_texts
 from mpd.tables.chunks import cell_text
 
 EXAMPLES = 3  # failed rows that a summary quotes
@@ -43,7 +43,7 @@ def scores_table(
 def spread(scores: pa.Table, rows: np.ndarray, errors: list[str | None], schema: pa.Schema) -> pa.Table:
     """The added columns for rows that point into `scores`. A failed row, at -1, holds only its error."""
     taken = scores.take(pa.array(rows, mask=rows < 0))
-    return pa.table([*taken.columns, as_arrow(errors, pa.string())], schema=schema)
+    return pa.table([*taken.columns, as_texts(errors)], schema=schema)
 
 
 @dataclass

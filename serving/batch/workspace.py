@@ -144,9 +144,10 @@ def identify(request: Request, sources: list[Source], fingerprint: str, engine: 
     for source in sources:
         try:
             with open(str(source.path), "rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest() + source.format.encode())
+                content = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise MPDError(f"{source.name} can't be read: {error.strerror}.") from None
+        digest.update(json.dumps([content, source.format, source.partition]).encode())
     settings = [engine, asdict(request.options), request.output_format, request.threshold, request.prefix]
     return {
         "input": digest.hexdigest(),
