@@ -18,7 +18,8 @@ _FEED = "intermediate.dense output.dense output.LayerNorm"
 _NAMES = {
     "distilbert": "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm "
     "ffn.lin1 ffn.lin2 output_layer_norm",
-    "mpnet": f"attention.attn.q attention.attn.k attention.attn.v attention.attn.o attention.LayerNorm {_FEED}",
+    "mpnet": "attention.attn.q attention.attn.k attention.attn.v attention.attn.o "
+    f"attention.LayerNorm {_FEED}",
     "bert": "attention.self.query attention.self.key attention.self.value attention.output.dense "
     f"attention.output.LayerNorm {_FEED}",
 }

@@ -14,7 +14,7 @@ from mpd.export.check import Mismatch, check_export, sample_prompts
 from mpd.export.graph import Graph
 from mpd.export.int8 import Int8Dense, measure
 from mpd.export.packed import FloatDense
-from mpd.files import staged
+from mpd.files import keep_others, staged
 
 _OTHER_FAMILIES = {"modernbert": modernbert.build, "t5": t5.build}
 # Each calibration text is read through one of these sets, in turn.
@@ -32,6 +32,7 @@ def export_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> Mism
         write_encoder(checkpoint, precision, new)
         mismatch = check_export(CpuEncoder(new), TorchEncoder(checkpoint))
         stored.write_spec(new, stored.read_spec(new), str(mismatch))
+        keep_others(folder, new, {stored.MANIFEST, stored.GRAPH, stored.WEIGHTS, stored.TOKENIZER})
     return mismatch
 
 

@@ -19,6 +19,7 @@ class Graph:
     """Values are names. A number, list or array given in place of a name becomes a constant."""
 
     def __init__(self) -> None:
+        self.opset = OPSET
         self.weights: dict[str, np.ndarray] = {}
         self._nodes: list[Any] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Any] = {}
@@ -60,7 +61,7 @@ class Graph:
             weights = [numpy_helper.from_array(values, name) for name, values in self.weights.items()]
         tensors = [*weights, *self._constants.values()]
         graph = helper.make_graph(self._nodes, path.stem, self._inputs, self._outputs, tensors)
-        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         save_model(
             helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets, producer_name="mpd"), path
         )

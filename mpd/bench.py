@@ -23,7 +23,7 @@ def endless(texts: Sequence[Text]) -> Iterator[Text]:
 def time_batches(
     run: Callable[[list[Text]], object], texts: Sequence[Text], batch: int, seconds: float
 ) -> dict[str, Any]:
-    """Call `run` on one batch after another for `seconds`, and at least once. Latencies are a whole call's."""
+    """Call `run` on one batch after another for `seconds`, and at least once."""
     supply, times = endless(texts), []
     deadline = time.perf_counter() + seconds
     while not times or time.perf_counter() < deadline:

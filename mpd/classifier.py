@@ -51,7 +51,7 @@ class MPDClassifier:
     def fit(
         self, X: Iterable[Any] = (), y: Iterable[Any] | None = None, *, classes: Sequence[Any] | None = None
     ) -> Self:
-        """A list of labels for each text makes it multi-label. With no `y`, it is zero-shot over `classes`."""
+        """Lists as labels make it multi-label. With no `y`, it is zero-shot over `classes`."""
         if y is not None and classes is not None:
             raise MPDError(
                 "Give labels or classes, not both: with labels, the classes are those found in them."
@@ -95,7 +95,7 @@ class MPDClassifier:
         return self._score(X).probabilities
 
     def decision_function(self, X: Iterable[Any]) -> np.ndarray:
-        """The fused scores, `[texts, classes]`. For two classes, as in scikit-learn, the second's lead: `[texts]`."""
+        """The fused scores, `[texts, classes]`; for two classes, the second's lead, `[texts]`."""
         scores = self._score(X)
         binary = scores.kind == "single" and len(scores.classes) == 2
         return scores.fused[:, 1] - scores.fused[:, 0] if binary else scores.fused
@@ -103,13 +103,13 @@ class MPDClassifier:
     def classify(
         self, X: Iterable[Any], threshold: float | None = None, top_k: int | None = None
     ) -> list[dict[str, Any]]:
-        """For each text: `label`, `confidence`, `probabilities` (the `top_k` highest), and whether it was `cut`."""
+        """For each text: `label`, `confidence`, the `top_k` `probabilities`, and whether it was `cut`."""
         return self._score(X).records(threshold, top_k)
 
     def explain(
         self, X: Iterable[Any], top_k: int = explain.CLASSES, neighbours: int = explain.NEIGHBOURS
     ) -> list[dict[str, Any]]:
-        """What `classify` gives, with the parts of the `top_k` classes' scores and the nearest training rows."""
+        """As `classify`, with the parts of the `top_k` classes' scores, and the nearest training rows."""
         trained = self._trained
         jobs = in_slices(trained.predictor.prepare, as_texts(X, trained.predictor.pairs), None)
         return [one for _, job in jobs for one in explain.explain(trained, job, None, top_k, neighbours)]

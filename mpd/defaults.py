@@ -5,7 +5,7 @@ from typing import Any
 
 from mpd.label_words import name_as_words
 
-OPINION = "{text} It was {mask}.", "{text} All in all, it was {mask}.", "{text} A {mask} review."
+OPINION = "{text} In summary, it was {mask}.", "{text} All in all, it was {mask}.", "{text} A {mask} review."
 TOPIC = "[ Topic : {mask} ] {text}", "[ Category : {mask} ] {text}", "{text} The topic is about {mask}."
 REQUEST = "{mask} : {text}", "{text} The answer is a {mask}.", "{text} I want the {mask}."
 PAIR = "{text}? {mask}, {text2}", "{text}. {mask}, {text2}", "{text}! {mask}, {text2}"

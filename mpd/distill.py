@@ -1,4 +1,4 @@
-"""Distillation: a classifier labels texts, and a small sentence model is tuned to give the same probabilities."""
+"""Distillation: a classifier labels texts, and a small model is tuned to give the same probabilities."""
 
 import math
 from dataclasses import dataclass, replace

@@ -53,7 +53,7 @@ def explain(
 def _parts(
     trained: Trained, views: Sequence[str], windows: Features, classes: np.ndarray
 ) -> list[list[dict[str, Any]]]:
-    """For each class and view, what its transport and its label words added, as means over a text's windows."""
+    """For each class and view, what transport and label words added, as means over a text's windows."""
     head = trained.predictor.head
     parts: list[list[dict[str, Any]]] = [
         [{"view": view, "transport": 0.0, "plan": [], "words": {}} for view in views] for _ in classes

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,3 +35,15 @@ def check_target(folder: Path, overwrite: bool, marker: str) -> None:
         raise MPDError(f"{folder} exists and has no {marker}, so it is left alone. Choose another folder.")
     if not overwrite:
         raise MPDError(f"{folder} exists. Choose another folder, or pass --overwrite (overwrite=True).")
+
+
+def keep_others(old: Path, new: Path, ours: Container[str]) -> None:
+    """Copy whatever a user has put into a folder of ours that is about to be replaced."""
+    if old.is_dir():
+        shutil.copytree(
+            old,
+            new,
+            symlinks=True,
+            dirs_exist_ok=True,
+            ignore=lambda at, names: [name for name in names if at == str(old) and name in ours],
+        )

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from mpd.encoders import stored
 from mpd.encoders.opening import choose_device, is_url, open_encoder
 from mpd.errors import MPDError, require
-from mpd.files import check_target, staged
+from mpd.files import check_target, keep_others, staged
 from mpd.head import Head, Transport, Words
 from mpd.layout import Layout
 from mpd.manifest import check_files, read_manifest, write_manifest
@@ -64,6 +64,7 @@ def save_classifier(
             ],
         }
         write_manifest(new / MANIFEST, FORMAT, values, files)
+        keep_others(folder, new, {MANIFEST, HEAD, HEAD_GRAPH, EXAMPLES, FEATURES, CHECKPOINT, *ENCODERS})
     return error
 
 
@@ -124,8 +125,9 @@ def _load_reader(
     encoder = open_encoder(location, device, threads)
     if encoder.spec.hash != entry["hash"]:
         raise MPDError(
-            f"{folder} was trained on another encoder ({entry['model']}, {entry['precision']}, {entry['hash'][:8]}) "
-            f"than the one at {location} ({encoder.spec.hash[:8]}). Restore that encoder, or train again."
+            f"{folder} was trained on another encoder ({entry['model']}, {entry['precision']}, "
+            f"{entry['hash'][:8]}) than the one at {location} ({encoder.spec.hash[:8]}). "
+            "Restore that encoder, or train again."
         )
     return Reader(encoder, location, [Layout(**layout) for layout in entry["layouts"]], entry["max_length"])
 

@@ -18,7 +18,7 @@ Pieces = list[list[tuple[int, ...]]]  # for each template and word
 
 
 def name_as_words(label: Any) -> str | None:
-    """`card_not_working` and `CardNotWorking` read as "card not working". A number or a code reads as nothing."""
+    """`card_not_working` and `CardNotWorking` read as "card not working". Numbers and codes give None."""
     if not isinstance(label, str) or re.fullmatch(r"(label|class|c)?[\W\d_]*|[a-z]|true|false", label, re.I):
         return None
     words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[_/|]", " ", label).split()
@@ -26,7 +26,7 @@ def name_as_words(label: Any) -> str | None:
 
 
 def choose_words(task: Task, classes: Sequence[Any], usual: Mapping[str, str]) -> list[Sequence[str]] | None:
-    """Each class's words: the task's, else its name, or what is `usual` for that. None if a class has none."""
+    """Each class's words: the task's, else its name or what is `usual` for it. None if one has none."""
     given = {label_key(label): words for label, words in task.label_words.items()}
     lacking = [label for label in classes if label_key(label) not in given]
     names = {label: name_as_words(label) for label in lacking}
@@ -76,7 +76,8 @@ class Verbalizer:
         ]
         if not ids or self.encoder.spec.special.unknown in ids:
             raise MPDError(
-                f"{self.encoder.spec.model} can't spell the label word {word.strip()!r}. Choose another word or model."
+                f"{self.encoder.spec.model} can't spell the label word {word.strip()!r}. "
+                "Choose another word or model."
             )
         return tuple(ids)
 

@@ -55,7 +55,7 @@ def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, 
 
 
 def decisions(labels: Sequence[Any], scores: Scores) -> tuple[np.ndarray, np.ndarray]:
-    """The confidence of each decision, and whether it was right. With several labels, each yes or no is one."""
+    """Each decision's confidence, and whether it was right. With several labels, each yes or no is one."""
     if scores.kind == "single":
         return scores.confidence, are_right(labels, scores.labels())
     chances = scores.probabilities

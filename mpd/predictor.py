@@ -1,8 +1,9 @@
 """A trained classifier at work: prepare texts, encode them, score them. It needs no torch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -94,12 +95,7 @@ class Predictor:
         return reader.prepare(self.readers, texts, self.windows)
 
     def run(self, job: Job) -> Scores:
-        order = np.argsort(job.prompts[0].lengths, kind="stable")
-        fused = np.empty((len(order), len(self.classes)), np.float32)
-        for start in range(0, len(order), _ROWS):
-            rows = order[start : start + _ROWS]
-            fused[rows] = self._fused([prompts.take(rows) for prompts in job.prompts])
-        return self.finish(job, fused)
+        return self.finish(job, self._fused(job.prompts))
 
     def finish(self, job: Job, fused: np.ndarray) -> Scores:
         """From the head's fused scores for each row of the job's prompts."""
@@ -124,7 +120,15 @@ class Predictor:
         encoders, readers, head = reader.pass_encoders(self.readers), self.readers, self.head
         if all(getattr(encoder, "device", None) == "cuda" for encoder in encoders):
             return cuda.open_runner(encoders, head)
-        return lambda prompts: head.fused(reader.encode(readers, prompts))
+        return partial(_fused_on_cpu, readers, head)
+
+
+def _fused_on_cpu(readers: Sequence[Reader], head: Head, prompts: Sequence[Prompts]) -> np.ndarray:
+    order = np.argsort(prompts[0].lengths, kind="stable")
+    fused = np.empty((len(order), len(head.biases)), np.float32)
+    for rows in np.split(order, range(_ROWS, len(order), _ROWS)):
+        fused[rows] = head.fused(reader.encode(readers, [one_pass.take(rows) for one_pass in prompts]))
+    return fused
 
 
 def in_slices(
@@ -132,17 +136,28 @@ def in_slices(
 ) -> Iterator[tuple[np.ndarray, Job]]:
     """Jobs, with the indices of their texts. With a `title`, they are small and drive a progress bar."""
     if title is None:
-        for start in range(0, len(texts), WINDOW):
-            job = prepare(texts[start : start + WINDOW])
-            yield start + np.arange(len(job)), job
+        yield from _windows(prepare, texts)
         return
     from tqdm import tqdm
 
     with tqdm(desc=title, total=len(texts), unit="text", delay=2, leave=False, disable=None) as bar:
-        for rows, job in in_slices(prepare, texts, None):
+        for rows, job in _windows(prepare, texts):
             for part in np.array_split(np.argsort(-job.lengths, kind="stable"), min(32, -(-len(job) // 32))):
                 yield rows[part], job.take(part)
                 bar.update(len(part))
+
+
+def _windows(
+    prepare: Callable[[Sequence[Text]], Job], texts: Sequence[Text]
+) -> Iterator[tuple[np.ndarray, Job]]:
+    """While the caller runs the model on one window, a thread tokenises the next."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead = None
+        for start in range(0, len(texts), WINDOW):
+            job = ahead.result() if ahead else prepare(texts[:WINDOW])
+            if following := texts[start + WINDOW : start + 2 * WINDOW]:
+                ahead = pool.submit(prepare, following)
+            yield start + np.arange(len(job)), job
 
 
 def load_predictor(

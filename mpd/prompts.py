@@ -16,7 +16,7 @@ HIDDEN = -10_000.0  # an attention bias that hides a token, and still fits fp16
 
 @dataclass(frozen=True)
 class Prompts:
-    """Rows of tokens, padded at the end. An owner is 0 for the text, 1 to P for a template, -1 for padding."""
+    """Rows of tokens, padded at the end. An owner is 0 (the text), 1 to P (a template) or -1 (padding)."""
 
     input_ids: np.ndarray  # [B, L] int64
     position_ids: np.ndarray  # [B, L] int64, from 0
@@ -38,7 +38,7 @@ class Prompts:
         return Prompts(*map(np.ascontiguousarray, (*arrays, self.mask_positions[rows])))
 
     def attention_bias(self) -> np.ndarray:
-        """`[B, 1, L, L]`. A template sees the text and itself. The text sees itself, and each template at 1/P."""
+        """`[B, 1, L, L]`. A template sees the text and itself; the text, itself and each template at 1/P."""
         query, key = self.owners[:, None, :, None], self.owners[:, None, None, :]
         share = -np.log(np.maximum(self.owners.max(axis=1), 1)).reshape(-1, 1, 1, 1)
         others = np.where((query == TEXT) & (key > TEXT), share, HIDDEN)

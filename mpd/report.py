@@ -12,9 +12,11 @@ from mpd.metrics import are_right, decisions, reliability
 
 MAX_MATRIX, MISTAKES, EXCERPT, POINTS = 30, 25, 400, 200
 STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430 }
+body { max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.4rem; overflow-wrap: anywhere } h2 { font-size: 1.1rem; margin: 2rem 0 .2rem }
-p { color: #556; margin: 0 0 .6rem } .wide { overflow-x: auto } .pair { display: flex; flex-wrap: wrap; gap: 0 2rem }
+p { color: #556; margin: 0 0 .6rem } .wide { overflow-x: auto }
+.pair { display: flex; flex-wrap: wrap; gap: 0 2rem }
 .pair section { flex: 1 1 20rem } table { border-collapse: collapse } td { white-space: pre-wrap }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #dde; text-align: left; vertical-align: top }
 .matrix td { text-align: center } .matrix tr:first-child th { writing-mode: vertical-rl; text-align: right }
@@ -33,9 +35,10 @@ def render_report(evaluation: Evaluation, title: str) -> str:
             _confusion(evaluation) if evaluation.scores.kind == "single" else "",
             f"<div class=pair>{_reliability(confidence, right)}{_coverage(evaluation)}</div>",
         ]
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
+    meta = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    head = f"{meta}<title>{escape(title)}</title><style>{STYLE}</style>"
     body = f"<h1>{escape(title)}</h1>{''.join(parts)}{_mistakes(evaluation)}"
-    return f'<!doctype html><html lang="en"><head>{head}<style>{STYLE}</style></head><body>{body}</body></html>\n'
+    return f'<!doctype html><html lang="en"><head>{head}</head><body>{body}</body></html>\n'
 
 
 def _confusion(evaluation: Evaluation) -> str:
@@ -135,8 +138,10 @@ def _plot(marks: str, across: str, up: str) -> str:
         + f'<text x="38" y="{_y(tick) + 4}" text-anchor="end">{tick:g}</text>'
         for tick in (0, 0.25, 0.5, 0.75, 1)
     )
-    names = f'<text x="195" y="294" text-anchor="middle">{across}</text><text transform="translate(9 160) rotate(-90)">{up}</text>'
-    return f'<svg viewBox="0 0 360 300" role="img" aria-label="{up} against {across}">{ticks}{names}{marks}</svg>'
+    names = f'<text x="195" y="294" text-anchor="middle">{across}</text>'
+    names += f'<text transform="translate(9 160) rotate(-90)">{up}</text>'
+    opening = f'<svg viewBox="0 0 360 300" role="img" aria-label="{up} against {across}">'
+    return f"{opening}{ticks}{names}{marks}</svg>"
 
 
 def _line(xs: Sequence[float] | np.ndarray, ys: Sequence[float] | np.ndarray, colour: str) -> str:

@@ -102,9 +102,7 @@ class Study:
     @classmethod
     def of(cls, trained: Trained) -> "Study":
         if trained.memory is None:
-            raise MPDError(
-                "This classifier holds no training rows: it is a student, or was saved without them. Train anew."
-            )
+            raise MPDError("This classifier is a student, or was saved without its rows. Train a new one.")
         p = trained.predictor
         return cls(
             p.readers,

@@ -42,11 +42,13 @@ class Trained:
         readers, words = self.predictor.readers, self.predictor.head.words
         models = [f"{reader.encoder.spec.model} ({reader.encoder.spec.precision})" for reader in readers]
         spellings = words.spellings if words else []
+        queries = sum(getattr(reader.encoder, "queries", 0) for reader in readers)  # of a remote encoder
         return {
             "models": models,
             "templates": list(self.task.templates),
             "label_words": spellings,
             **self.choices,
+            **({"queries": queries} if queries else {}),
         }
 
     def settings(self) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def tiny_folder(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_pair_folder(tiny_model, tmp_path_factory):
-    """An int8 classifier of pairs on the same encoder, with the classes different and same. Don't change it."""
+    """The same for pairs, on the same encoder, with the classes different and same. Don't change it."""
     folder = tmp_path_factory.mktemp("classifiers") / "pairs"
     MPDClassifier(model=tiny_model(), device="cpu").fit(*tiny.pair_examples()).save(folder)
     return folder

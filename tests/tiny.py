@@ -1,4 +1,4 @@
-"""Random models of every architecture, each with its family's kind of tokenizer, and rows that they can learn."""
+"""Random models of every architecture, with their kinds of tokenizer, and rows that they can learn."""
 
 import json
 import random
@@ -13,7 +13,9 @@ TOPICS = {
     "sport": ["goal", "match", "runner", "tennis", "coach", "league"],
     "weather": ["rain", "cloud", "storm", "frost", "wind", "sunny"],
 }
-WORDS = "It was The topic is about Topic Category All in all it A review great bad terrible very happy angry Yes No Maybe"
+WORDS = (
+    "It was The topic is about Topic Category All in it A review great bad terrible very happy angry Yes No"
+)
 ARCHITECTURES = ["roberta", "bert", "xlm-roberta", "distilbert", "mpnet", "modernbert", "t5"]
 
 

@@ -17,6 +17,8 @@ COMMANDS = [
     "eval",
     "add",
     "export",
+    "serve",
+    "triton",
     "distill",
     "bench",
     "demo",

@@ -26,7 +26,7 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     (texts, labels), new = demo.examples(), demo.new_texts()
     print(
-        f"Training on {len(texts)} messages of {len(set(labels))} kinds. A first run downloads the models.",
+        f"Training on {len(texts)} messages of {len(set(labels))} kinds. A first run downloads models.",
         flush=True,
     )
     start = time.perf_counter()
@@ -42,7 +42,5 @@ def run(args: argparse.Namespace) -> None:
         for text, found in zip(new, classifier.classify(new), strict=True):
             print(f"  {found['label']:<9} {found['confidence']:.2f}  {text}")
         one, many = (time_batches(classifier.predict, new + texts, batch, 2) for batch in (1, 32))
-    print(
-        f"\n{many['texts_per_second']:.1f} texts a second in batches, and {one['p50_ms']:.0f} ms for one alone."
-    )
+    print(f"\n{many['texts_per_second']:.1f} texts a second in batches, {one['p50_ms']:.0f} ms for one.")
     print(f"CPU: {cpu_name()}")

@@ -17,7 +17,7 @@ from mpd.texts import as_texts, problem
 
 EXAMPLES = """
   mpd distill router last-month.csv --out router-small
-  mpd distill router texts.txt --model sentence-transformers/all-MiniLM-L12-v2 --epochs 3 --out router-small"""
+  mpd distill router texts.txt --model sentence-transformers/all-MiniLM-L12-v2 --epochs 3 --out small"""
 
 
 def add_parser(commands: Any) -> None:

@@ -64,6 +64,5 @@ def _classifier(args: argparse.Namespace, precision: str, out: Path) -> None:
     for reader in new.predictor.readers:
         print(f"{reader.encoder.spec.model} against torch: {stored.read_check(Path(reader.location))}.")
     print(agreement(old, new))
-    print(
-        f"The head's graph against the library: largest error {folder.save_classifier(new, out, args.overwrite):.1e}."
-    )
+    error = folder.save_classifier(new, out, args.overwrite)
+    print(f"The head's graph against the library: largest error {error:.1e}.")

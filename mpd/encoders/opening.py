@@ -65,7 +65,8 @@ def open_encoder(location: str, device: str = "auto", threads: int | None = None
     if is_url(location):
         from mpd.serving.remote import RemoteEncoder
 
-        return RemoteEncoder(location)
+        remote = RemoteEncoder(location)
+        return _open.setdefault((remote.spec.hash, location, None), remote)
     folder = Path(location)
     spec = read_spec(folder)
     key = spec.hash, choose_device(device, spec.precision, location), threads

@@ -22,7 +22,7 @@ class Lesson:
 
     @property
     def expand(self) -> bool:
-        """Unless the task says so, the words of pairs (yes and no) are not expanded: each is near the other."""
+        """Unless the task says so, the words of pairs are not expanded: yes is too near to no."""
         return not self.task.pairs if self.task.expand is None else self.task.expand
 
     @property

@@ -119,7 +119,7 @@ class _Trainer:
         return Trial(choice, design, replace(projection, held_out=fair), words, scores[self.sample] - centre)
 
     def linear_losses(self, trial: Trial) -> np.ndarray:
-        """Choices are compared on the mean of the views, which is cheaper than transport and ranks them alike."""
+        """Choices are compared on the mean of the views, which is much cheaper than transport."""
         return self._weigh(trial.projection.held_out.mean(axis=1), trial.word_scores)[-1]
 
     def finish(self, trial: Trial) -> Fit:

@@ -11,6 +11,6 @@ def enough_rows(rows: int, classes: int) -> bool:
 
 
 def clearly_better(losses: np.ndarray, default: np.ndarray) -> bool:
-    """Whether held-out `losses` are lower than the default's on the same rows, by more than chance would give."""
+    """Whether held-out `losses` are lower than the default's on the same rows, beyond chance."""
     gains = default - losses
     return bool(gains.mean() > max(MIN_GAIN * default.mean(), 1.5 * gains.std() / np.sqrt(len(gains))))

@@ -76,7 +76,7 @@ class Design:
         )
 
     def _sources(self) -> Sequence[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
-        """For each view: its columns, its raw values, their mean, and the gain that makes views average out."""
+        """For each view: its columns, raw values, their mean, and the gain that makes views average out."""
         templates = [] if self.states is None else list(self.states.swapaxes(0, 1))
         views = [(slice(self.split), v.reshape(len(v), -1), len(templates)) for v in templates]
         views += [] if self.pooled is None else [(slice(self.split, None), self.pooled, 1)]

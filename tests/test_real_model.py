@@ -1,0 +1,36 @@
+"""One real model, downloaded from the hub: distilroberta-base."""
+
+import numpy as np
+import torch
+import transformers
+
+from mpd import MPDClassifier, demo, reader
+from mpd.encoders.opening import locate_encoder, open_encoder
+from mpd.reader import Reader
+
+MODEL = "distilbert/distilroberta-base"
+NEW_LABELS = ["billing", "delivery", "account", "defect"] * 2
+
+
+def test_fp32_matches_transformers():
+    encoder, texts = open_encoder(locate_encoder(MODEL, "fp32", "cpu"), "cpu"), demo.new_texts()[:3]
+    readers = [Reader.of(encoder, "", ["{text} It was {mask}."], True, None)]
+    found = reader.encode(readers, reader.prepare(readers, texts).prompts)["states"][:, 0, -1]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    batch = tokenizer([f"{text} It was <mask>." for text in texts], padding=True, return_tensors="pt")
+    with torch.no_grad():
+        states = transformers.AutoModel.from_pretrained(MODEL)(**batch).last_hidden_state
+    np.testing.assert_allclose(found, states[batch.input_ids == tokenizer.mask_token_id], atol=1e-4)
+
+
+def test_it_routes_the_demos_messages_in_int8():
+    classifier, texts = MPDClassifier(model=MODEL, device="cpu").fit(*demo.examples()), demo.new_texts()
+    assert classifier.score(texts, NEW_LABELS) >= 0.75
+    alone = np.concatenate([classifier.predict_proba([text]) for text in texts])
+    np.testing.assert_array_equal(alone, classifier.predict_proba([*texts, "Hello again. " * 300])[:-1])
+
+
+def test_label_words_alone_tell_sport_from_politics():
+    texts = ["The striker scored twice in the cup final.", "Parliament passed the election law."]
+    classifier = MPDClassifier(model=MODEL, device="cpu").fit(classes=["sports", "politics"])
+    assert classifier.predict(texts).tolist() == ["sports", "politics"]
