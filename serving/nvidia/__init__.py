@@ -1,1 +1,1 @@
-"""NVIDIA Triton."""
+"""NVIDIA Triton Inference Server: `repository` writes its models, and `backend` runs inside it."""

@@ -1,0 +1,1 @@
+"""The serving benchmarks. See `python -m benchmarks.serving --help`."""

@@ -1,0 +1,78 @@
+"""mpd serve: classifiers, or an encoder alone, over HTTP."""
+
+import argparse
+import logging
+from dataclasses import fields
+from typing import Any
+
+from mpd.cli.common import add_command, add_device_options
+from mpd.errors import MPDError, require
+from mpd.serving.server.limits import Limits
+
+EXAMPLES = """
+  mpd serve sentiment
+  curl localhost:8000/v1/classify -H 'Content-Type: application/json' -d '{"texts": ["A joy to watch."]}'
+
+  MPD_API_KEY=... mpd serve sentiment router --host 0.0.0.0 --port 8080
+  mpd export --out roberta && mpd serve roberta     # then: mpd train TRAIN --model http://localhost:8000"""
+
+LIMITS = {
+    "max_body": ("BYTES", "of a request"),
+    "max_texts": ("N", "in a request"),
+    "max_characters": ("N", "of a text"),
+    "max_queue": ("N", "requests in progress"),
+    "max_wait": ("SECONDS", "refuse a request that would wait longer for others"),
+}
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(commands, "serve", "serve classifiers over HTTP, as JSON and KServe v2", EXAMPLES)
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="DIR", help="classifiers or encoders, each named after its folder")
+    add("--host", default="127.0.0.1", help="default: %(default)s, which only this machine can reach")
+    add("--port", type=int, default=8000, metavar="N", help="default: %(default)s; 0 takes any free port")
+    add(
+        "--watch",
+        type=float,
+        default=2,
+        metavar="SECONDS",
+        help="look this often for a changed folder to reload (default: %(default)s; 0 never looks)",
+    )
+    add("--show-examples", action="store_true", help="let explanations quote the nearest training rows")
+    add("--quiet", action="store_true", help="log only warnings and errors")
+    add_device_options(parser)
+    limits = parser.add_argument_group("limits")
+    for name, (metavar, meaning) in LIMITS.items():
+        default = getattr(Limits, name)
+        limits.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=type(default),
+            default=default,
+            metavar=metavar,
+            help=f"{meaning} (default: %(default)s)",
+        )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    require("serve", "fastapi", "uvicorn", "prometheus_client")
+    from mpd.serving.calls import key_in_environment
+    from mpd.serving.contract import model_names
+    from mpd.serving.server.app import serve
+    from mpd.serving.server.models import Loading, check_folder
+    from mpd.serving.server.service import Service
+
+    folders = model_names(args.folders)
+    for folder in folders.values():
+        check_folder(folder)
+    if not 0 <= args.watch <= 86_400:
+        raise MPDError(f"--watch is from 0 to 86400 seconds, not {args.watch}.")
+    limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
+    for handler in logging.getLogger("mpd").handlers:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+
+    def announce(url: str) -> None:
+        print(f"Serving {', '.join(folders)} at {url}", flush=True)
+
+    service = Service(folders, Loading(args.device, args.threads, args.show_examples), limits)
+    serve(service, args.host, args.port, key_in_environment(), args.watch, announce)

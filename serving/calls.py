@@ -1,0 +1,95 @@
+"""What both of our clients need to call a server: its address, the key for it, and patience."""
+
+import os
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from mpd.errors import MPDError
+
+KEY_VARIABLE, URL_VARIABLE = "MPD_API_KEY", "MPD_API_URL"
+BUSY = (429, 502, 503, 504)  # statuses that are worth another try
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
+RECONNECTS = 6  # about two seconds: enough for a dropped connection, and quick for a wrong address
+_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
+
+T = TypeVar("T")
+
+
+class ServerError(MPDError):
+    """The server refused, with an HTTP `status`, or could not be reached, with None."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Address:
+    scheme: str
+    host: str
+    port: int
+    path: str
+
+    @classmethod
+    def of(cls, url: str) -> "Address":
+        """The URL is never echoed, as it may hold a password."""
+        try:
+            parts = urlsplit(url)
+            address = cls(
+                parts.scheme, parts.hostname or "", parts.port or _PORTS[parts.scheme], parts.path.rstrip("/")
+            )
+        except (ValueError, KeyError):
+            address = None
+        if address is None or not address.host:
+            raise MPDError("A server's URL looks like http://localhost:8000.")
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise MPDError(f"A server's URL can't hold a password or a query. Put a key in {KEY_VARIABLE}.")
+        return address
+
+    @property
+    def netloc(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def origin(self) -> str:
+        return f"{self.scheme}://{self.netloc}"
+
+
+def key_in_environment() -> str | None:
+    return check_key(os.environ.get(KEY_VARIABLE))
+
+
+def check_key(key: str | None) -> str | None:
+    key = (key or "").strip()
+    if not (key.isascii() and key.isprintable()):  # an HTTP library's own error would quote it
+        raise MPDError("An API key can hold only printable ASCII characters.")
+    return key or None
+
+
+def key_headers(address: Address, named: bool, key: str | None = None) -> dict[str, str]:
+    """The key in the environment goes to the server at MPD_API_URL or, failing that, one that the user `named`."""
+    owner = os.environ.get(URL_VARIABLE)
+    if key is None and (Address.of(owner).origin == address.origin if owner else named):
+        key = key_in_environment()
+    key = check_key(key)
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def patiently(call: Callable[[], T], timeout: float) -> T:
+    """Try again while the server is busy, with growing pauses, until `timeout` seconds have passed."""
+    deadline, pause, reconnects = time.monotonic() + timeout, FIRST_PAUSE, 0
+    while True:
+        try:
+            return call()
+        except ServerError as error:
+            reconnects += error.status is None
+            if error.status not in (None, *BUSY) or reconnects > RECONNECTS:
+                raise
+            if time.monotonic() + pause > deadline:
+                raise ServerError(f"{error} Gave up within {timeout:g} s.", error.status) from None
+        time.sleep(pause * random.uniform(0.5, 1))  # so that refused callers don't all return at once
+        pause = min(2 * pause, LONGEST_PAUSE)

@@ -1,0 +1,114 @@
+"""A classifier as a KServe v2 model. Our server and NVIDIA Triton both answer through this."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpd.errors import MPDError
+from mpd.predictor import Predictor, Scores
+from mpd.serving.tensors import Tensors
+from mpd.texts import Text, as_texts
+
+MAX_CHARACTERS = 100_000  # of one text
+
+Signature = dict[str, tuple[str, list[int]]]  # each tensor's datatype, and its shape after the batch's axis
+
+
+def model_names(folders: Sequence[str]) -> dict[str, Path]:
+    """A model is named after its folder. A link keeps its own name, so it can be pointed at a new version."""
+    named: dict[str, Path] = {}
+    for folder in folders:
+        path = Path(os.path.abspath(folder))
+        if named.setdefault(path.name, path) != path:
+            raise MPDError(
+                f"{named[path.name]} and {path} would both be named {path.name!r}. Rename one, or link to it."
+            )
+    return named
+
+
+def inputs(pairs: bool) -> Signature:
+    return {name: ("BYTES", [1]) for name in ("text", "text2")[: 1 + pairs]}
+
+
+def outputs(classes: Sequence[Any]) -> Signature:
+    return {
+        "label": ("BYTES", [1]),
+        "probabilities": ("FP32", [len(classes)]),
+        "cut": ("BOOL", [1]),
+        "fingerprint": ("BYTES", [1]),  # by which a client notices a reload, and with it perhaps new classes
+    }
+
+
+def parameters(classes: Sequence[Any], kind: str, fingerprint: str) -> dict[str, str]:
+    """For the model's configuration: what a client needs to read the probabilities."""
+    return {"classes": json.dumps(classes), "kind": kind, "fingerprint": short(fingerprint)}
+
+
+def short(fingerprint: str) -> str:
+    return fingerprint[:12]
+
+
+def config_type(datatype: str) -> str:
+    return "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
+
+
+def read_texts(tensors: Tensors, pairs: bool) -> list[Any]:
+    """Texts or pairs, for `check_texts`."""
+    wanted = list(inputs(pairs))
+    if sorted(tensors) != wanted:
+        raise MPDError(f"This model takes the inputs {wanted}, and was given {sorted(tensors)}.")
+    columns = []
+    for name in wanted:
+        values = tensors[name]
+        if (
+            values.dtype != object
+            or values.shape[1:] not in ((), (1,))
+            or len(values) != len(tensors["text"])
+        ):
+            raise MPDError(f"{name} must be BYTES of shape [N, 1], with a row for each text.")
+        # Bad bytes become lone surrogates, which `check_texts` refuses by their index.
+        columns.append([value.decode(errors="surrogateescape") for value in values.ravel()])
+    return list(zip(*columns, strict=True)) if pairs else columns[0]
+
+
+def check_texts(rows: Sequence[Any], pairs: bool, max_characters: int) -> list[Text]:
+    if not rows:
+        raise MPDError("The request has no texts.")
+    texts = as_texts(rows, pairs)
+    for index, text in enumerate(texts):
+        if (size := len(text) if isinstance(text, str) else max(map(len, text))) > max_characters:
+            raise MPDError(
+                f"At index {index}, a text has {size:,} characters, over the limit of {max_characters:,}. "
+                "Shorten it, or raise the server's --max-characters."
+            )
+    return texts
+
+
+def characters(text: Text) -> int:
+    return len(text) if isinstance(text, str) else len(text[0]) + len(text[1])
+
+
+def write_scores(scores: Scores, predictor: Predictor) -> Tensors:
+    """A label that is not a string (a number, a boolean, several labels) is written as JSON."""
+    labels = [label if isinstance(label, str) else json.dumps(label) for label in scores.labels()]
+    return {
+        "label": strings(labels),
+        "probabilities": scores.probabilities,
+        "cut": scores.cut[:, None],
+        "fingerprint": strings([short(predictor.fingerprint)] * len(labels)),
+    }
+
+
+def strings(values: Sequence[str]) -> np.ndarray:
+    """BYTES of shape `[N, 1]`. An array of numpy's own strings would drop a final NUL."""
+    return np.array([value.encode() for value in values], object).reshape(-1, 1)
+
+
+def warm_up_texts(pairs: bool) -> list[list[Text]]:
+    """Requests that run every part of a model once: a short text, then a batch of several lengths."""
+    requests = [["Warm up."], ["Warm up again."], [" ".join(["warm"] * words) for words in range(8, 32, 4)]]
+    return [[(text, text) if pairs else text for text in texts] for texts in requests]

@@ -1,0 +1,131 @@
+"""The JSON that the server reads and writes, as its OpenAPI document shows it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mpd.labels import MAX_CLASSES
+
+Label = str | bool | int | float
+Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, json_schema_extra={"examples": [{"texts": ["A joy to watch."]}]}
+    )
+
+    texts: list[str | Pair] = Field(min_length=1, fail_fast=True, description="Texts, or pairs of texts.")
+    model: str | None = Field(None, description="A folder's name. Needless if the server has one model.")
+    top_k: int | None = Field(None, ge=1, le=MAX_CLASSES, description="Give only the likeliest classes.")
+    threshold: float | None = Field(None, ge=0, le=1, description="Below this confidence, the label is null.")
+    explain: bool = Field(False, description="Add the parts of each score, and the transport plans.")
+
+
+class View(BaseModel):
+    view: str = Field(description="A template, or the sentence vector.")
+    transport: float = Field(description="What its match with the class's prototypes added to the score.")
+    plan: list[float] = Field(description="The mass that it sent to each prototype.")
+    words: dict[str, float] = Field(description="What each calibrated label word added to the score.")
+
+
+class ClassScore(BaseModel):
+    label: Label
+    probability: float
+    score: float = Field(description="The bias, plus all that the views added.")
+    bias: float
+    views: list[View]
+
+
+class Example(BaseModel):
+    text: str | Pair
+    label: Label | list[Label]
+    similarity: float
+
+
+class Result(BaseModel):
+    label: Label | list[Label] | None = Field(description="A list if multi-label; a number if a regression.")
+    confidence: float
+    probabilities: dict[str, float]
+    cut: bool = Field(description="Whether the end of the text went unread.")
+    classes: list[ClassScore] = Field([], description="With `explain`.")
+    nearest: list[Example] = Field([], description="With `explain`, if the server has --show-examples.")
+
+
+class Answer(BaseModel):
+    model: str
+    fingerprint: str = Field(description="Of the folder that answered. A reload changes it.")
+    results: list[Result]
+
+
+class EncoderInfo(BaseModel):
+    format: int
+    spec: dict[str, Any]
+    max_rows: int
+    max_words: int
+
+
+class ModelInfo(BaseModel):
+    name: str
+    fingerprint: str
+    kind: Literal["single", "multi", "regression", "encoder"]
+    classes: list[Label] = []
+    pairs: bool = False
+    encoder: EncoderInfo | None = Field(None, description="If the model is an encoder alone.")
+
+
+class Listing(BaseModel):
+    models: list[ModelInfo]
+    limits: dict[str, int | float]
+
+
+class Error(BaseModel):
+    error: str
+
+
+def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """For a route's `responses`."""
+    meanings = {
+        400: "The body can't be decoded.",
+        401: "The API key is missing or wrong.",
+        404: "There is no such model.",
+        408: "The body came too slowly.",
+        412: "The encoder is not the one named in If-Match.",
+        413: "The body is too large.",
+        422: "The request is invalid, or has too many texts or characters.",
+        429: "The queue is full.",
+        502: "The classifier's remote encoder failed.",
+        503: "The models are still loading.",
+    }
+    return {status: {"model": Error, "description": meanings[status]} for status in statuses}
+
+
+GET_ERRORS = errors(401, 404, 412, 422, 503)
+POST_ERRORS = GET_ERRORS | errors(400, 408, 413, 429, 502)
+
+
+def tensor_message(key: str, example: list[dict[str, Any]]) -> dict[str, Any]:
+    """The content of a KServe message. mpd.serving.tensors reads these, so there is no class for them."""
+    tensor = {
+        "type": "object",
+        "required": ["name", "datatype", "shape"],
+        "properties": {
+            "name": {"type": "string"},
+            "datatype": {"enum": ["BYTES", "BOOL", "INT64", "FP32"]},
+            "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
+            "data": {"type": "array"},
+        },
+    }
+    schema = {"type": "object", "required": [key], "properties": {key: {"type": "array", "items": tensor}}}
+    return {
+        "application/json": {"schema": schema, **({"example": {key: example}} if example else {})},
+        "application/octet-stream": {"schema": {"type": "string", "format": "binary"}},
+    }
+
+
+def tensor_route(example: dict[str, Any]) -> dict[str, Any]:
+    """Arguments for a POST route that takes and gives tensors."""
+    return {
+        "responses": POST_ERRORS | {200: {"content": tensor_message("outputs", [])}},
+        "openapi_extra": {"requestBody": {"required": True, "content": tensor_message("inputs", [example])}},
+    }
