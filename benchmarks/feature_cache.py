@@ -2,6 +2,7 @@
 
 import hashlib
 import sqlite3
+import time
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +22,15 @@ class CachedEncoder:
         self._db = sqlite3.connect(folder / f"{self.spec.hash[:16]}.sqlite", timeout=3600)
         self._db.execute("PRAGMA journal_mode=WAL")
         self._db.execute("CREATE TABLE IF NOT EXISTS rows (key BLOB PRIMARY KEY, features BLOB)")
+        self.seconds = 0.0  # of CPU, spent in `encode`
 
     def encode(self, prompts: Prompts) -> Features:
+        start = time.process_time()
+        features = self._encode(prompts)
+        self.seconds += time.process_time() - start
+        return features
+
+    def _encode(self, prompts: Prompts) -> Features:
         keys = [_key(prompts.take(slice(row, row + 1))) for row in range(len(prompts))]
         by_length = np.argsort(prompts.lengths)
         for start in range(0, len(keys), _CHUNK):

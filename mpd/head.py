@@ -59,8 +59,15 @@ class Words:
 
     def scores(self, features: Features) -> np.ndarray:
         """`[B, C]`."""
-        firsts = np.flatnonzero(np.diff(self.classes, prepend=-1))
-        return np.add.reduceat(sum(self.parts(features).swapaxes(0, 1)), firsts, axis=1)
+        return self._by_class(sum(self.parts(features).swapaxes(0, 1)))
+
+    def as_linear(self) -> tuple[np.ndarray, np.ndarray]:
+        """A matrix `[P * H, C]` and biases `[C]` that give the scores in one product."""
+        matrix = self._by_class(self.rows.transpose(0, 2, 1))
+        return matrix.reshape(-1, matrix.shape[-1]), self._by_class(self.biases.sum(axis=0))
+
+    def _by_class(self, values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values, np.flatnonzero(np.diff(self.classes, prepend=-1)), axis=-1)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mpd.encoders import Features
 from mpd.encoders.opening import is_url
 from mpd.predictor import Predictor
@@ -20,11 +18,6 @@ class Memory:
     texts: list[Text]
     labels: list[Any] | None  # None for a zero-shot classifier's unlabelled rows
     features: Features  # fp16
-
-    def take(self, rows: np.ndarray) -> "Memory":
-        labels = None if self.labels is None else [self.labels[row] for row in rows]
-        features = {name: values[rows] for name, values in self.features.items()}
-        return Memory([self.texts[row] for row in rows], labels, features)
 
 
 @dataclass(frozen=True)

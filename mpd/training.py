@@ -11,8 +11,8 @@ from mpd.encoders.opening import locate_encoder, open_encoder
 from mpd.errors import MPDError
 from mpd.labels import find_classes, first_shots, target_matrix
 from mpd.reader import Reader
-from mpd.recipes import Fit
-from mpd.recipes.evidence import clearly_better, enough_rows
+from mpd.recipes.evidence import enough_rows
+from mpd.selection import Candidate, select
 from mpd.settings import Settings
 from mpd.study import Study
 from mpd.task import Task, label_key, load_task, sentence_template
@@ -20,7 +20,6 @@ from mpd.texts import Text
 from mpd.trained import Memory, Trained
 
 MAX_ROWS = 200_000
-TRIAL_ROWS, TRIAL_SHOTS = 400, 4  # templates are compared on this many rows, or this many a class if more
 NO_ROWS = Memory([], None, {})
 
 Opener = Callable[[str, str, int | None], Encoder]
@@ -57,21 +56,18 @@ def train(
         )
 
     sets = [task.templates] if task.templates else template_sets(classes, pairs)
-    chosen = study(str(settings.model), sets[0])
-    masked = chosen.readers[0].encoder.spec.masked
+    first = study(str(settings.model), sets[0])
+    masked = first.readers[0].encoder.spec.masked
     if not masked:
-        log.warning(
-            "%s has no LM head, so it is read as a sentence model, with no label-word scores.", settings.model
-        )
-    chosen.verbalizer()  # a bad label word is reported before the long work
-    chosen = chosen.with_rows(texts, labels, settings.progress)
-    fit = chosen.fit()
-    if masked and labels is not None and settings.recipe == "auto" and enough_rows(len(labels), len(classes)):
-        others = [study(str(settings.model), templates) for templates in sets[1:]]
-        chosen, fit = _try_templates(chosen, fit, others, settings.progress)
-        if source := settings.sentence_source:
-            chosen, fit = _try_sentences(chosen, fit, lambda: study(source, ()), settings)
-    return chosen.trained(fit)
+        log.warning("%s has no LM head: it is read as a sentence model, with no label words.", settings.model)
+    if task.label_words:
+        first.verbalizer()  # a bad word is reported before the long work
+    if masked and labels and settings.recipe == "auto" and enough_rows(len(labels), len(classes)):
+        studies = [first, *(study(str(settings.model), templates) for templates in sets[1:])]
+        chosen = select(studies, _sentence_study(study, settings), texts, labels, settings.progress)
+    else:
+        chosen = Candidate(first.with_rows(texts, labels, settings.progress))
+    return chosen.study.trained(chosen.fit)
 
 
 def add_examples(trained: Trained, texts: list[Text], labels: list[Any], progress: bool = False) -> Trained:
@@ -123,48 +119,16 @@ def _reader(
     return reader, replace(task, templates=order if encoder.spec.masked else ())
 
 
-def _try_templates(first: Study, fit: Fit, others: list[Study], progress: bool) -> tuple[Study, Fit]:
-    """Keep the first set of templates, unless another is clearly better on a sample of the rows."""
-    if not others:
-        return first, fit
-    texts, labels = first.memory.texts, first.memory.labels or []
-    rows = first_shots(
-        target_matrix(labels, first.classes), max(TRIAL_SHOTS, TRIAL_ROWS // len(first.classes))
-    )
-    if len(rows) > 10 * TRIAL_ROWS:
-        return first, fit
-    sample = first.memory.take(rows)
-    usual = fit if len(rows) == len(texts) else replace(first, memory=sample).fit()
-    trials = [other.with_rows(sample.texts, sample.labels, progress) for other in others]
-    best, best_fit = min(((trial, trial.fit()) for trial in trials), key=lambda pair: pair[1].losses.mean())
-    if not clearly_better(best_fit.losses, usual.losses):
-        return first, fit
-    if len(rows) == len(texts):
-        return best, best_fit
-    best = replace(best, memory=NO_ROWS).with_rows(texts, labels, progress)
-    return best, best.fit()
-
-
-def _try_sentences(
-    masked: Study, fit: Fit, open_study: Callable[[], Study], settings: Settings
-) -> tuple[Study, Fit]:
-    """A sentence encoder joins if that is clearly better, and stands alone if the masks then add nothing."""
+def _sentence_study(study: Callable[[str, Sequence[str]], Study], settings: Settings) -> Study | None:
+    if settings.sentence_source is None:
+        return None
     try:
-        alone = open_study()
+        found = study(settings.sentence_source, ["{text} {mask}"])
     except MPDError as error:
         if settings.sentence_model != "auto":
             raise
         log.warning("Going on without a sentence encoder. %s", error)
-        return masked, fit
-    if alone.readers[0].encoder.spec.masked:
-        raise MPDError(
-            f"{settings.sentence_model} is a masked model, not a sentence model such as all-mpnet-base-v2."
-        )
-    alone = alone.with_rows(masked.memory.texts, masked.memory.labels, settings.progress)
-    memory = replace(masked.memory, features=masked.memory.features | alone.memory.features)
-    both = replace(masked, readers=[*masked.readers, *alone.readers], memory=memory)
-    both_fit = both.fit()
-    if not clearly_better(both_fit.losses, fit.losses):
-        return masked, fit
-    alone_fit = alone.fit()
-    return (alone, alone_fit) if alone_fit.losses.mean() <= both_fit.losses.mean() else (both, both_fit)
+        return None
+    if found.readers[0].encoder.spec.masked:
+        raise MPDError(f"{settings.sentence_model} is not a sentence model, such as all-mpnet-base-v2 is.")
+    return found

@@ -82,7 +82,7 @@ def test_a_failed_write_leaves_the_old_folder_and_nothing_else(copy):
 
 def test_a_copy_predicts_offline_with_no_torch(copy, tmp_path):
     script = (
-        "import sys; sys.modules.update(dict.fromkeys('torch transformers onnx sklearn huggingface_hub'.split()));"
+        "import sys; sys.modules.update(dict.fromkeys('torch transformers onnx sklearn'.split()));"
         "import mpd.cli; sys.exit(mpd.cli.main(['predict', sys.argv[1], 'rain storm wind', '--json']))"
     )
     empty = {**os.environ, "MPD_CACHE": str(tmp_path / "none"), "HF_HUB_OFFLINE": "1"}

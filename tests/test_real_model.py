@@ -34,3 +34,11 @@ def test_label_words_alone_tell_sport_from_politics():
     texts = ["The striker scored twice in the cup final.", "Parliament passed the election law."]
     classifier = MPDClassifier(model=MODEL, device="cpu").fit(classes=["sports", "politics"])
     assert classifier.predict(texts).tolist() == ["sports", "politics"]
+
+
+def test_label_words_that_contradict_the_labels_are_left_out(caplog):
+    texts, labels = demo.examples()
+    swapped = {"billing": "delivery", "delivery": "billing"}
+    rows = [(text, swapped[label]) for text, label in zip(texts, labels, strict=True) if label in swapped]
+    classifier = MPDClassifier(model=MODEL, device="cpu").fit(*zip(*rows, strict=True))
+    assert classifier.choices_["label_words"] == [] and "Are labels swapped?" in caplog.text

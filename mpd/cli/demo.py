@@ -26,7 +26,7 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     (texts, labels), new = demo.examples(), demo.new_texts()
     print(
-        f"Training on {len(texts)} messages of {len(set(labels))} kinds. A first run downloads models.",
+        f"Training on {len(texts)} support messages. A first run downloads models.",
         flush=True,
     )
     start = time.perf_counter()

@@ -4,6 +4,7 @@ The projection comes from ridge regression, and a class's prototypes from its me
 choice starts from a default, and moves only if the rows that were left out clearly say so.
 """
 
+import logging
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -21,7 +22,10 @@ SAMPLE = 2000  # rows that are left out, in turn
 ANCHOR = 1.5  # a constant last coordinate, in typical lengths of a view: weak evidence keeps a small cosine
 RESIDUAL = 0.5  # the share of the label words' scores that the projection need not learn again
 BETA_DOUBT = 0.3  # how far, as a share, the weight of the label words is expected to stray from its default
-MIN_UNLABELLED = 8  # rows a class at which zero-shot scores are centred half-way
+MIN_TO_DOUBT = 6  # rows, before they can overrule the label words
+UNLABELLED_SHOTS = 2  # rows a class at which zero-shot scores are centred half-way
+
+log = logging.getLogger("mpd")
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,11 @@ class Trial:
 
 
 def fit(lesson: Lesson) -> Fit:
+    if _words_mislead(lesson):
+        log.warning(
+            "The label words say the opposite of the labels, so they are left out. Are labels swapped?"
+        )
+        lesson = replace(lesson, verbalizer=None)
     trainer = _Trainer(lesson)
     best = trainer.attempt(Choice(expand=lesson.expand))
     if enough_rows(*lesson.targets.shape):
@@ -72,9 +81,20 @@ def zero_shot(lesson: Lesson) -> Fit:
     centring, biases = 0.0, np.zeros(classes, np.float32)
     if lesson.features:
         scores = words.scores(lesson.features)
-        centring = len(scores) / (len(scores) + MIN_UNLABELLED * classes / 4)
+        centring = len(scores) / (len(scores) + UNLABELLED_SHOTS * classes)
         biases = -np.float32(centring) * scores.mean(axis=0)
     return Fit(Head(None, words, 1.0, biases), {"centring": round(centring, 2)})
+
+
+def _words_mislead(lesson: Lesson) -> bool:
+    """Whether rows score clearly lower on their own classes' words than on the others'."""
+    if lesson.verbalizer is None or len(lesson.targets) < MIN_TO_DOUBT:
+        return False
+    scores = lesson.verbalizer.in_slot(False).scores(lesson.features)
+    leads = (
+        (scores - scores.mean(axis=0)) * (lesson.targets - lesson.targets.mean(axis=1, keepdims=True))
+    ).sum(axis=1)
+    return bool(leads.mean() < -3 * leads.std(ddof=1) / np.sqrt(len(leads)))
 
 
 class _Trainer:

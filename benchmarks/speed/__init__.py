@@ -1,0 +1,1 @@
+"""CPU speed beside the best peers. docs/speed.md gives the method."""

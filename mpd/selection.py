@@ -1,0 +1,64 @@
+"""Choosing among templates and encoders, on a sample of the training rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from mpd.labels import first_shots, target_matrix
+from mpd.recipes import Fit
+from mpd.recipes.evidence import clearly_better
+from mpd.study import Study
+from mpd.texts import Text
+
+SAMPLE_ROWS, SAMPLE_SHOTS = 256, 4  # the sample has this many rows, or this many a class if that is more
+NAMES_WORK = 0.4  # label words alone get this share of the way from chance to no mistakes
+
+
+@dataclass(frozen=True)
+class Candidate:
+    study: Study
+
+    @cached_property
+    def fit(self) -> Fit:
+        return self.study.fit()
+
+    def beats(self, other: "Candidate") -> bool:
+        return clearly_better(self.fit.losses, other.fit.losses)
+
+
+def select(
+    masked: Sequence[Study], sentence: Study | None, texts: list[Text], labels: list, progress: bool
+) -> Candidate:
+    """Of studies that have no rows yet, the one to keep, with all rows. The first of `masked` is the default."""
+    classes = masked[0].classes
+    rows = first_shots(target_matrix(labels, classes), max(SAMPLE_SHOTS, SAMPLE_ROWS // len(classes)))
+
+    def extended(study: Study, rows: np.ndarray) -> Candidate:
+        return Candidate(study.with_rows([texts[i] for i in rows], [labels[i] for i in rows], progress))
+
+    best, alone = extended(masked[0], rows), sentence and extended(sentence, rows)
+    # Other templates cost an encoding each, so they are tried only where they may matter.
+    if masked[1:] and not _names_work(best) and not (alone and alone.beats(best)):
+        rival = min((extended(study, rows) for study in masked[1:]), key=lambda one: one.fit.losses.mean())
+        best = rival if rival.beats(best) else best
+    if alone and (both := _joined(best.study, alone.study)).beats(best):
+        best = both if both.beats(alone) else alone  # alone, it is several times as fast
+    rest = np.setdiff1d(np.arange(len(texts)), rows)
+    return extended(best.study, rest) if len(rest) else best
+
+
+def _names_work(candidate: Candidate) -> bool:
+    study, head = candidate.study, candidate.fit.head
+    if head.words is None or head.kind != "single":
+        return False
+    guesses = head.words.scores(study.memory.features).argmax(axis=1)
+    right = target_matrix(study.memory.labels or [], study.classes)[np.arange(len(guesses)), guesses].mean()
+    chance = 1 / len(study.classes)
+    return right > chance + NAMES_WORK * (1 - chance)
+
+
+def _joined(masked: Study, sentence: Study) -> Candidate:
+    memory = replace(masked.memory, features=masked.memory.features | sentence.memory.features)
+    return Candidate(replace(masked, readers=[*masked.readers, *sentence.readers], memory=memory))
