@@ -19,7 +19,7 @@ from mpd.errors import MPDError
 from mpd.kernels.sinkhorn_numpy import LOG_DOMAIN_BELOW, MIN_NORM
 
 MAX_SIDE = 32  # views of a text (16 templates and a sentence vector make 17), and prototypes of a class
-_MAX_UNROLLED = 16  # entries of a plan that one thread keeps in its registers
+_MAX_UNROLLED, _MAX_UNROLLED_VIEWS = 16, 8  # entries and rows of a plan that fit one thread's registers
 _MIN_SQUARED_NORM = tl.constexpr(MIN_NORM**2)
 _NEVER = tl.constexpr(-1e30)  # the logarithm of a padded row's mass
 
@@ -250,14 +250,14 @@ class Variant:
 
 @cache
 def choose_variant(p: int, q: int, width: int, on_logarithms: bool, rounds: int) -> Variant:
-    """The kernel and blocks for one head, as tuned on an H100."""
+    """The kernel and blocks for one head. They come from register counts, not from timings."""
     if max(p, q) > MAX_SIDE:
         raise MPDError(
             f"The GPU kernel takes up to {MAX_SIDE} views a text and {MAX_SIDE} prototypes a class, "
             f"not {p} and {q}. Train with fewer, or use --device cpu."
         )
     shape = {"P": p, "Q": q, "D": width, "ROUNDS": rounds}
-    if p * q <= _MAX_UNROLLED and not on_logarithms:
+    if p * q <= _MAX_UNROLLED and p <= _MAX_UNROLLED_VIEWS and not on_logarithms:
         blocks = {"BLOCK_B": 64, "BLOCK_C": 8, "BLOCK_D": 16}
         return Variant(_unrolled, shape | blocks, {"num_warps": 4, "num_stages": 2, "enable_fp_fusion": True})
     block_p, block_q = triton.next_power_of_2(p), triton.next_power_of_2(q)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu.model import make_head, make_texts, make_tokenizer
-from mpd import cuda, reader
+from mpd import MPDClassifier, cuda, reader
 from mpd.cuda import operators, ort_engine
 from mpd.cuda.device import bucket
 from mpd.cuda.encoder import ENGINES, CudaEncoder
@@ -29,8 +29,9 @@ from mpd.encoders.reference import TorchEncoder
 from mpd.errors import MPDError
 from mpd.export.encoder import write_encoder
 from mpd.head import Head, Transport, Words
-from mpd.predictor import Predictor
+from mpd.predictor import Predictor, load_predictor
 from mpd.reader import Reader
+from tests import tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ORT_HAS_CUDA = ort_engine.PROVIDER in onnxruntime.get_available_providers()
@@ -217,16 +218,17 @@ def test_onnx_runtime_never_falls_back_to_the_cpu(build, monkeypatch):
         CudaEncoder(build()[1], "onnxruntime", "cuda")
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-def test_auto_picks_the_gpu(build):
-    checkpoint, folder = build()
-    encoder, head = open_encoder(str(folder), "auto"), make_head(WIDTH, 4)
-    found, expected = (
-        Predictor(readers_of(each), head, list("abcd"), False).score(TEXTS)
-        for each in (encoder, TorchEncoder(checkpoint))
-    )
-    assert encoder.device == "cuda"
-    np.testing.assert_allclose(found.probabilities, expected.probabilities, atol=0.002)
+def test_a_classifier_trains_and_predicts_on_the_device_and_its_folder_agrees_on_the_cpu(
+    tiny_model, tmp_path, monkeypatch
+):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(cuda, "unavailable", lambda: None)
+        monkeypatch.setattr(cuda, "open_encoder", partial(CudaEncoder, engine="torch", device="cpu"))
+    MPDClassifier(model=tiny_model(), recipe="paper").fit(*tiny.examples(2)).save(tmp_path / "topics")
+    on_gpu, on_cpu = (load_predictor(tmp_path / "topics", device) for device in ("auto", "cpu"))
+    assert isinstance(on_gpu.readers[0].encoder, CudaEncoder)
+    texts, _ = tiny.examples(1, seed=1)
+    np.testing.assert_allclose(on_gpu.score(texts).fused, on_cpu.score(texts).fused, atol=0.02)
 
 
 def test_an_unknown_engine_is_refused(build, monkeypatch):

@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.gpu import model, peers
 from benchmarks.gpu.timing import wall_seconds
+from mpd.cuda import open_runner
 from mpd.cuda.encoder import ENGINES, CudaEncoder
-from mpd.cuda.runner import Runner
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.encoders.reference import TorchEncoder
 from mpd.errors import MPDError
@@ -90,7 +90,7 @@ def check(bench: Bench) -> Iterator[dict]:
                 "ok": ok,
             }
 
-        run = Runner([encoder], predictor.head)  # type: ignore[list-item]
+        run = open_runner([encoder], predictor.head)
         scores, few = run([prompts]), min(len(prompts), 32)
         singles = [[prompts.take(slice(row, row + 1))] for row in range(few)]
         alone = np.concatenate(list(map(run, singles)))

@@ -1,6 +1,5 @@
 """The GPU command's stages. Each yields rows; a check's row has `ok`, a skip's has `skipped`."""
 
-import os
 import platform
 import subprocess
 import sys
@@ -18,6 +17,7 @@ import transformers
 import triton
 
 from benchmarks.gpu import kernel, path
+from mpd.machine import allowed_cpus, cpu_name
 
 
 def run(device: str, parts: Collection[str]) -> Iterator[dict]:
@@ -64,7 +64,8 @@ def _machine(device: str) -> Iterator[dict]:
     yield {
         "gpu": gpu,
         "cuda": torch.version.cuda,
-        "cpus": os.cpu_count(),
+        "cpu": cpu_name(),
+        "cpus": allowed_cpus(),
         "python": platform.python_version(),
     } | versions
     if device == "cpu":

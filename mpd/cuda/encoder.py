@@ -22,7 +22,7 @@ log = logging.getLogger("mpd")
 
 
 class Engine(Protocol):
-    name: str
+    device: str
     budget: int  # tokens in a batch
 
     def batches(self, prompts: Prompts) -> Iterator[tuple[np.ndarray, Tensors]]:
@@ -33,11 +33,12 @@ class Engine(Protocol):
 class CudaEncoder(StoredEncoder):
     """With `device="cpu"` the same code runs with no graphs, under Triton's interpreter: a rehearsal."""
 
+    device = "cuda"  # tells the predictor to use the runner, in a rehearsal too
+
     def __init__(self, folder: Path, engine: str = "auto", device: str = "cuda", **options: Any) -> None:
         check_choice("MPD_CUDA_ENGINE", engine, ("auto", *ENGINES))
         super().__init__(folder)
-        self.device = device
-        self.engine = on_device_thread(self._open, engine, options)
+        self.engine = on_device_thread(self._open, engine, device, options)
 
     def encode(self, prompts: Prompts) -> Features:
         def download(part: Prompts) -> Features:
@@ -61,18 +62,18 @@ class CudaEncoder(StoredEncoder):
             )
         features: Tensors = {}
         for rows, outputs in self.engine.batches(prompts):
-            at = upload(rows, self.device)
+            at = upload(rows, self.engine.device)
             for name, values in outputs.items():
                 if name not in features:
                     features[name] = values.new_empty((len(prompts), *values.shape[1:]))
                 features[name].index_copy_(0, at, values)
         return features
 
-    def _open(self, engine: str, options: dict[str, Any]) -> Engine:
+    def _open(self, engine: str, device: str, options: dict[str, Any]) -> Engine:
         if engine != "auto":
-            return ENGINES[engine](self.folder, self.spec, self.device, **options)
+            return ENGINES[engine](self.folder, self.spec, device, **options)
         try:
-            return self._open("onnxruntime", options)
+            return self._open("onnxruntime", device, options)
         except MPDError as error:
             log.warning("Using torch on the GPU. %s", error)
-            return self._open("torch", options)
+            return self._open("torch", device, options)

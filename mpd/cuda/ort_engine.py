@@ -37,8 +37,6 @@ class _Bucket:
 
 
 class OrtEngine:
-    name = "onnxruntime"
-
     def __init__(self, folder: Path, spec: EncoderSpec, device: str, budget: int = 8192) -> None:
         self.spec, self.device, self.budget = spec, device, length_bucket(budget)
         self._session = _open_session(folder / GRAPH, device)

@@ -62,7 +62,7 @@ class Runner:
 
     def __init__(self, encoders: Sequence[CudaEncoder], head: Head) -> None:
         self._encoders = encoders
-        self._head = on_device_thread(DeviceHead.of, head, encoders[0].device)
+        self._head = on_device_thread(DeviceHead.of, head, encoders[0].engine.device)
 
     def __call__(self, prompts: Sequence[Prompts]) -> np.ndarray:
         return on_device_thread(self._fused, prompts)

@@ -19,8 +19,6 @@ token_bucket = partial(bucket, least_step=64, per_octave=8)
 
 
 class TorchEngine:
-    name = "torch"
-
     def __init__(self, folder: Path, spec: EncoderSpec, device: str, budget: int = 16384) -> None:
         self.spec, self.device, self.budget = spec, device, token_bucket(budget)
         self._model = Bert.load(folder, spec, device)
