@@ -5,6 +5,9 @@ their cosines from the tensor cores and runs the rounds in registers, so no cosi
 The blocks never depend on the batch, so a text's scores are the same, bit for bit, in any batch.
 """
 
+# Triton unrolls the loops that grow a tuple here, which mypy can't follow.
+# mypy: disable-error-code="assignment, misc, var-annotated"
+
 import math
 from dataclasses import dataclass
 from functools import cache

@@ -1,7 +1,7 @@
 """An fp16 encoder folder on the GPU, under either engine."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from mpd.encoders.stored import StoredEncoder
 from mpd.errors import MPDError, check_choice
 from mpd.prompts import Prompts
 
-ENGINES = {"onnxruntime": OrtEngine, "torch": TorchEngine}
+ENGINES: dict[str, Callable[..., "Engine"]] = {"onnxruntime": OrtEngine, "torch": TorchEngine}
 ROWS = 4096  # whose features are on the device at once
 
 log = logging.getLogger("mpd")
