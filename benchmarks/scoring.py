@@ -4,6 +4,7 @@
     python -m benchmarks.scoring ray TEXTS CLASSIFIER      Ray's overhead, against the local engine
     python -m benchmarks.scoring io TEXTS                  reading and writing, with no model
     python -m benchmarks.scoring growth                    time and memory as the input grows tenfold
+    python -m benchmarks.scoring growth-parquet            the same, for Parquet in place of CSV
     python -m benchmarks.scoring kills                     kills at random moments, against an unbroken run
 
 TEXTS is any table with a text column. Large inputs are made of its words, shuffled. Where no classifier or
@@ -45,9 +46,10 @@ from mpd.tables.writing import Writer
 
 MPD = [sys.executable, "-m", "mpd"]
 # A child's peak memory starts at its parent's, so the run is started from a parent that holds nothing.
-PEAK = (
+USAGE = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    "used = resource.getrusage(resource.RUSAGE_CHILDREN); "
+    "print(used.ru_maxrss, used.ru_utime + used.ru_stime)"
 )
 
 
@@ -81,7 +83,10 @@ def speed(texts: list[str], classifier: Path, folder: Path, rows: int = 400) -> 
     model, predictor = MPDClassifier.load(classifier), load_predictor(classifier)
     model.predict_proba(texts[:16])
     predictor.run(predictor.prepare(texts[:16]))
-    runs = {"memory": partial(model.predict_proba, texts), "file": partial(score_to_file, predictor, request)}
+    runs: dict[str, Any] = {
+        "memory": partial(model.predict_proba, texts),
+        "file": partial(score_to_file, predictor, request),
+    }
     times: dict[str, list[float]] = {"memory": [], "file": []}
     for name in ("memory", "file", "file", "memory"):  # in this order, a drift in speed cancels
         times[name].append(seconds(runs[name]))
@@ -121,20 +126,18 @@ def _copy(request: Request, form: str) -> None:
         work.publish(writer.finish(spool.path, work.files / "finished"), checkpoint, overwrite=True)
 
 
-def growth(texts: list[str], classifier: Path, folder: Path, rows: int = 1_000_000) -> dict[str, Any]:
-    texts = shuffled_texts(texts, rows)
-    results: dict[str, Any] = {}
-    for form in ("csv", "parquet"):
-        runs = results[form] = []
-        for count in (1, rows // 10, rows):  # one row shows the cost of starting
-            source = write_table(texts[:count], folder / f"{count}.{form}")
-            command = score_command(classifier, source, folder / f"{count}.out.{form}", "--quiet")
-            began = time.perf_counter()
-            peak = int(subprocess.check_output([sys.executable, "-c", PEAK, *command]))
-            runs.append(
-                {"rows": count, "seconds": round(time.perf_counter() - began, 2), "peak_mb": peak // 1024}
-            )
-    return results
+def growth(
+    texts: list[str], classifier: Path, folder: Path, rows: int = 1_000_000, form: str = "csv"
+) -> dict[str, Any]:
+    texts, runs = shuffled_texts(texts, rows), []
+    for count in (1, rows // 10, rows):  # one row shows the cost of starting
+        source = write_table(texts[:count], folder / f"{count}.{form}")
+        command = score_command(classifier, source, folder / f"{count}.out.{form}", "--quiet")
+        began = time.perf_counter()
+        peak, cpu = map(float, subprocess.check_output([sys.executable, "-c", USAGE, *command]).split())
+        wall = round(time.perf_counter() - began, 2)
+        runs.append({"rows": count, "seconds": wall, "cpu_seconds": round(cpu, 2), "peak_mb": peak // 1024})
+    return {"format": form, "runs": runs}
 
 
 def kills(
@@ -196,6 +199,7 @@ def ray(texts: list[str], classifier: Path, folder: Path, rows: int = 400) -> di
 
 def main() -> None:
     commands: dict[str, Any] = {command.__name__: command for command in (speed, io, growth, kills, ray)}
+    commands["growth-parquet"] = partial(growth, form="parquet")
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

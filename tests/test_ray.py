@@ -1,7 +1,11 @@
 """`mpd score --engine ray`, on a real Ray with two workers on loopback."""
 
 import ipaddress
+import json
+import os
+import shutil
 import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -10,12 +14,34 @@ import psutil
 import pytest
 
 from benchmarks.scoring import score_command
+from mpd import MPDClassifier
 from mpd.cli import main
 from mpd.errors import MPDError
 from mpd.serving.batch.ray_engine import Pool
 from tests import tiny
 
 RAY = ["--engine", "ray", "--workers", "2", "--threads", "1"]
+
+
+CLUSTER = """
+import json, os, sys
+from mpd.serving.batch.ray_session import ray_session
+with ray_session(cpus=2) as ray:
+    print(json.dumps([ray.get_runtime_context().gcs_address, os.environ.get("RAY_AUTH_MODE")]), flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A Ray that is already running: the flags and environment with which to join it, and its process."""
+    with subprocess.Popen(
+        [sys.executable, "-c", CLUSTER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as head:
+        address, mode = json.loads(next(line for line in head.stdout if line.startswith(b'["')))
+        assert address.startswith("127.0.0.1:")
+        environment = os.environ | ({"RAY_AUTH_MODE": mode} if mode else {})
+        yield [*RAY, "--ray-address", address], environment, psutil.Process(head.pid)
 
 
 def wait_for_shards(process, out, count):
@@ -35,7 +61,8 @@ def addresses(processes):
                 )
 
 
-def test_ray_gives_the_local_result_after_the_driver_and_a_worker_are_killed(tiny_folder, tmp_path):
+def test_ray_gives_the_local_result_after_the_driver_and_a_worker_are_killed(tiny_folder, tmp_path, cluster):
+    """The first run starts its own Ray. The second joins a cluster, and goes on from the first's shards."""
     frame = pd.DataFrame({"id": [f"{row:05d}" for row in range(9000)], "text": tiny.examples(3000)[0]})
     frame.loc[7, "text"] = ""
     (source := tmp_path / "in").mkdir()
@@ -55,9 +82,10 @@ def test_ray_gives_the_local_result_after_the_driver_and_a_worker_are_killed(tin
     psutil.wait_procs(family, timeout=10)
     before = len(list(tmp_path.glob("out.partial/_work/shards/*")))
 
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as second:
+    flags, environment, head = cluster
+    with subprocess.Popen(command + flags, env=environment, stderr=subprocess.PIPE, text=True) as second:
         wait_for_shards(second, out, before + 2)
-        family = psutil.Process(second.pid).children(recursive=True)
+        family = head.children(recursive=True)
         workers = [process for process in family if "ShardScorer" in " ".join(process.cmdline())]
         assert len(workers) == 2
         workers[0].kill()
@@ -74,6 +102,26 @@ def test_ray_gives_the_local_result_after_the_driver_and_a_worker_are_killed(tin
     )
     assert sharded["source_row"].tolist() == [*range(2, 8002), *range(2, 1002)]
     assert all((out / name).stat().st_mtime_ns == written for name, written in early.items())
+
+
+def test_a_workers_error_is_reported_plainly(tiny_pair_folder, tmp_path, cluster):
+    flags, environment, _ = cluster
+    pairs = tiny.pair_examples(2)[0]
+    pd.DataFrame(pairs, columns=["text", "text2"]).to_parquet(source := tmp_path / "in.parquet")
+    (out := tmp_path / "out").mkdir()
+    (out / "part-000009-000000.parquet").write_text("from an earlier run")
+    shutil.copytree(tiny_pair_folder, folder := tmp_path / "classifier")
+    command = score_command(folder, source, out, "--overwrite", "--quiet", *flags)
+
+    (folder / "head.safetensors").write_text("damaged")
+    failed = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert failed.returncode == 1 and "Traceback" not in failed.stderr
+    assert "head.safetensors is damaged" in failed.stderr
+    assert os.listdir(out) == ["part-000009-000000.parquet"]
+
+    shutil.copy(tiny_pair_folder / "head.safetensors", folder)
+    subprocess.run(command, env=environment, check=True)
+    assert pd.read_parquet(out)["prediction"].tolist() == MPDClassifier.load(folder).predict(pairs).tolist()
 
 
 @pytest.mark.parametrize(

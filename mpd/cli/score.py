@@ -1,6 +1,7 @@
 """mpd score: add predictions to a table."""
 
 import argparse
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +50,8 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    # Read when Arrow is imported. Its own allocator hoards freed memory, more as a run goes on.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from mpd.serving.batch.progress import progress_bar
     from mpd.serving.batch.request import Request
 

@@ -26,7 +26,7 @@ REMEDY = "Write .csv or .parquet instead."
 
 def fitting(chunks: Iterable[Chunk], added: int) -> Iterator[Chunk]:
     """Pass the chunks on, and refuse as soon as a worksheet would cut them short."""
-    rows, names = 0, set()
+    rows, names = 0, set[str]()
     for chunk in chunks:
         rows += len(chunk)
         names.update(chunk.columns)

@@ -22,7 +22,7 @@ from mpd.tables.options import OUTPUT_FORMATS
 from mpd.tables.sources import format_of, is_gzip
 
 TEXT_FORMATS = ("csv", "tsv", "jsonl")
-ROW_GROUP_BYTES = 8_000_000
+ROW_GROUP_BYTES = 4_000_000
 
 
 def output_format(target: Path, asked: str | None) -> str:

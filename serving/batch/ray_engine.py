@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -135,8 +136,11 @@ def _run(plan: Plan, workers: int) -> Iterator[int]:
     import ray.data
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    # Ray counts the files, not the shards that they are cut into.
+    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
+    context.raise_original_map_exception = True
     context.target_max_block_size = 1  # a block for each shard, or one actor would be handed a whole file
     files = ray.data.from_items([{"id": number} for number in range(len(plan.sources))])
     # The actors may hold every CPU, and reading takes next to none.

@@ -15,6 +15,7 @@ def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator
     """Yield the `ray` module, connected. `cpus` sizes a private Ray. For command lines: it sets variables."""
     require("ray", "ray", "pandas")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # or it logs errors about its own defaults
     if address is None or address.startswith(("127.", "localhost:")):
         # Despite its name, this is what keeps Ray on loopback on Linux too. Ray reads it on import.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -36,7 +37,7 @@ def ray_session(address: str | None = None, cpus: int | None = None) -> Iterator
     try:
         yield ray
     except ray.exceptions.RayError as error:
-        # Ray puts the worker's traceback in the message, and its last line is the cause.
+        # Where Ray gives no cause, its message ends with one.
         cause = str(getattr(error, "cause", None) or error).strip().splitlines()[-1]
         raise MPDError(
             f"A Ray worker failed: {cause}\nEvery machine needs mpd, and the same files at the same paths. "
