@@ -80,10 +80,6 @@ def _transport(g: Graph, transport: Transport) -> str:
 
 
 def _words(g: Graph, words: Words) -> str:
-    """One row for each class: the sum of its words' rows."""
-    firsts = np.flatnonzero(np.diff(words.classes, prepend=-1))
-    rows = np.add.reduceat(words.rows, firsts, axis=1).transpose(0, 2, 1).reshape(-1, len(firsts))
-    biases = np.add.reduceat(words.biases.sum(axis=0), firsts)
-    return g(
-        "Gemm", g("Flatten", "transformed"), g.weight("word_rows", rows), g.weight("word_biases", biases)
-    )
+    rows, biases = words.as_linear()
+    flat = g("Flatten", "transformed")
+    return g("Gemm", flat, g.weight("word_rows", rows), g.weight("word_biases", biases))

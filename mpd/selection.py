@@ -31,7 +31,7 @@ class Candidate:
 def select(
     masked: Sequence[Study], sentence: Study | None, texts: list[Text], labels: list, progress: bool
 ) -> Candidate:
-    """Of studies that have no rows yet, the one to keep, with all rows. The first of `masked` is the default."""
+    """Of studies with no rows yet, the one to keep, with all rows. `masked[0]` is the default."""
     classes = masked[0].classes
     rows = first_shots(target_matrix(labels, classes), max(SAMPLE_SHOTS, SAMPLE_ROWS // len(classes)))
 

@@ -34,7 +34,7 @@ def train(
     classes: Sequence[Any] | None = None,
     opener: Opener = open_encoder,
 ) -> Trained:
-    """With no `labels` the classifier is zero-shot, over `classes` or the task's, and `texts` may be empty."""
+    """With no `labels` the classifier is zero-shot, over `classes` or the task's; `texts` may be empty."""
     task = load_task(settings.task)
     pairs = isinstance(texts[0], tuple) if texts else task.pairs
     if task.templates and task.pairs != pairs:

@@ -46,7 +46,7 @@ def in_context(cell: Cell) -> dict[str, Any]:
 
 
 def dect(cell: Cell) -> dict[str, Any]:
-    """DecT (Cui et al. 2023) on the first template: a prototype and a radius a class, plus calibrated scores."""
+    """DecT (Cui et al. 2023) on the first template: a prototype and radius a class, and word scores."""
     trained = cell.train(task=replace(load_task(cell.task), expand=False), recipe="paper")[0]
     predictor, words = trained.predictor, trained.predictor.head.words
     train, test = trained.memory.features, read_features(predictor.readers, cell.test_rows().texts, 1, False)

@@ -33,9 +33,8 @@ def run(args: argparse.Namespace) -> None:
     trained = MPDClassifier(model=args.model, device=args.device, threads=args.threads, progress=True).fit(
         texts, labels
     )
-    print(
-        f"That took {time.perf_counter() - start:.0f} s. It uses {' and '.join(trained.choices_['models'])}.\n"
-    )
+    models = " and ".join(trained.choices_["models"])
+    print(f"That took {time.perf_counter() - start:.0f} s. It uses {models}.\n")
     with tempfile.TemporaryDirectory() as folder:
         trained.save(folder)
         classifier = MPDClassifier.load(folder, device=args.device, threads=args.threads)

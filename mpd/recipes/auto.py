@@ -80,17 +80,22 @@ def zero_shot(lesson: Lesson) -> Fit:
     words, classes = lesson.verbalizer.in_slot(lesson.expand), lesson.targets.shape[1]
     centring, biases = 0.0, np.zeros(classes, np.float32)
     if lesson.features:
-        scores = words.scores(lesson.features)
+        scores = _word_scores(words, lesson)
         centring = len(scores) / (len(scores) + UNLABELLED_SHOTS * classes)
         biases = -np.float32(centring) * scores.mean(axis=0)
     return Fit(Head(None, words, 1.0, biases), {"centring": round(centring, 2)})
+
+
+def _word_scores(words: Words, lesson: Lesson) -> np.ndarray:
+    (matrix, biases), states = words.as_linear(), lesson.features["transformed"]
+    return states.reshape(len(states), -1).astype(np.float32) @ matrix + biases
 
 
 def _words_mislead(lesson: Lesson) -> bool:
     """Whether rows score clearly lower on their own classes' words than on the others'."""
     if lesson.verbalizer is None or len(lesson.targets) < MIN_TO_DOUBT:
         return False
-    scores = lesson.verbalizer.in_slot(False).scores(lesson.features)
+    scores = _word_scores(lesson.verbalizer.in_slot(False), lesson)
     leads = (
         (scores - scores.mean(axis=0)) * (lesson.targets - lesson.targets.mean(axis=1, keepdims=True))
     ).sum(axis=1)
@@ -223,7 +228,7 @@ class _Trainer:
         if self.lesson.verbalizer is None:
             return None, np.zeros_like(self.wanted)
         words = self.lesson.verbalizer.in_slot(expand)
-        scores = words.scores(self.lesson.features)
+        scores = _word_scores(words, self.lesson)
         return words, scores - scores.mean(axis=1, keepdims=True) * (self.lesson.kind == "single")
 
 
