@@ -140,7 +140,10 @@ def pooled_output(g: Graph, padded: str, spec: EncoderSpec) -> None:
         pooled = g("Gather", padded, 0, axis=1)
     else:
         present = g("Cast", g("Greater", "owners", PADDING), to=FLOAT)
-        total = g("Squeeze", g("MatMul", g("Unsqueeze", present, [1]), padded), [1])
+        if spec.precision == "fp16":
+            total = g("Squeeze", g("MatMul", g("Unsqueeze", present, [1]), padded), [1])
+        else:  # a running sum has one order, so padding changes no bit of it
+            total = g("Gather", g("CumSum", g("Mul", padded, g("Unsqueeze", present, [2])), 1), -1, axis=1)
         pooled = g("Div", total, g("ReduceSum", present, [1]))
     g.output("pooled", pooled, ["texts", spec.width])
 

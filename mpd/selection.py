@@ -13,6 +13,7 @@ from mpd.study import Study
 from mpd.texts import Text
 
 SAMPLE_ROWS, SAMPLE_SHOTS = 256, 4  # the sample has this many rows, or this many a class if that is more
+MIN_GAIN = 0.05  # of the held-out loss, for other templates or a further encoder
 NAMES_WORK = 0.4  # label words alone get this share of the way from chance to no mistakes
 
 
@@ -25,7 +26,7 @@ class Candidate:
         return self.study.fit()
 
     def beats(self, other: "Candidate") -> bool:
-        return clearly_better(self.fit.losses, other.fit.losses)
+        return clearly_better(self.fit.losses, other.fit.losses, MIN_GAIN)
 
 
 def select(

@@ -72,7 +72,7 @@ def test_int8_is_near_torch_and_the_same_alone_as_in_any_batch(tiny_model, kind)
     for name, values in together.items():
         assert centred_cosine(values, expected[name]) > 0.95
         alone = np.concatenate([encode(encoder, TEMPLATES, [text])[name] for text in texts])
-        np.testing.assert_allclose(alone, values, atol=1e-5, rtol=0)
+        np.testing.assert_array_equal(alone, values)
 
 
 @pytest.mark.parametrize("kind", ["roberta", "mpnet", "sentence"])

@@ -7,6 +7,7 @@ choice starts from a default, and moves only if the rows that were left out clea
 import logging
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +17,13 @@ from mpd.kernels.sinkhorn_numpy import transport_scores
 from mpd.recipes import Fit, Lesson
 from mpd.recipes.calibration import fit_weights, log_losses
 from mpd.recipes.evidence import clearly_better, enough_rows
-from mpd.recipes.ridge import Design, Projection
+from mpd.recipes.ridge import Design, Projection, to_class_means
 
-SAMPLE = 2000  # rows that are left out, in turn
+SAMPLE = 4000  # rows that are left out, in turn
 ANCHOR = 1.5  # a constant last coordinate, in typical lengths of a view: weak evidence keeps a small cosine
 RESIDUAL = 0.5  # the share of the label words' scores that the projection need not learn again
 BETA_DOUBT = 0.3  # how far, as a share, the weight of the label words is expected to stray from its default
+MIN_GAIN = 0.02  # of the held-out loss, for an alternative to be taken
 MIN_TO_DOUBT = 6  # rows, before they can overrule the label words
 UNLABELLED_SHOTS = 2  # rows a class at which zero-shot scores are centred half-way
 
@@ -30,6 +32,7 @@ log = logging.getLogger("mpd")
 
 @dataclass(frozen=True)
 class Choice:
+    class_means: bool = False
     layers: int = 3
     penalty: float = 0.6
     sentence_share: float = 0.5
@@ -37,7 +40,8 @@ class Choice:
     centring: float = 0.5  # label-word scores are taken relative to the empty text (0) or the mean row (1)
 
 
-ALTERNATIVES = {
+ALTERNATIVES: dict[str, tuple[Any, ...]] = {
+    "class_means": (True,),
     "penalty": (0.15, 0.04, 2.4),
     "layers": (1,),
     "sentence_share": (0.8,),
@@ -68,7 +72,7 @@ def fit(lesson: Lesson) -> Fit:
         for name in trainer.open_questions():
             for value in [value for value in ALTERNATIVES[name] if value != getattr(best.choice, name)]:
                 trial = trainer.attempt(replace(best.choice, **{name: value}))
-                if clearly_better(found := trainer.linear_losses(trial), losses):
+                if clearly_better(found := trainer.linear_losses(trial), losses, MIN_GAIN):
                     best, losses = trial, found
     return trainer.finish(best)
 
@@ -117,6 +121,7 @@ class _Trainer:
     def open_questions(self) -> list[str]:
         features, words = self.lesson.features, self.lesson.verbalizer is not None
         applies = {
+            "class_means": self.lesson.kind == "single" and len(self.counts) > 2,
             "layers": "states" in features,
             "sentence_share": "states" in features and "pooled" in features,
             "expand": words and self.lesson.task.expand is None,
@@ -129,6 +134,8 @@ class _Trainer:
         projection = design.solve(
             self.wanted - np.float32(RESIDUAL * self.beta) * (scores - scores.mean(axis=0)), choice.penalty
         )
+        if choice.class_means:
+            projection = to_class_means(projection, self.targets)
         # A row that is left out makes its own class the rarest, which says nothing about new texts.
         fair = projection.held_out + self.wanted[self.sample, None] / (len(self.wanted) - 1)
         single = self.lesson.kind == "single"
@@ -155,7 +162,7 @@ class _Trainer:
             return transport_scores(_widen(views, anchor), prototypes, Transport.reg, Transport.rounds)
 
         # Bring the transport scores to the scale of the regression, on which the defaults are stated.
-        some = projection.fitted[: SAMPLE // 8]
+        some = projection.fitted[: SAMPLE // 16]
         linear, found = some.mean(axis=1), score(some)
         slope = float((linear * found).sum() / (found**2).sum()) if (linear * found).sum() > 1e-9 else 1.0
         weight, word_weight, biases, losses = self._weigh(

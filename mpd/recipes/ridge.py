@@ -10,6 +10,8 @@ import numpy as np
 
 from mpd.encoders import Features
 
+FOLDS, SHRINKAGE = 10, 0.3
+
 
 @dataclass(frozen=True)
 class Projection:
@@ -89,6 +91,37 @@ class Design:
             )
             for part, values, peers in views
         ]
+
+
+def to_class_means(projection: Projection, targets: np.ndarray) -> Projection:
+    """Turn the views so that each class's axis points at the mean of its held-out rows, once whitened.
+
+    With many classes, ridge regression lets a class be masked by its neighbours. This is the discriminant
+    analysis that undoes it. `targets[n, C]` are the sampled rows'.
+    """
+    scores, folds = projection.held_out.mean(axis=1), np.arange(len(targets)) % FOLDS
+    held_out = np.empty_like(projection.held_out)
+    for fold in range(FOLDS):
+        held_out[folds == fold] = projection.held_out[folds == fold] @ _axes(
+            scores[folds != fold], targets[folds != fold]
+        )
+    axes = _axes(scores, targets)
+    return Projection(projection.matrix @ axes, projection.fitted @ axes, held_out)
+
+
+def _axes(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """`[C, C]`, scaled so that a row's own class leads by as much as it did before."""
+    chosen, identity = targets.astype(np.float32), np.eye(targets.shape[1], dtype=np.float32)
+    lead = max(float(scores[targets].mean()), 1e-4)
+    means = (chosen.T @ scores + lead * identity) / (
+        chosen.sum(axis=0)[:, None] + 1
+    )  # one row's worth of prior
+    misses = scores - chosen @ means
+    spread = misses.T @ misses
+    axes = np.linalg.solve(spread + (SHRINKAGE * spread.diagonal().mean() + 1e-8) * identity, means.T)
+    axes /= np.sqrt((axes * means.T).sum(axis=0))
+    axes -= axes.mean(axis=1, keepdims=True)
+    return axes * (lead / max(float(np.einsum("cd,dc->", means, axes)) / len(axes), 1e-12))
 
 
 def _scale(block: np.ndarray, share: float) -> np.ndarray:
