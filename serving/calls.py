@@ -2,9 +2,9 @@
 
 import os
 import random
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import monotonic, sleep
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -71,7 +71,7 @@ def check_key(key: str | None) -> str | None:
 
 
 def key_headers(address: Address, named: bool, key: str | None = None) -> dict[str, str]:
-    """The key in the environment goes to the server at MPD_API_URL or, failing that, one that the user `named`."""
+    """MPD_API_KEY goes to the server at MPD_API_URL or, if that is unset, to one that the user `named`."""
     owner = os.environ.get(URL_VARIABLE)
     if key is None and (Address.of(owner).origin == address.origin if owner else named):
         key = key_in_environment()
@@ -81,7 +81,7 @@ def key_headers(address: Address, named: bool, key: str | None = None) -> dict[s
 
 def patiently(call: Callable[[], T], timeout: float) -> T:
     """Try again while the server is busy, with growing pauses, until `timeout` seconds have passed."""
-    deadline, pause, reconnects = time.monotonic() + timeout, FIRST_PAUSE, 0
+    deadline, pause, reconnects = monotonic() + timeout, FIRST_PAUSE, 0
     while True:
         try:
             return call()
@@ -89,7 +89,7 @@ def patiently(call: Callable[[], T], timeout: float) -> T:
             reconnects += error.status is None
             if error.status not in (None, *BUSY) or reconnects > RECONNECTS:
                 raise
-            if time.monotonic() + pause > deadline:
+            if monotonic() + pause > deadline:
                 raise ServerError(f"{error} Gave up within {timeout:g} s.", error.status) from None
-        time.sleep(pause * random.uniform(0.5, 1))  # so that refused callers don't all return at once
+        sleep(pause * random.uniform(0.5, 1))  # so that refused callers don't all return at once
         pause = min(2 * pause, LONGEST_PAUSE)

@@ -73,7 +73,7 @@ class Client:
     def classify(
         self, texts: Iterable[Any], threshold: float | None = None, top_k: int | None = None
     ) -> list[dict[str, Any]]:
-        """For each text: `label`, `confidence`, `probabilities` (the `top_k` highest), and whether it was `cut`."""
+        """For each text: `label`, `confidence`, `probabilities` (the `top_k` highest) and `cut`."""
         return self._score(texts).records(threshold, top_k)
 
     def _score(self, rows: Iterable[Any]) -> Scores:
@@ -97,7 +97,7 @@ class Client:
             except ServerError as error:
                 where = f" (In the request that starts at index {rows.start}.)" if rows.start else ""
                 raise ServerError(f"{error}{where}", error.status) from None
-            if outputs["fingerprint"][0, 0].decode() != model.fingerprint:
+            if (outputs["fingerprint"] != model.fingerprint.encode()).any():
                 self._model = new = self._describe()
                 if (new.classes, new.kind, len(new.classes)) != (
                     model.classes,
@@ -110,7 +110,17 @@ class Client:
         unknown = np.full_like(probabilities, np.nan)  # a server does not send the fused scores
         return Scores(model.classes, model.kind, unknown, probabilities, cut)
 
-    def _infer(self, texts: Sequence[Any]) -> Tensors:
+    def _infer(self, texts: Sequence[Text]) -> Tensors:
+        """A server does not say how large a body it takes, so one that is too large is halved."""
+        try:
+            return self._send(texts)
+        except ServerError as error:
+            if error.status != 413 or len(texts) == 1:
+                raise
+        first, second = self._infer(texts[: len(texts) // 2]), self._infer(texts[len(texts) // 2 :])
+        return {name: np.concatenate([first[name], second[name]]) for name in first}
+
+    def _send(self, texts: Sequence[Any]) -> Tensors:
         columns = [texts] if isinstance(texts[0], str) else list(zip(*texts, strict=True))
         inputs = [
             self._triton.InferInput(name, [len(texts), 1], "BYTES").set_data_from_numpy(
@@ -125,7 +135,7 @@ class Client:
         as_json = {"as_json": True} if self._grpc else {}
         config = self._call(lambda client, options: client.get_model_config(self._name, **as_json, **options))
         config = config.get("config", config)
-        values = {name: value["string_value"] for name, value in config.get("parameters", {}).items()}
+        values = {name: value.get("string_value") for name, value in config.get("parameters", {}).items()}
         if "classes" not in values:
             raise MPDError(f"{self._name!r} on {self._address.origin} is not an mpd classifier.")
         return _Model(

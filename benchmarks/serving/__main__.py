@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("classifier", type=Path, help="a classifier of single texts")
     parser.add_argument("data", type=Path, help="a folder with test.jsonl")
     parser.add_argument("--count", type=int, help="texts, seconds, requests or copies, by the command")
+    parser.add_argument("--name", help="the result's key (default: the command)")
     parser.add_argument("--results", type=Path, default=RESULTS / "serving.json")
     parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "plots" / "serving-load.png")
     args = parser.parse_args()
@@ -54,7 +55,7 @@ def main() -> None:
     result["machine"] |= {name: version(name) for name in ("fastapi", "uvicorn", "transformers", "torch")}
     print(json.dumps(result))
     args.results.parent.mkdir(exist_ok=True)
-    args.results.write_text(json.dumps(results | {args.command: result}, indent=1) + "\n")
+    args.results.write_text(json.dumps(results | {args.name or args.command: result}, indent=1) + "\n")
     if args.command == "curve":
         plot_curve(result, args.plot)
 

@@ -115,7 +115,7 @@ def throughput(classifier: Path, texts: list[str], count: int = 288) -> Result:
 
 
 def curve(classifier: Path, texts: list[str], capacities: dict[str, float], count: int = 10) -> Result:
-    """Latency at shares of each server's capacity, for `count` seconds each, or for 10 texts if that is longer."""
+    """Latency at shares of each server's capacity, each for `count` seconds and at least 10 texts."""
     points: dict[str, list[Result]] = {name: [] for name in SHARES}
     for name, shares in SHARES.items():
         with started(name, classifier, texts) as target:
@@ -153,7 +153,7 @@ def overload(classifier: Path, texts: list[str], capacities: dict[str, float], c
 def memory(classifier: Path, texts: list[str], count: int = 50_000) -> Result:
     """Resident memory after each tenth of the requests. No text comes twice, and both routes are used."""
     fresh = (f"{number} {text}" for number, text in enumerate(itertools.cycle(texts)))
-    with mpd_server(classifier, "--quiet") as server:
+    with mpd_server(classifier, "--quiet", "--threads", 1) as server:
         sizes = [server.megabytes()]
         for target in (json_target, kserve_target) * 5:
             sent = list(itertools.islice(fresh, count // 10))

@@ -142,7 +142,7 @@ def budget(encoder: Encoder) -> int:
 
 
 def best_batch(lengths: np.ndarray, budget: int) -> np.ndarray:
-    """Row 0, and as many rows of the nearest lengths as make the most of the time. Padding costs as text does."""
+    """Row 0, and as many rows of the nearest lengths as give the most real tokens for their cost."""
     nearest = np.argsort(abs(lengths - lengths[0]), kind="stable")
     padded = np.maximum.accumulate(lengths[nearest]) * np.arange(1, len(nearest) + 1)
     useful = lengths[nearest].cumsum() / (padded + OVERHEAD * budget)

@@ -26,7 +26,7 @@ def model_of(request: Request, name: str | None) -> Model:
     if request.headers.get("if-match", "*") not in ("*", f'"{model.fingerprint}"'):
         raise Refusal(
             412,
-            f"{model.name} has been replaced by another model. A head works only with the encoder that it was "
+            f"{model.name} has been replaced. A head works only with the encoder that it was "
             "trained on: restore that one, or train again.",
         )
     return model

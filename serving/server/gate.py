@@ -83,13 +83,13 @@ class Gate:
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while (message := await receive())["type"] == "http.request":
-                    body += message["body"]
-                    self._bytes += len(message["body"])
+                    body += (chunk := message.get("body", b""))
+                    self._bytes += len(chunk)
                     if len(body) > self._limits.max_body:
                         raise too_large(self._limits.max_body)
                     if self._bytes > HELD_BODIES * self._limits.max_body and len(body) > 2**16:
                         raise Refusal(429, "The server is busy with large requests. Try again shortly.")
-                    if not message["more_body"]:
+                    if not message.get("more_body"):
                         return True
         except TimeoutError:
             raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} s.") from None

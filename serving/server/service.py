@@ -55,7 +55,7 @@ class Service:
     def check_count(self, texts: int) -> None:
         if texts > self.limits.max_texts:
             raise MPDError(
-                f"{texts:,} texts are over the limit of {self.limits.max_texts:,} a request. Send fewer at a time."
+                f"{texts:,} texts are over the limit of {self.limits.max_texts:,} a request. Split them."
             )
 
     async def read(self, model: Classifier, rows: Sequence[Any]) -> tuple[Job, Features]:
