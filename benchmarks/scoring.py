@@ -21,6 +21,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -76,7 +77,7 @@ def seconds(work: Callable[[], Any]) -> float:
     return round(time.perf_counter() - began, 3)
 
 
-def speed(texts: list[str], classifier: Path, folder: Path, rows: int = 400) -> dict[str, Any]:
+def speed(texts: list[str], classifier: Path, folder: Path, rows: int = 300) -> dict[str, Any]:
     texts = texts[:rows]
     source = write_table(texts, folder / "in.csv")
     request = Request(source=str(source), out=str(folder / "out.csv"), overwrite=True)
@@ -97,7 +98,8 @@ def speed(texts: list[str], classifier: Path, folder: Path, rows: int = 400) -> 
     }
 
 
-def io(texts: list[str], classifier: None, folder: Path, rows: int = 300_000) -> dict[str, Any]:
+def io(texts: list[str], classifier: None, folder: Path, rows: int = 200_000) -> dict[str, Any]:
+    pa.set_memory_pool(pa.system_memory_pool())  # as in `mpd score`
     texts, rates = shuffled_texts(texts, rows), {}
     for form in ("csv", "parquet"):
         source = write_table(texts, folder / f"in.{form}")
@@ -141,7 +143,7 @@ def growth(
 
 
 def kills(
-    texts: list[str], classifier: Path, folder: Path, rows: int = 100_000, count: int = 20
+    texts: list[str], classifier: Path, folder: Path, rows: int = 30_000, count: int = 20
 ) -> dict[str, Any]:
     """Each run is killed once, at some time between its first step and its usual end, then run again."""
     source, rng = write_table(shuffled_texts(texts, rows), folder / "in.csv"), random.Random(0)
@@ -155,7 +157,10 @@ def kills(
         form = list(expected)[tally["kills"] % len(expected)]
         (out := folder / f"killed.{form}").unlink(missing_ok=True)
         with _started(classifier, source, out) as process:
-            time.sleep(rng.uniform(0, durations[form]))
+            began = time.perf_counter()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(rng.uniform(0, durations[form]))
+                durations[form] = time.perf_counter() - began  # it ended first: aim earlier next time
             process.kill()
         if not out.with_name(out.name + ".partial").exists():  # it had finished
             continue
@@ -176,7 +181,7 @@ def _started(classifier: Path, source: Path, out: Path) -> subprocess.Popen[byte
     return process
 
 
-def ray(texts: list[str], classifier: Path, folder: Path, rows: int = 400) -> dict[str, Any]:
+def ray(texts: list[str], classifier: Path, folder: Path, rows: int = 300) -> dict[str, Any]:
     """The local engine on two threads, against two workers of one. One row shows the cost of starting."""
     texts = shuffled_texts(texts, rows)
     engines = {"local": ["--threads", "2"], "ray": ["--engine", "ray", "--workers", "2", "--threads", "1"]}
