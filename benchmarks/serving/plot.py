@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 TITLES = {"mpd": "mpd serve", "triton": "mpd on NVIDIA Triton", "wrapper": "FastAPI and transformers"}
 
@@ -25,7 +25,9 @@ def plot_curve(result: dict[str, Any], path: Path) -> None:
     axes.set_title(f"{result['model']}, {result['machine']['cores']} cores", loc="left")
     axes.set_xlim(left=0)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    axes.grid(alpha=0.3, which="both")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.3)
     axes.legend()
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
