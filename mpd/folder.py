@@ -108,6 +108,7 @@ def _save_reader(reader: Reader, target: Path) -> dict[str, Any]:
         "revision": spec.revision,
         "precision": spec.precision,
         "max_length": reader.max_length,
+        "tidy": reader.tidy,
         "layouts": list(map(asdict, reader.layouts)),
     }
 
@@ -129,7 +130,8 @@ def _load_reader(
             f"{entry['hash'][:8]}) than the one at {location} ({encoder.spec.hash[:8]}). "
             "Restore that encoder, or train again."
         )
-    return Reader(encoder, location, [Layout(**layout) for layout in entry["layouts"]], entry["max_length"])
+    layouts = [Layout(**layout) for layout in entry["layouts"]]
+    return Reader(encoder, location, layouts, entry["max_length"], entry["tidy"])
 
 
 def _load_memory(folder: Path) -> Memory:

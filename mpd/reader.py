@@ -10,7 +10,7 @@ from mpd.encoders import Encoder, Features
 from mpd.errors import MPDError
 from mpd.layout import Layout, lay_out
 from mpd.prompts import CHARACTERS_PER_TOKEN, Prompts, build_prompts
-from mpd.texts import Text
+from mpd.texts import Text, tidied
 
 DEFAULT_LENGTH = 512
 MAX_WINDOWS = 256
@@ -23,6 +23,7 @@ class Reader:
     location: str  # the encoder's folder or URL
     layouts: Sequence[Layout]
     max_length: int
+    tidy: bool = False
 
     @classmethod
     def of(
@@ -32,6 +33,10 @@ class Reader:
         length = min(max_length or DEFAULT_LENGTH, spec.max_length)
         layouts = lay_out(templates, encoder.tokenizer, spec.special, shared and spec.shares_passes, length)
         return cls(encoder, location, layouts, length)
+
+    def prompts(self, texts: Sequence[Text]) -> tuple[list[Prompts], np.ndarray]:
+        texts = list(map(tidied, texts)) if self.tidy else texts
+        return build_prompts(texts, self.encoder.tokenizer, self.layouts, self.max_length)
 
     def windows(self, text: Text, most: int) -> list[Text]:
         """The text in up to `most` even stretches that fit. Of a pair, the longer text is split."""
@@ -101,7 +106,7 @@ def prepare(readers: Sequence[Reader], texts: Sequence[Text], windows: int = 1) 
                 distinct.setdefault(window, len(distinct)) for window in readers[0].windows(text, windows)
             ]
             rows[index, : len(found)] = found
-    built = [build_prompts(list(distinct), r.encoder.tokenizer, r.layouts, r.max_length) for r in readers]
+    built = [reader.prompts(list(distinct)) for reader in readers]
     cut = np.append(np.any([cut for _, cut in built], axis=0), False)
     return Job([prompts for passes, _ in built for prompts in passes], rows, cut[rows].any(axis=1))
 

@@ -1,6 +1,5 @@
 """Tasks: templates and label words, from Python, a TOML file or a preset."""
 
-import json
 import math
 import re
 import tomllib
@@ -28,13 +27,15 @@ class Task:
     """How to ask the language model. What is left out, the recipe fills in.
 
     `templates` read like `"{text} It was {mask}."`. `label_words` maps a label to a word or several.
-    `expand` says whether to add each word's neighbours, and `beta` weighs the label-word scores.
+    `expand` says whether to add each word's neighbours, and `beta` weighs the label-word scores. `tidy`
+    makes a pair read as one sentence: the first text loses its full stop, and the second its capital.
     """
 
     templates: Sequence[str] = ()
     label_words: Mapping[Any, str | Sequence[str]] = field(default_factory=dict)
     expand: bool | None = None
     beta: float | None = None
+    tidy: bool = False
 
     def __post_init__(self) -> None:
         templates = tuple(_MASK_SPELLINGS.sub(MASK, t) for t in _strings(self.templates, "templates"))
@@ -51,22 +52,15 @@ class Task:
         if len(set(map(label_key, words))) < len(self.label_words) or not all(words.values()):
             raise MPDError("label_words needs one entry a label, each with at least one word.")
         object.__setattr__(self, "label_words", words)
-        if not isinstance(self.expand, bool | None):
-            raise MPDError(f"expand is true or false, not {self.expand!r}.")
+        for name in "expand", "tidy":
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise MPDError(f"{name} is true or false, not {value!r}.")
         if self.beta is not None and not (isinstance(self.beta, int | float) and 0 <= self.beta < math.inf):
             raise MPDError(f"beta is a number from 0 up, not {self.beta!r}.")
 
     @property
     def pairs(self) -> bool:
         return any("{text2}" in template for template in self.templates)
-
-    def to_toml(self) -> str:
-        lines = [f"format = {FORMAT}", "templates = [", *(f"    {_toml(t)}," for t in self.templates), "]"]
-        lines += [
-            f"{k} = {_toml(v)}" for k, v in (("expand", self.expand), ("beta", self.beta)) if v is not None
-        ]
-        lines += ["", "[label_words]", *(f"{_toml(k)} = {_toml(v)}" for k, v in self.label_words.items())]
-        return "\n".join(lines) + "\n"
 
 
 def label_key(label: object) -> str:
@@ -133,8 +127,3 @@ def _check_template(template: str) -> None:
         raise MPDError(f"Template {template!r} needs exactly one {MASK}, and has {masks}.")
     if "{text}" not in template:
         raise MPDError(f"Template {template!r} has no {{text}}.")
-
-
-def _toml(value: object) -> str:
-    """JSON's strings, numbers, booleans and lists are TOML too, but for the delete character."""
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

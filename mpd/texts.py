@@ -1,6 +1,7 @@
 """What counts as a text, checked once where texts enter."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from mpd.errors import MPDError
@@ -55,3 +56,13 @@ def _unwrap(row: Any) -> Any:
     if isinstance(row, Sequence) and not isinstance(row, bytes) and len(row) in (1, 2):
         return row[0] if len(row) == 1 else tuple(row)
     return row
+
+
+def tidied(text: Text) -> Text:
+    """A pair, ready to be joined into one sentence. "I", acronyms and the first text's names keep capitals."""
+    if isinstance(text, str):
+        return text
+    first, second = text[0].rstrip().rstrip(".!?"), text[1].lstrip()
+    word = "".join(takewhile(str.isalpha, second))
+    is_name = word == "I" or word[1:] != word[1:].lower() or (len(word) > 3 and f" {word}" in first)
+    return first, second if is_name else second[:1].lower() + second[1:]

@@ -55,6 +55,8 @@ def train(
             [reader], used, NO_ROWS, classes, pairs, settings.windows, settings.recipe, int(settings.seed)
         )
 
+    if pairs and not task.templates:
+        task = replace(task, tidy=True)
     sets = [task.templates] if task.templates else template_sets(classes, pairs)
     first = study(str(settings.model), sets[0])
     masked = first.readers[0].encoder.spec.masked
@@ -115,6 +117,7 @@ def _reader(
     """The reader, and the task with its templates in the order in which their states will come."""
     templates = task.templates if encoder.spec.masked else [sentence_template(pairs)]
     reader = Reader.of(encoder, location, templates, settings.passes == "shared", settings.max_length)
+    reader = replace(reader, tidy=task.tidy and encoder.spec.masked)
     order = [templates[index] for layout in reader.layouts for index in layout.templates]
     return reader, replace(task, templates=order if encoder.spec.masked else ())
 

@@ -12,6 +12,7 @@ from mpd.encoders.opening import locate_encoder, open_encoder
 from mpd.prompts import share_room
 from mpd.reader import Reader
 from mpd.task import load_task, preset_names
+from mpd.texts import tidied
 from tests import tiny
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
@@ -156,3 +157,16 @@ def test_a_repeated_text_is_encoded_once(make_reader):
     job = reader.prepare([make_reader("{text} {mask}")], ["rain", "goal match", "rain"])
     assert len(job.prompts[0]) == 2 and job.rows.tolist() == [[0], [1], [0]]
     assert job.take(np.array([1])).lengths.tolist() == [job.lengths[1]]
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        ("A dog runs.", "a dog runs."),
+        ("I'm in.", "I'm in."),
+        ("NATO met", "NATO met"),
+        ("Anna left", "Anna left"),
+    ],
+)
+def test_a_tidy_pair_reads_as_one_sentence(second, expected):
+    assert tidied(("We saw Anna and A Dog. ", second)) == ("We saw Anna and A Dog", expected)
