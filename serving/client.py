@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from ssl import create_default_context
 from typing import Any, TypeVar
 
@@ -51,8 +52,8 @@ class Client:
         self._headers = key_headers(self._address, named=True, key=api_key)
         self._timeout, self._batch_size = timeout, batch_size
         self._grpc = self._address.scheme.startswith("grpc")
-        if self._grpc:
-            require("serve", "grpc")
+        if self._grpc and find_spec("grpc") is None:
+            raise MPDError("gRPC needs grpcio. Run: pip install 'tritonclient[grpc]'")
         self._triton = import_module("tritonclient.grpc" if self._grpc else "tritonclient.http")
         self._threads = threading.local()  # an HTTP client of tritonclient's belongs to one thread
         self._model = self._describe()

@@ -21,7 +21,7 @@ TYPES: dict[str, np.dtype] = {
 }
 MAX_TENSORS, MAX_RANK, MAX_ELEMENTS = 16, 4, 2**31
 MAX_STRINGS = 2**16  # in one tensor; each is read by a step of Python
-_JSON_TYPES = {"BYTES": {str}, "BOOL": {bool}, "INT64": {int}, "FP32": {int, float}}
+_JSON_TYPES: dict[str, set[type]] = {"BYTES": {str}, "BOOL": {bool}, "INT64": {int}, "FP32": {int, float}}
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 Tensors = dict[str, np.ndarray]  # a BYTES tensor holds `bytes` objects
@@ -129,7 +129,8 @@ def _from_binary(data: memoryview, datatype: str, count: int) -> np.ndarray | No
     if datatype != "BYTES":
         dtype = TYPES[datatype]
         return np.frombuffer(bytearray(data), dtype) if len(data) == count * dtype.itemsize else None
-    strings, start = [], 0
+    strings: list[bytes] = []
+    start = 0
     while start < len(data) and len(strings) < count:
         end = start + 4 + int.from_bytes(data[start : start + 4], "little")
         strings.append(bytes(data[start + 4 : end]))

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,11 @@ from tritonclient.utils import InferenceServerException
 from benchmarks.serving.servers import mpd_server
 from mpd import MPDClassifier, reader
 from mpd.cli import main
+from mpd.folder import load_classifier, save_classifier
 from mpd.predictor import load_predictor
 from mpd.serving.client import Client
 from mpd.serving.tensors import HEADER
+from mpd.study import Study
 from tests import tiny
 from tests.serving_support import PAIRS, TEXTS, classify, probabilities, tensors, tolerance, triton_http
 from tests.test_serving_tensors import damaged
@@ -43,7 +46,15 @@ def folders(tiny_folder, tiny_pair_folder, tiny_model, tmp_path_factory):
     }
     for name, model in made.items():
         model.save(root / name)
-    return {"topics": tiny_folder, "pairs": tiny_pair_folder} | {name: root / name for name in made}
+
+    masked, sentences = (load_classifier(folder) for folder in (tiny_folder, root / SENTENCES))
+    both = replace(
+        Study.of(masked),
+        readers=[*masked.predictor.readers, *sentences.predictor.readers],
+        memory=replace(masked.memory, features=masked.memory.features | sentences.memory.features),
+    )
+    save_classifier(both.trained(both.fit()), root / "both")
+    return {"topics": tiny_folder, "pairs": tiny_pair_folder} | {path.name: path for path in root.iterdir()}
 
 
 @pytest.fixture(scope="module")
@@ -58,22 +69,20 @@ def as_json(value):
     return json.loads(json.dumps(value))
 
 
-@pytest.mark.parametrize("name", ["topics", "pairs", "numbers", "several", SENTENCES])
+@pytest.mark.parametrize("name", ["topics", "pairs", "numbers", "several", SENTENCES, "both"])
 def test_every_route_gives_the_librarys_answers(server, folders, name):
     model, texts = MPDClassifier.load(folders[name]), PAIRS if name == "pairs" else TEXTS
     records = model.classify(texts)
     reply, result = classify(server, texts, model=name), triton_http(server).infer(name, tensors(texts))
-    client = Client(server.url, name)
+    client, most = Client(server.url, name), tolerance(name in (SENTENCES, "both"))
     for found in probabilities(reply), result.as_numpy("probabilities"), client.predict_proba(texts):
-        np.testing.assert_allclose(
-            found, model.predict_proba(texts), rtol=0, atol=tolerance(name == SENTENCES)
-        )
+        np.testing.assert_allclose(found, model.predict_proba(texts), rtol=0, atol=most)
     for found in reply.json()["results"], client.classify(texts):
         assert [repr((r["label"], r["cut"])) for r in found] == [
             repr((r["label"], r["cut"])) for r in records
         ]
     labels = [label.decode() for (label,) in result.as_numpy("label")]
-    assert (labels if name in ("topics", "pairs") else list(map(json.loads, labels))) == [
+    assert (labels if name in ("topics", "pairs", "both") else list(map(json.loads, labels))) == [
         record["label"] for record in records
     ]
     assert result.as_numpy("cut").tolist() == [[record["cut"]] for record in records]

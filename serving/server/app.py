@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from importlib.resources import files
+from ipaddress import ip_address
 from typing import Any
 
 import uvicorn
@@ -83,8 +84,9 @@ def serve(
 ) -> None:
     """Open the port, load the models, and serve until a signal comes and the accepted requests are done."""
     listener = _listen(host, port)
-    url = Address("http", *listener.getsockname()[:2], "").origin
-    if not key and not listener.getsockname()[0].startswith(("127.", "::1")):
+    host, port = listener.getsockname()[:2]
+    url = Address("http", host, port, "").origin
+    if not key and not ip_address(host).is_loopback:
         log.warning("Anyone who can reach %s can use it. To require a key, set %s.", url, KEY_VARIABLE)
     config = uvicorn.Config(
         build_app(service, key),

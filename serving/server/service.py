@@ -42,7 +42,7 @@ class Service:
     def find(self, name: str | None) -> Model:
         if name is None and len(self.folders) == 1:
             (name,) = self.folders
-        if name not in self.folders:
+        if name is None or name not in self.folders:
             status, problem = (422, 'Name a "model"') if name is None else (404, "There is no such model")
             raise Refusal(status, f"{problem}. This server has: {', '.join(self.folders)}.")
         self.check_ready()

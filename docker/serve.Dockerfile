@@ -1,0 +1,14 @@
+# From the repository's root:
+#   docker build -f docker/serve.Dockerfile -t mpd-serve .
+#   docker run -p 127.0.0.1:8000:8000 -v "$PWD/sentiment:/models/sentiment:ro" mpd-serve /models/sentiment
+FROM python:3.12-slim
+
+# For a GPU: --build-arg EXTRAS=serve,gpu
+ARG EXTRAS=serve
+COPY . /src
+RUN pip install --no-cache-dir "/src[$EXTRAS]" && rm -rf /src && useradd --create-home --uid 1000 mpd
+
+USER 1000
+EXPOSE 8000
+HEALTHCHECK --start-period=2m CMD ["python", "-c", "from urllib.request import urlopen; urlopen('http://127.0.0.1:8000/v2/health/ready')"]
+ENTRYPOINT ["mpd", "serve", "--host", "0.0.0.0"]
