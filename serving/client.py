@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from ssl import create_default_context
 from typing import Any, TypeVar
 
 import numpy as np
@@ -171,11 +170,16 @@ class Client:
             if not self._grpc:
                 options |= {"connection_timeout": self._timeout, "network_timeout": self._timeout}
             if address.scheme == "https":
-                options["ssl_context_factory"] = create_default_context
+                options["ssl_context_factory"] = _tls_context
             self._threads.client = self._triton.InferenceServerClient(
                 address.netloc + address.path, **options
             )
         return self._threads.client
+
+
+def _tls_context(**_: Any) -> Any:
+    """It trusts what the system does, such as a company's own authority, and not only certifi's list."""
+    return import_module("gevent.ssl").create_default_context()
 
 
 def _status(error: Any) -> int | None:

@@ -1,16 +1,25 @@
 """The client, on our server. tests/test_nvidia.py runs it on Triton."""
 
+import shutil
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
+import uvicorn
 
-from benchmarks.serving.servers import free_ports, mpd_server
+from benchmarks.serving.servers import free_ports, mpd_server, wait_until
 from mpd import MPDClassifier, MPDError
 from mpd.serving.client import Client, ServerError
+from mpd.serving.remote import RemoteEncoder
+from mpd.serving.server.app import build_app
+from mpd.serving.server.limits import Limits
+from mpd.serving.server.models import Loading
+from mpd.serving.server.service import Service
 from tests import tiny
-from tests.serving_support import slow_texts
+from tests.serving_support import need, slow_texts
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +42,7 @@ def test_requests_shrink_to_the_limit_on_bodies(server, tiny_folder):
 
 
 def test_eight_threads_back_off_from_a_full_queue(server, tiny_folder):
-    client, parts = Client(server.url, "topics", timeout=180), [slow_texts(2, seed) for seed in range(8)]
+    client, parts = Client(server.url, "topics", timeout=180), [slow_texts(6, seed) for seed in range(8)]
     with ThreadPoolExecutor(8) as pool:
         found = np.concatenate(list(pool.map(client.predict_proba, parts)))
     texts = [text for part in parts for text in part]
@@ -63,3 +72,28 @@ def test_a_silent_or_absent_server_times_out(scheme):
         for port in silent.getsockname()[1], free_ports(1)[0]:
             with pytest.raises(ServerError, match=r"Gave up within 0\.2 s"):
                 Client(f"{scheme}://127.0.0.1:{port}", "topics", timeout=0.2)
+
+
+def test_https_checks_the_certificate_against_the_systems_authorities(tiny_folder, tmp_path, monkeypatch):
+    need(shutil.which("openssl"), "openssl")
+    key, certificate, (port,) = tmp_path / "key.pem", tmp_path / "certificate.pem", free_ports(1)
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    service = Service({"topics": tiny_folder, "lm": tiny_folder / "encoder"}, Loading(), Limits())
+    service.load("topics"), service.load("lm")
+    service.ready, url = True, f"https://127.0.0.1:{port}"
+    tls = {"ssl_keyfile": key, "ssl_certfile": certificate, "timeout_graceful_shutdown": 0}
+    web = uvicorn.Server(uvicorn.Config(build_app(service, None), port=port, log_config=None, **tls))
+    with closing(service), ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(web.run)
+        try:
+            wait_until(lambda: web.started or serving.done())
+            with pytest.raises(ServerError, match="CERTIFICATE_VERIFY_FAILED"):
+                Client(url, "topics")
+            monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+            assert Client(url, "topics").classify(["rain"]) == MPDClassifier.load(tiny_folder).classify(
+                ["rain"]
+            )
+            assert RemoteEncoder(url).spec == service.models["lm"].encoder.spec
+        finally:
+            web.should_exit = True

@@ -86,7 +86,7 @@ def test_the_client_splits_and_backs_off(server, odd_folder, tiny_pair_folder, p
 
     client, pauses = Client(url, "pairs", timeout=180), []
     monkeypatch.setattr(calls, "sleep", lambda seconds: pauses.append(time.sleep(seconds)))
-    parts = [[(slow_texts(1, seed)[0][:200], f"{n} rain") for n in range(16)] for seed in range(8)]
+    parts = [[(slow_texts(1, seed)[0], f"{n} rain") for n in range(6)] for seed in range(8)]
     with ThreadPoolExecutor(8) as pool:
         found = np.concatenate(list(pool.map(client.predict_proba, parts)))
     expected = MPDClassifier.load(tiny_pair_folder).predict_proba([pair for part in parts for pair in part])
@@ -125,3 +125,10 @@ def test_an_fp16_classifier_asks_for_a_gpu(tiny_model, tmp_path):
     assert write(tmp_path / "half", "--out", tmp_path / "models") == 0
     config = text_format.Parse((tmp_path / "models" / "half" / "config.pbtxt").read_text(), ModelConfig())
     assert config.instance_group[0].kind == ModelInstanceGroup.KIND_GPU
+
+
+def test_a_classifier_swapped_by_hand_is_not_loaded(server, tiny_folder, odd_folder, tmp_path):
+    assert write(tiny_folder, "--out", tmp_path) == 0
+    shutil.copytree(odd_folder, tmp_path / "topics" / "1" / "classifier", dirs_exist_ok=True)
+    with pytest.raises(RuntimeError, match="describes another classifier"), triton_server(tmp_path):
+        pass

@@ -192,6 +192,10 @@ def test_a_body_is_limited_however_it_comes(server):
         "/v1/classify", content="[" * 10**5, headers={"Content-Type": "application/json"}
     )
     assert nested.status_code == 400
+    broken = server.http.post(
+        "/v1/classify", content='{"a": 1,}', headers={"Content-Type": "application/json"}
+    )
+    assert "not valid JSON, at character" in broken.json()["error"]
     assert "Content-Type" in server.http.post("/v1/classify", data={"texts": "a"}).json()["error"]
 
 

@@ -84,7 +84,7 @@ def test_overload_is_refused_and_the_rest_answered_rightly(tiny_folder, limit):
         futures = [pool.submit(classify, server, texts) for texts in requests]
         assert server.is_ready()
         replies = [future.result() for future in futures]
-        assert server.metric("mpd_requests_in_progress") == 0
+        wait_until(lambda: server.metric("mpd_requests_in_progress") == 0)
     assert {reply.status_code for reply in replies} == {200, 429}
     model = MPDClassifier.load(tiny_folder)
     for texts, reply in zip(requests, replies, strict=True):
@@ -108,7 +108,7 @@ def test_small_overtakes_large_abandoned_is_dropped_and_sigterm_drains(tiny_fold
         assert server.metric("mpd_batch_rows_sum") == done + 4 < warm + 1000
 
         with send_without_waiting(server, slow_texts(100)) as connection:
-            wait_until(lambda: server.metric("mpd_requests_in_progress") == 1)
+            wait_until(lambda: server.metric("mpd_batch_rows_sum") > done + 4)
             server.process.terminate()
             assert len(json.load(connection.getresponse())["results"]) == 100
         assert server.process.wait(120) == 0

@@ -72,7 +72,9 @@ def build_app(service: Service, key: str | None) -> FastAPI:
 def _first_problem(error: dict[str, Any]) -> str:
     """FastAPI's own answer would repeat the whole request."""
     place = error["loc"][1:]
-    if not place or error["type"] == "json_invalid":
+    if error["type"] == "json_invalid":
+        return f"The body is not valid JSON, at character {place[0]}: {error['ctx']['error']}."
+    if not place:
         return 'Send a JSON object such as {"texts": ["..."]}, with the header Content-Type: application/json'
     if place[0] == "texts" and len(place) > 1:
         return f"At index {place[1]}, expected a text, or a pair as a list of two texts."

@@ -44,6 +44,8 @@ class Gate:
         metrics.in_progress.set_function(lambda: self._requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         began, status = time.perf_counter(), ABANDONED
 
         async def answer(message: Message) -> None:
