@@ -94,9 +94,9 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
         entering = packed.layer_norm(g, f"{name}.qkv.entry", x, norm.then(to_qkv))
         # Attention averages the values, so scaling them scales its output.
         qkv = layer.qkv.then(to_out, start=2 * spec.width)
-        heads = packing.split(dense.bounded(f"{name}.qkv", entering, qkv, to_qkv))
+        query, key, value = packing.split(dense.bounded(f"{name}.qkv", entering, qkv, to_qkv))
         context = packing.merge(
-            packed.attend(g, *heads, bias=bias, scale=head_width**-0.5), masks if last else None
+            packed.attend(g, query, key, value, bias, head_width**-0.5), masks if last else None
         )
         if last and masks:
             x = g("Gather", x, masks)

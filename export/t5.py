@@ -43,9 +43,8 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
 
     opening = g("Expand", [[config.decoder_start_token_id, spec.special.mask]], g("Shape", "mask_positions"))
     x = packed.look_up(g, "words", array(model.shared.weight), g("Reshape", opening, [-1]), spec)
-    causal = array(model.decoder.block[0].layer[0].SelfAttention.compute_bias(2, 2)) + np.float32(
-        [[0, HIDDEN], [0, 0]]
-    )
+    ahead = np.array([[0, HIDDEN], [0, 0]], np.float32)
+    causal = array(model.decoder.block[0].layer[0].SelfAttention.compute_bias(2, 2)) + ahead
     present = g("Where", g("Equal", g("Unsqueeze", "owners", [1, 2]), PADDING), HIDDEN, 0.0)
     states = []
     for number, block in enumerate(model.decoder.block, 1):

@@ -24,7 +24,8 @@ def time_batches(
     run: Callable[[list[Text]], object], texts: Sequence[Text], batch: int, seconds: float
 ) -> dict[str, Any]:
     """Call `run` on one batch after another for `seconds`, and at least once."""
-    supply, times = endless(texts), []
+    supply = endless(texts)
+    times: list[float] = []
     deadline = time.perf_counter() + seconds
     while not times or time.perf_counter() < deadline:
         rows = list(islice(supply, batch))

@@ -4,6 +4,7 @@ Every product is made text by text, so that a text's scores are the same, bit fo
 """
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -59,7 +60,7 @@ class Words:
 
     def scores(self, features: Features) -> np.ndarray:
         """`[B, C]`."""
-        return self._by_class(sum(self.parts(features).swapaxes(0, 1)))
+        return self._by_class(reduce(np.add, self.parts(features).swapaxes(0, 1)))
 
     def as_linear(self) -> tuple[np.ndarray, np.ndarray]:
         """A matrix `[P * H, C]` and biases `[C]` that give the scores in one product."""

@@ -59,7 +59,7 @@ def _unwrap(row: Any) -> Any:
 
 
 def tidied(text: Text) -> Text:
-    """A pair, ready to be joined into one sentence. "I", acronyms and the first text's names keep capitals."""
+    """A pair, ready to be one sentence. "I", acronyms and the first text's names keep capitals."""
     if isinstance(text, str):
         return text
     first, second = text[0].rstrip().rstrip(".!?"), text[1].lstrip()

@@ -13,6 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MultiLabelBinarizer
 
 from mpd import MPDClassifier, MPDError, Task
+from mpd.metrics import evaluate
 from mpd.predictor import load_predictor
 from tests import tiny
 
@@ -230,3 +231,11 @@ def test_a_sentence_encoder_is_taken_only_where_it_helps(make, tiny_model):
     )
     noise = random.Random(0).sample(LABELS, len(LABELS))
     assert len(make(sentence_model=tiny_model("sentence")).fit(TEXTS, noise).choices_["templates"]) == 3
+
+
+def test_a_regression_head_gives_a_mix_of_its_two_ends(tiny_pair_folder):
+    predictor, pairs = load_predictor(tiny_pair_folder), tiny.pair_examples(2)[0]
+    scale = replace(predictor, head=replace(predictor.head, kind="regression"), classes=[1.0, 5.0])
+    expected = 1 + 4 * predictor.score(pairs).probabilities[:, 1]
+    np.testing.assert_allclose(scale.score(pairs).labels(), expected, atol=1e-6)
+    assert evaluate((2 * expected).tolist(), scale.score(pairs))["pearson"] == pytest.approx(1)

@@ -42,7 +42,11 @@ class EncoderSpec:
 
 class Encoder(Protocol):
     spec: EncoderSpec
-    tokenizer: Tokenizer  # adds no special tokens, and finds none in a text
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """It adds no special tokens, and finds none in a text."""
+        ...
 
     def encode(self, prompts: Prompts) -> Features:
         """float32 features, in the prompts' order, for any number of rows. Safe from several threads."""

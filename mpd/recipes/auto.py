@@ -147,7 +147,7 @@ class _Trainer:
         centre = np.float32((choice.centring if single else 1) * by_class @ scores)
         if words:
             share = len(words.rows) * np.bincount(words.classes)
-            words = replace(words, biases=np.float32(words.biases - (centre / share)[words.classes]))
+            words = replace(words, biases=(words.biases - (centre / share)[words.classes]).astype(np.float32))
         return Trial(choice, design, replace(projection, held_out=fair), words, scores[self.sample] - centre)
 
     def linear_losses(self, trial: Trial) -> np.ndarray:
@@ -170,18 +170,15 @@ class _Trainer:
         )
 
         states, pooled, offsets = trial.design.unfold(projection.matrix)
-        transport = Transport(
-            prototypes,
-            _widen(offsets, anchor),
-            *(None if m is None else _widen(m, 0) for m in (states, pooled)),
-        )
+        states, pooled = (None if matrix is None else _widen(matrix, 0) for matrix in (states, pooled))
+        transport = Transport(prototypes, _widen(offsets, anchor), states, pooled)
         temperature, given = 1 / (weight * slope), self.lesson.task.beta
         beta = float(word_weight * temperature if given is None else given)
         head = Head(
             transport,
             trial.words,
             beta,
-            np.float32(biases * temperature),
+            (biases * temperature).astype(np.float32),
             float(temperature),
             self.lesson.kind,
         )
