@@ -10,6 +10,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from tokenizers import Tokenizer
 
 from mpd import MPDError, reader
 from mpd.encoders.checkpoint import load_checkpoint
@@ -125,3 +126,10 @@ def test_models_that_cannot_run_are_named(tiny_model, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
     with pytest.raises(MPDError, match="is a gpt2 model"):
         locate_encoder(str(tmp_path), "fp32", "cpu")
+
+
+@pytest.mark.parametrize("kind", ["sentence", "bert"])
+def test_padding_saved_with_a_tokenizer_is_not_read_as_text(tiny_model, kind):
+    assert Tokenizer.from_file(f"{tiny_model(kind)}/tokenizer.json").padding
+    special = load_checkpoint(find_model(tiny_model(kind))).spec.special
+    assert (special.start, special.end) == ([0], [2])

@@ -97,6 +97,7 @@ def describe(model: Any, original: Any, name: str, revision: str, pooling: str |
     t5 = config.model_type == "t5"
     depth = config.num_decoder_layers if t5 else config.num_hidden_layers
     positions = 512 if t5 else config.max_position_embeddings - _first_position(config)
+    original.backend_tokenizer.no_padding()  # sentence models' tokenizers are saved with padding on
     framed = original.backend_tokenizer.encode("a")
     inside = [index for index, added in enumerate(framed.special_tokens_mask) if not added]
     mask = original.convert_tokens_to_ids("<extra_id_0>") if t5 else original.mask_token_id
