@@ -2,6 +2,8 @@
 
 import logging
 from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
 
 from mpd.encoders.cache import cached_encoder
 from mpd.encoders.opening import is_url, open_encoder
@@ -18,19 +20,22 @@ log = logging.getLogger("mpd")
 
 
 def change_precision(old: Trained, precision: str, device: str, threads: int | None) -> Trained:
-    """A classifier with no training rows, or whose model was tuned with its head, keeps that head."""
-    readers = [_rebuilt(reader, old, precision, device, threads) for reader in old.predictor.readers]
-    if old.memory is None or old.checkpoint:
+    """A classifier with no training rows keeps its head. So does a model that was tuned with its head."""
+    readers = [
+        _rebuilt(reader, checkpoint, precision, device, threads)
+        for reader, checkpoint in zip_longest(old.predictor.readers, old.checkpoints)
+    ]
+    if old.memory is None:
         log.info(
             "The head is kept as it is: %s.",
-            "the model was tuned with it" if old.checkpoint else "there are no training rows",
+            "the model was tuned with it" if old.checkpoints else "there are no training rows",
         )
         return replace(old, predictor=replace(old.predictor, readers=readers))
     memory = replace(
         old.memory, features=read_features(readers, old.memory.texts, old.predictor.windows, True)
     )
     study = replace(Study.of(old), readers=readers, memory=memory)
-    return study.trained(study.fit())
+    return replace(study.trained(study.fit()), checkpoints=old.checkpoints)
 
 
 def agreement(old: Trained, new: Trained) -> str:
@@ -47,7 +52,9 @@ def agreement(old: Trained, new: Trained) -> str:
     return f"On {len(texts)} training rows, {same}no probability moved by more than {change:.3f}."
 
 
-def _rebuilt(reader: Reader, old: Trained, precision: str, device: str, threads: int | None) -> Reader:
+def _rebuilt(
+    reader: Reader, checkpoint: Path | None, precision: str, device: str, threads: int | None
+) -> Reader:
     spec = reader.encoder.spec
     if is_url(reader.location):
         raise MPDError(
@@ -55,8 +62,8 @@ def _rebuilt(reader: Reader, old: Trained, precision: str, device: str, threads:
         )
     if spec.precision == precision:
         return reader
-    if old.checkpoint:
-        source = replace(find_model(str(old.checkpoint)), name=spec.model)
+    if checkpoint:
+        source = replace(find_model(str(checkpoint)), name=spec.model)
     elif (source := find_model(spec.model, spec.revision)).revision != spec.revision:
         raise MPDError(f"The model in {spec.model} has changed since training. Restore it, or train again.")
     location = str(cached_encoder(source, precision))

@@ -4,10 +4,11 @@ from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
-from mpd.encoders import stored
-from mpd.encoders.checkpoint import Checkpoint
+from mpd.encoders import EncoderSpec, stored
+from mpd.encoders.checkpoint import Checkpoint, load_checkpoint
 from mpd.encoders.cpu import CpuEncoder
 from mpd.encoders.reference import TorchEncoder
+from mpd.encoders.source import find_model
 from mpd.errors import MPDError
 from mpd.export import bert, bert_cuda, modernbert, t5
 from mpd.export.check import Mismatch, check_export, sample_prompts
@@ -36,13 +37,28 @@ def export_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> Mism
     return mismatch
 
 
+def export_tuned(checkpoint: Checkpoint, precision: str, folder: Path) -> tuple[Path, Path]:
+    """Keep a tuned model's weights in `folder`, and build its encoder from them. Gives the two paths."""
+    tuned, built = folder / "checkpoint", folder / "encoder"
+    with staged(tuned) as new:
+        checkpoint.model.cpu()
+        checkpoint.save(new)
+    source = replace(find_model(str(tuned)), name=checkpoint.spec.model)
+    export_encoder(load_checkpoint(source), precision, built)
+    return tuned, built
+
+
+def check_exportable(spec: EncoderSpec, precision: str) -> None:
+    if precision == "fp16" and spec.architecture in _OTHER_FAMILIES:
+        raise MPDError(f"{spec.architecture} models run only on the CPU. Use --device cpu, in int8 or fp32.")
+
+
 def write_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
     spec, g = replace(checkpoint.spec, precision=precision), Graph()
+    check_exportable(spec, precision)
     if precision != "fp16":
         dense = Int8Dense(g, _calibrate(checkpoint)) if precision == "int8" else FloatDense(g)
         _OTHER_FAMILIES.get(spec.architecture, bert.build)(g, dense, checkpoint, spec)
-    elif spec.architecture in _OTHER_FAMILIES:
-        raise MPDError(f"{spec.architecture} models run only on the CPU. Use --device cpu, in int8 or fp32.")
     else:
         bert_cuda.build(g, checkpoint, spec)
     if spec.masked:

@@ -19,8 +19,8 @@ def export_head(predictor: Predictor, path: Path) -> float:
     """Write the graph, and return its error against the library's head on seeded random features."""
     g, head, rng = Graph(), predictor.head, np.random.default_rng(0)
     features: Features = {}
-    for reader in predictor.readers:
-        spec, templates = reader.encoder.spec, sum(len(layout.masks) for layout in reader.layouts)
+    templates = sum(len(layout.masks) for reader in predictor.readers for layout in reader.layouts)
+    for spec in {reader.encoder.spec.masked: reader.encoder.spec for reader in predictor.readers}.values():
         masked = {"states": [templates, len(spec.layers), spec.width], "transformed": [templates, spec.width]}
         for name, shape in (masked if spec.masked else {"pooled": [spec.width]}).items():
             features[g.input(name, FLOAT, ["texts", *shape])] = rng.standard_normal((5, *shape), np.float32)

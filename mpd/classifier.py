@@ -11,8 +11,8 @@ import numpy as np
 from mpd import explain, training
 from mpd.errors import MPDError
 from mpd.folder import load_classifier, save_classifier
-from mpd.labels import as_labels, target_matrix
-from mpd.metrics import accuracy, as_classes
+from mpd.labels import as_labels, as_numbers, target_matrix
+from mpd.metrics import accuracy, as_classes, evaluate
 from mpd.predictor import Scores, in_slices
 from mpd.settings import DEFAULT_MODEL, Settings
 from mpd.task import Task
@@ -41,6 +41,7 @@ class MPDClassifier:
         sentence_model: str | None = "auto",
         max_length: int | None = None,
         windows: int = 1,
+        demonstrations: int = 0,
         device: str = "auto",
         threads: int | None = None,
         progress: bool = False,
@@ -115,8 +116,13 @@ class MPDClassifier:
         return [one for _, job in jobs for one in explain.explain(trained, job, None, top_k, neighbours)]
 
     def score(self, X: Iterable[Any], y: Iterable[Any]) -> float:
-        """The accuracy; with several labels a text, the share of texts whose labels are all right."""
+        """The accuracy; with several labels a text, the share of texts whose labels are all right.
+
+        For a regression it is Pearson's correlation.
+        """
         scores = self._score(X)
+        if scores.kind == "regression":
+            return evaluate(as_numbers(as_labels(y)), scores)["pearson"]
         return accuracy(as_classes(as_labels(y), scores.classes), scores.labels())
 
     def save(

@@ -31,10 +31,15 @@ def usual_words(pairs: bool) -> dict[str, str]:
     return PAIR_WORDS if pairs else OPINION_WORDS
 
 
-def template_sets(classes: Sequence[Any], pairs: bool) -> list[Sequence[str]]:
+def end_words(pairs: bool) -> tuple[str, str]:
+    """For the low and the high end of a regression."""
+    return ("No", "Yes") if pairs else ("bad", "great")
+
+
+def template_sets(classes: Sequence[Any], pairs: bool, regression: bool) -> list[Sequence[str]]:
     """The built-in sets of templates, the likeliest first."""
     if pairs:
         return [PAIR]
-    if all(str(name_as_words(label)).lower() in OPINION_WORDS for label in classes):
+    if regression or all(str(name_as_words(label)).lower() in OPINION_WORDS for label in classes):
         return [OPINION]
     return [TOPIC, OPINION, REQUEST]

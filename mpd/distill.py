@@ -14,7 +14,7 @@ from mpd.encoders.opening import choose_device, choose_precision, open_encoder
 from mpd.encoders.reference import TorchEncoder
 from mpd.encoders.source import find_model
 from mpd.errors import MPDError
-from mpd.export.encoder import export_encoder
+from mpd.export.encoder import check_exportable, export_tuned
 from mpd.head import Head
 from mpd.kernels.sinkhorn_torch import transport_scores
 from mpd.labels import target_matrix
@@ -23,7 +23,7 @@ from mpd.predictor import Predictor
 from mpd.prompts import Prompts
 from mpd.reader import Reader
 from mpd.recipes import Lesson, auto
-from mpd.settings import STUDENT_MODEL
+from mpd.settings import SMALL_SENTENCE_MODEL
 from mpd.study import read_features
 from mpd.task import Task, sentence_template
 from mpd.texts import Text
@@ -36,7 +36,7 @@ _SORTED = 16  # batches drawn at once and sorted by length, to save padding
 
 @dataclass(frozen=True)
 class Schooling:
-    model: str = STUDENT_MODEL
+    model: str = SMALL_SENTENCE_MODEL
     epochs: int = 2
     seed: int = 0
     precision: str = "auto"
@@ -53,6 +53,7 @@ def distill(teacher: Trained, texts: list[Text], plan: Schooling, scratch: Path)
         raise MPDError("epochs and seed can't be negative.")
     precision = choose_precision(plan.precision, plan.device)
     checkpoint = load_checkpoint(find_model(plan.model), pooled=True)
+    check_exportable(checkpoint.spec, precision)
     checkpoint.model.to(choose_device(plan.device, "fp16", plan.model))
     if plan.threads:
         torch.set_num_threads(plan.threads)
@@ -73,10 +74,7 @@ def distill(teacher: Trained, texts: list[Text], plan: Schooling, scratch: Path)
     job = reader.prepare([pupil_reader], texts)
     head = _tune(pupil, head, job.prompts[0].take(job.rows[:, 0]), targets, plan, rng)
 
-    tuned, built = scratch / "checkpoint", scratch / "encoder"
-    checkpoint.model.cpu()
-    checkpoint.save(tuned)
-    export_encoder(load_checkpoint(replace(find_model(str(tuned)), name=plan.model)), precision, built)
+    tuned, built = export_tuned(checkpoint, precision, scratch)
     exported = replace(
         pupil_reader, encoder=open_encoder(str(built), plan.device, plan.threads), location=str(built)
     )
@@ -87,7 +85,13 @@ def distill(teacher: Trained, texts: list[Text], plan: Schooling, scratch: Path)
         "held_out_rows": count,
     }
     return Trained(
-        student, Task(), "auto", plan.seed, None, facts | _agreement(taught, student, held_out), tuned
+        student,
+        Task(regression=teacher.task.regression),
+        "auto",
+        plan.seed,
+        None,
+        facts | _agreement(taught, student, held_out),
+        [tuned],
     )
 
 

@@ -3,13 +3,14 @@
 import json
 import logging
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from mpd.demonstrations import Demonstrations
 from mpd.encoders import stored
 from mpd.encoders.opening import choose_device, is_url, open_encoder
 from mpd.errors import MPDError, require
@@ -19,13 +20,29 @@ from mpd.layout import Layout
 from mpd.manifest import check_files, read_manifest, write_manifest
 from mpd.predictor import Predictor
 from mpd.reader import Reader
-from mpd.task import Task
+from mpd.task import MAX_TEMPLATES, Task
+from mpd.texts import Text
 from mpd.trained import Memory, Trained
 
 FORMAT = 1
 MANIFEST, HEAD, HEAD_GRAPH = "classifier.json", "head.safetensors", "head.onnx"
-EXAMPLES, FEATURES, CHECKPOINT = "examples.json", "examples.safetensors", "checkpoint"
-ENCODERS = "encoder", "sentence_encoder"
+EXAMPLES, FEATURES = "examples.json", "examples.safetensors"
+SHOWN, SHOWN_ARRAYS = "demonstrations.json", "demonstrations.safetensors"
+_NUMBERS = ["", *(f"-{number}" for number in range(2, MAX_TEMPLATES + 1))]
+ENCODERS, CHECKPOINTS = [f"encoder{n}" for n in _NUMBERS], [f"checkpoint{n}" for n in _NUMBERS]
+SHOWN_ENCODER = "demonstration_encoder"
+_OURS = {
+    MANIFEST,
+    HEAD,
+    HEAD_GRAPH,
+    EXAMPLES,
+    FEATURES,
+    SHOWN,
+    SHOWN_ARRAYS,
+    SHOWN_ENCODER,
+    *ENCODERS,
+    *CHECKPOINTS,
+}
 
 log = logging.getLogger("mpd")
 
@@ -39,6 +56,9 @@ def save_classifier(
     from mpd.export.head import export_head
 
     predictor, memory = trained.predictor, trained.memory if keep_examples else None
+    shown = predictor.readers[0].demonstrations
+    if shown and not keep_examples:
+        raise MPDError("Demonstrations are training rows, so this classifier can't be saved without them.")
     with staged(folder) as new:
         new.mkdir()
         arrays, head = _flatten(predictor.head)
@@ -47,8 +67,13 @@ def save_classifier(
         if memory:
             (new / EXAMPLES).write_text(json.dumps({"texts": memory.texts, "labels": memory.labels}))
             save_file({name: np.ascontiguousarray(v) for name, v in memory.features.items()}, new / FEATURES)
-        if trained.checkpoint:
-            shutil.copytree(trained.checkpoint, new / CHECKPOINT)
+        if shown:
+            (new / SHOWN).write_text(
+                json.dumps({"texts": shown.texts, "draws": shown.draws, "seed": shown.seed})
+            )
+            save_file({"classes": shown.classes, "vectors": shown.vectors}, new / SHOWN_ARRAYS)
+        for checkpoint, name in zip(trained.checkpoints, CHECKPOINTS, strict=False):
+            shutil.copytree(checkpoint, new / name)
         files = [path for path in new.rglob("*") if path.is_file()]  # an encoder lists its own
         values = {
             "classes": predictor.classes,
@@ -62,9 +87,10 @@ def save_classifier(
             "readers": [
                 _save_reader(r, new / name) for r, name in zip(predictor.readers, ENCODERS, strict=False)
             ],
+            "demonstrations": _save_reader(shown.sentences, new / SHOWN_ENCODER) if shown else None,
         }
         write_manifest(new / MANIFEST, FORMAT, values, files)
-        keep_others(folder, new, {MANIFEST, HEAD, HEAD_GRAPH, EXAMPLES, FEATURES, CHECKPOINT, *ENCODERS})
+        keep_others(folder, new, _OURS)
     return error
 
 
@@ -81,15 +107,17 @@ def load_classifier(
         _load_reader(entry, folder, encoder if index == 0 else None, device, threads)
         for index, entry in enumerate(values["readers"])
     ]
+    if entry := values["demonstrations"]:
+        shown = _load_demonstrations(folder, _load_reader(entry, folder, None, "cpu", threads))
+        readers = [replace(reader, demonstrations=shown) for reader in readers]
     head = _unflatten(load_file(folder / HEAD), values["head"])
     predictor = Predictor(
         readers, head, values["classes"], values["pairs"], values["windows"], values["hash"]
     )
     memory = _load_memory(folder) if EXAMPLES in values["files"] else None
-    tuned = any(name.startswith(f"{CHECKPOINT}/") for name in values["files"])
-    checkpoint = folder.resolve() / CHECKPOINT if tuned else None
+    tuned = [folder.resolve() / name for name in CHECKPOINTS if f"{name}/config.json" in values["files"]]
     task = Task(**values["task"])
-    return Trained(predictor, task, values["recipe"], values["seed"], memory, values["choices"], checkpoint)
+    return Trained(predictor, task, values["recipe"], values["seed"], memory, values["choices"], tuned)
 
 
 def _save_reader(reader: Reader, target: Path) -> dict[str, Any]:
@@ -136,8 +164,19 @@ def _load_reader(
 
 def _load_memory(folder: Path) -> Memory:
     rows = json.loads((folder / EXAMPLES).read_bytes())
-    texts = [text if isinstance(text, str) else tuple(text) for text in rows["texts"]]
-    return Memory(texts, rows["labels"], dict(stored.map_weights(folder / FEATURES)))
+    return Memory(_texts(rows["texts"]), rows["labels"], dict(stored.map_weights(folder / FEATURES)))
+
+
+def _load_demonstrations(folder: Path, sentences: Reader) -> Demonstrations:
+    values, arrays = json.loads((folder / SHOWN).read_bytes()), load_file(folder / SHOWN_ARRAYS)
+    texts = _texts(values["texts"])
+    return Demonstrations(
+        sentences, texts, arrays["classes"], arrays["vectors"], values["draws"], values["seed"]
+    )
+
+
+def _texts(rows: list[Any]) -> list[Text]:
+    return [row if isinstance(row, str) else tuple(row) for row in rows]
 
 
 def _flatten(head: Head) -> tuple[dict[str, np.ndarray], dict[str, Any]]:

@@ -72,7 +72,34 @@ def target_matrix(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
     return targets
 
 
+def as_numbers(labels: Sequence[Any]) -> list[float]:
+    """A regression's labels."""
+    numbers = []
+    for label in labels:
+        try:
+            numbers.append(float(label))
+        except (TypeError, ValueError):
+            numbers.append(math.nan)
+        if not math.isfinite(numbers[-1]):
+            raise MPDError(f"The label {label!r} is not a number such as 3.5, and this is a regression.")
+    return numbers
+
+
+def shares_of_ends(numbers: Sequence[float], ends: Sequence[float]) -> np.ndarray:
+    """`[N, 2]`: each number as a mix of the range's two ends."""
+    low, high = ends
+    if outside := [number for number in numbers if not low <= number <= high]:
+        raise MPDError(f"The label {outside[0]:g} is outside the task's range, {low:g} to {high:g}.")
+    upper = (np.array(numbers, np.float32) - low) / (high - low)
+    return np.column_stack([1 - upper, upper])
+
+
+def targets_of(labels: Sequence[Any], classes: Sequence[Any], regression: bool) -> np.ndarray:
+    return shares_of_ends(labels, classes) if regression else target_matrix(labels, classes)
+
+
 def first_shots(targets: np.ndarray, shots: int) -> np.ndarray:
     """The rows that are among the first `shots` of one of their classes, or of the rows with no label."""
-    marks = np.column_stack([targets, ~targets.any(axis=1)])
+    chosen = targets >= 0.5  # a number counts for its nearer end
+    marks = np.column_stack([chosen, ~chosen.any(axis=1)])
     return np.unique(np.concatenate([np.flatnonzero(column)[:shots] for column in marks.T]))

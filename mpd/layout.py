@@ -1,7 +1,7 @@
 """Templates as tokens and positions: one layout for each pass through the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from tokenizers import Tokenizer
@@ -26,7 +26,7 @@ class Layout:
     """The tokens that one pass adds to every text. Positions count as if the texts were empty."""
 
     templates: Sequence[int]  # which of the task's templates this pass reads
-    texts: Sequence[int]  # for each slot, the text that fills it: 0, or 1 for a pair's second
+    texts: Sequence[int]  # for each slot, its text: 0, 1 for a pair's second, and then the demonstrations'
     spaces: Sequence[bool]  # for each slot, whether a space comes before it
     starts: Sequence[int]  # for each slot, its position
     ids: Sequence[int]  # for each token of the templates, in the order of their gaps
@@ -56,6 +56,25 @@ def lay_out(
                 "text. Shorten them, or raise --max-length."
             )
     return layouts
+
+
+def with_examples(
+    layout: Layout, filled: Sequence[str], width: int, tokenizer: Tokenizer, special: SpecialTokens
+) -> Layout:
+    """The layout, followed by templates with no mask. Each has `width` texts of its own."""
+    for index, template in enumerate(filled, 1):
+        part, shift = _one_pass([template], [0], tokenizer, replace(special, start=())), layout.span
+        layout = replace(
+            layout,
+            texts=[*layout.texts, *(index * width + text for text in part.texts)],
+            spaces=[*layout.spaces, *part.spaces],
+            starts=[*layout.starts, *(shift + start for start in part.starts)],
+            ids=[*layout.ids, *part.ids],
+            gaps=[*layout.gaps, *(len(layout.texts) + gap for gap in part.gaps)],
+            positions=[*layout.positions, *(shift + position for position in part.positions)],
+            owners=[*layout.owners, *part.owners],
+        )
+    return layout
 
 
 def _one_pass(

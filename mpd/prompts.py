@@ -8,7 +8,6 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mpd.layout import PADDING, TEXT, Layout
-from mpd.texts import Text
 
 CHARACTERS_PER_TOKEN = 32  # far above any real text's mean; the rest of a text is not even tokenised
 HIDDEN = -10_000.0  # an attention bias that hides a token, and still fits fp16
@@ -46,12 +45,16 @@ class Prompts:
 
 
 def build_prompts(
-    texts: Sequence[Text], tokenizer: Tokenizer, layouts: Sequence[Layout], max_length: int
+    texts: Sequence[str | tuple[str, ...]],
+    tokenizer: Tokenizer,
+    layouts: Sequence[Layout],
+    max_length: int,
+    own: int = 2,
 ) -> tuple[list[Prompts], np.ndarray]:
-    """Prompts for each layout, and for each text whether it was cut."""
+    """Prompts for each layout, and for each row whether one of its first `own` texts was cut."""
     columns = list(zip(*texts, strict=True)) if isinstance(texts[0], tuple) else [texts]
     limit = max_length * CHARACTERS_PER_TOKEN
-    cut = np.any([[len(text) > limit for text in column] for column in columns], axis=0)
+    cut = np.any([[len(text) > limit for text in column] for column in columns[:own]], axis=0)
     tokens = {}
     for column, space in {
         slot for layout in layouts for slot in zip(layout.texts, layout.spaces, strict=True)
@@ -66,7 +69,7 @@ def build_prompts(
         slots = [tokens[slot] for slot in zip(layout.texts, layout.spaces, strict=True)]
         lengths = np.array([list(map(len, slot)) for slot in slots]).T
         kept = share_room(lengths, max_length - layout.span)
-        cut |= (kept < lengths).any(axis=1)
+        cut |= (kept < lengths)[:, np.less(layout.texts, own)].any(axis=1)
         prompts.append(_fill(layout, slots, kept))
     return prompts, cut
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from mpd.errors import MPDError
 from mpd.layout import Layout, lay_out
 from mpd.prompts import CHARACTERS_PER_TOKEN, Prompts, build_prompts
 from mpd.texts import Text, tidied
+
+if TYPE_CHECKING:
+    from mpd.demonstrations import Demonstrations
 
 DEFAULT_LENGTH = 512
 MAX_WINDOWS = 256
@@ -24,6 +28,7 @@ class Reader:
     layouts: Sequence[Layout]
     max_length: int
     tidy: bool = False
+    demonstrations: "Demonstrations | None" = None
 
     @classmethod
     def of(
@@ -34,9 +39,16 @@ class Reader:
         layouts = lay_out(templates, encoder.tokenizer, spec.special, shared and spec.shares_passes, length)
         return cls(encoder, location, layouts, length)
 
+    @property
+    def draws(self) -> int:
+        return self.demonstrations.draws if self.demonstrations else 1
+
     def prompts(self, texts: Sequence[Text]) -> tuple[list[Prompts], np.ndarray]:
+        """For each pass, `draws` rows for each text; and for each row, whether its text was cut."""
         texts = list(map(tidied, texts)) if self.tidy else texts
-        return build_prompts(texts, self.encoder.tokenizer, self.layouts, self.max_length)
+        rows = self.demonstrations.extend(texts) if self.demonstrations else texts
+        own = 1 if isinstance(texts[0], str) else 2
+        return build_prompts(rows, self.encoder.tokenizer, self.layouts, self.max_length, own)
 
     def windows(self, text: Text, most: int) -> list[Text]:
         """The text in up to `most` even stretches that fit. Of a pair, the longer text is split."""
@@ -62,10 +74,10 @@ class Reader:
 
 @dataclass(frozen=True)
 class Job:
-    """Tokenised texts. The prompts have one row for each distinct text or window."""
+    """Tokenised texts. The prompts have one row for each distinct text, window or draw."""
 
     prompts: list[Prompts]  # for each pass of each reader
-    rows: np.ndarray  # [N, windows]: each text's rows of the prompts, then -1
+    rows: np.ndarray  # [N, windows or draws]: each text's rows of the prompts, then -1
     cut: np.ndarray  # [N]
 
     def __len__(self) -> int:
@@ -83,7 +95,7 @@ class Job:
         return Job([prompts.take(used) for prompts in self.prompts], renumbered, self.cut[texts])
 
     def by_text(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each row of the prompts to one for each text: the mean over its windows."""
+        """From a value for each row of the prompts to one for each text: the mean over its rows."""
         total = values[self.rows[:, 0]]
         if self.rows.shape[1] == 1:
             return total
@@ -106,6 +118,8 @@ def prepare(readers: Sequence[Reader], texts: Sequence[Text], windows: int = 1) 
                 distinct.setdefault(window, len(distinct)) for window in readers[0].windows(text, windows)
             ]
             rows[index, : len(found)] = found
+    if (draws := readers[0].draws) > 1:
+        rows = rows * draws + np.arange(draws)
     built = [reader.prompts(list(distinct)) for reader in readers]
     cut = np.append(np.any([cut for _, cut in built], axis=0), False)
     return Job([prompts for passes, _ in built for prompts in passes], rows, cut[rows].any(axis=1))

@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from mpd.brief import Brief
 from mpd.labels import first_shots, target_matrix
 from mpd.recipes import Fit
 from mpd.recipes.evidence import clearly_better
 from mpd.study import Study
-from mpd.texts import Text
 
 SAMPLE_ROWS, SAMPLE_SHOTS = 256, 4  # the sample has this many rows, or this many a class if that is more
 MIN_GAIN = 0.05  # of the held-out loss, for other templates or a further encoder
@@ -29,15 +29,13 @@ class Candidate:
         return clearly_better(self.fit.losses, other.fit.losses, MIN_GAIN)
 
 
-def select(
-    masked: Sequence[Study], sentence: Study | None, texts: list[Text], labels: list, progress: bool
-) -> Candidate:
+def select(masked: Sequence[Study], sentence: Study | None, brief: Brief, progress: bool) -> Candidate:
     """Of studies with no rows yet, the one to keep, with all rows. `masked[0]` is the default."""
-    classes = masked[0].classes
-    rows = first_shots(target_matrix(labels, classes), max(SAMPLE_SHOTS, SAMPLE_ROWS // len(classes)))
+    rows = first_shots(brief.targets, max(SAMPLE_SHOTS, SAMPLE_ROWS // len(brief.classes)))
 
     def extended(study: Study, rows: np.ndarray) -> Candidate:
-        return Candidate(study.with_rows([texts[i] for i in rows], [labels[i] for i in rows], progress))
+        some = brief.take(rows)
+        return Candidate(study.with_rows(some.texts, some.labels, progress))
 
     best, alone = extended(masked[0], rows), sentence and extended(sentence, rows)
     # Other templates cost an encoding each, so they are tried only where they may matter.
@@ -46,7 +44,7 @@ def select(
         best = rival if rival.beats(best) else best
     if alone and (both := _joined(best.study, alone.study)).beats(best):
         best = both if both.beats(alone) else alone  # alone, it is several times as fast
-    rest = np.setdiff1d(np.arange(len(texts)), rows)
+    rest = np.setdiff1d(np.arange(len(brief.texts)), rows)
     return extended(best.study, rest) if len(rest) else best
 
 

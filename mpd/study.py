@@ -13,7 +13,7 @@ from mpd.defaults import usual_words
 from mpd.encoders import Features
 from mpd.errors import MPDError, require
 from mpd.label_words import Verbalizer, choose_words
-from mpd.labels import label_kind, target_matrix
+from mpd.labels import label_kind, targets_of
 from mpd.predictor import Predictor, in_slices
 from mpd.reader import Reader
 from mpd.recipes import Fit, Lesson, auto
@@ -53,12 +53,9 @@ class Study:
 
     def fit(self) -> Fit:
         labels = self.memory.labels
-        targets = (
-            np.zeros((0, len(self.classes)), bool) if labels is None else target_matrix(labels, self.classes)
-        )
-        lesson = Lesson(
-            self.memory.features, targets, label_kind(labels or []), self.verbalizer(), self.task, self.seed
-        )
+        targets = targets_of(labels or [], self.classes, self.task.regression)
+        kind = "regression" if self.task.regression else label_kind(labels or [])
+        lesson = Lesson(self.memory.features, targets, kind, self.verbalizer(), self.task, self.seed)
         if labels is None:
             return auto.zero_shot(lesson)
         if self.recipe == "auto":
@@ -102,7 +99,9 @@ class Study:
     @classmethod
     def of(cls, trained: Trained) -> "Study":
         if trained.memory is None:
-            raise MPDError("This classifier is a student, or was saved without its rows. Train a new one.")
+            raise MPDError(
+                "This classifier is a student, is fine-tuned, or was saved without its rows. Train a new one."
+            )
         p = trained.predictor
         return cls(
             p.readers,

@@ -1,5 +1,6 @@
 """Tasks: templates and label words, from Python, a TOML file or a preset."""
 
+import json
 import math
 import re
 import tomllib
@@ -27,8 +28,9 @@ class Task:
     """How to ask the language model. What is left out, the recipe fills in.
 
     `templates` read like `"{text} It was {mask}."`. `label_words` maps a label to a word or several.
-    `expand` says whether to add each word's neighbours, and `beta` weighs the label-word scores. `tidy`
-    makes a pair read as one sentence: the first text loses its full stop, and the second its capital.
+    `expand` says whether to add each word's neighbours, and `beta` weighs their scores in the paper's recipe.
+    `tidy` makes a pair read as one sentence: the first text loses its full stop, and the second its capital.
+    With `regression` the labels are numbers, and `label_words` has the two ends of their range.
     """
 
     templates: Sequence[str] = ()
@@ -36,6 +38,7 @@ class Task:
     expand: bool | None = None
     beta: float | None = None
     tidy: bool = False
+    regression: bool = False
 
     def __post_init__(self) -> None:
         templates = tuple(_MASK_SPELLINGS.sub(MASK, t) for t in _strings(self.templates, "templates"))
@@ -51,10 +54,10 @@ class Task:
         words = {str(k): _strings(v, f"The words of {k!r}") for k, v in self.label_words.items()}
         if len(set(map(label_key, words))) < len(self.label_words) or not all(words.values()):
             raise MPDError("label_words needs one entry a label, each with at least one word.")
-        object.__setattr__(self, "label_words", words)
-        for name in "expand", "tidy":
+        for name in "expand", "tidy", "regression":
             if not isinstance(value := getattr(self, name), bool | None):
                 raise MPDError(f"{name} is true or false, not {value!r}.")
+        object.__setattr__(self, "label_words", _ends(words) if self.regression and words else words)
         if self.beta is not None and not (isinstance(self.beta, int | float) and 0 <= self.beta < math.inf):
             raise MPDError(f"beta is a number from 0 up, not {self.beta!r}.")
 
@@ -100,6 +103,34 @@ def load_task(source: Task | str | PathLike[str] | None) -> Task:
         raise MPDError(f"{path} is not valid TOML: {error}.") from None
     except MPDError as error:
         raise MPDError(f"{path}: {error}") from None
+
+
+def as_toml(task: Task, remarks: Sequence[str] = ()) -> str:
+    """The text of a task file. `remarks` are comments, one for each template."""
+
+    def value(item: object) -> str:
+        return json.dumps(item, ensure_ascii=False).replace("\x7f", r"\u007f")  # TOML reads JSON's values
+
+    lines = [f"format = {FORMAT}", "templates = ["]
+    for index, template in enumerate(task.templates):
+        lines.append(f"    {value(template)}," + (f"  # {remarks[index]}" if remarks else ""))
+    lines.append("]")
+    for name in "expand", "beta", "tidy", "regression":
+        if getattr(task, name) != getattr(Task, name):
+            lines.append(f"{name} = {value(getattr(task, name))}")
+    lines += ["", "[label_words]", *(f"{value(k)} = {value(v)}" for k, v in task.label_words.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _ends(words: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    """A regression's label words, the low end first."""
+    try:
+        low, high = sorted(words, key=float)
+        if -math.inf < float(low) < float(high) < math.inf:
+            return {str(float(end)): words[end] for end in (low, high)}
+    except ValueError:
+        pass
+    raise MPDError('A regression has label words for its two ends, as in: 0 = "No" and 5 = "Yes".')
 
 
 def _from_table(table: dict[str, Any]) -> Task:

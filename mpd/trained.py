@@ -1,5 +1,6 @@
 """A trained classifier: the predictor, and what is kept so that it can be explained and trained again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ class Trained:
     seed: int
     memory: Memory | None
     choices: dict[str, Any] = field(default_factory=dict)  # what the recipe settled, to show to the user
-    checkpoint: Path | None = None  # a tuned model's own weights, from which its encoder can be built again
+    checkpoints: Sequence[Path] = ()  # for each reader of a tuned model, the weights that it was built from
 
     def summary(self) -> dict[str, Any]:
         """What the classifier is made of, to show to the user."""
@@ -48,6 +49,8 @@ class Trained:
         """The settings that would train it again."""
         first, *others = self.predictor.readers
         separate = len(first.layouts) == len(self.task.templates) > 1
+        others = [first.demonstrations.sentences] if first.demonstrations else others
+        sentence_models = [other.encoder.spec.model for other in others if not other.encoder.spec.masked]
         return {
             "task": self.task,
             "model": first.location if is_url(first.location) else first.encoder.spec.model,
@@ -55,7 +58,8 @@ class Trained:
             "seed": self.seed,
             "precision": first.encoder.spec.precision,
             "passes": "separate" if separate else "shared",
-            "sentence_model": others[0].encoder.spec.model if others else None,
+            "sentence_model": next(iter(sentence_models), None),
             "max_length": first.max_length,
             "windows": self.predictor.windows,
+            "demonstrations": first.draws if first.demonstrations else 0,
         }

@@ -5,21 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mpd.defaults import template_sets
+from mpd.brief import Brief, check_rows
+from mpd.demonstrations import demonstrate
 from mpd.encoders import Encoder
 from mpd.encoders.opening import locate_encoder, open_encoder
 from mpd.errors import MPDError
-from mpd.labels import find_classes, first_shots, target_matrix
+from mpd.labels import as_numbers, find_classes
 from mpd.reader import Reader
 from mpd.recipes.evidence import enough_rows
 from mpd.selection import Candidate, select
 from mpd.settings import Settings
 from mpd.study import Study
-from mpd.task import Task, label_key, load_task, sentence_template
+from mpd.task import label_key, load_task, sentence_template
 from mpd.texts import Text
 from mpd.trained import Memory, Trained
 
-MAX_ROWS = 200_000
 NO_ROWS = Memory([], None, {})
 
 Opener = Callable[[str, str, int | None], Encoder]
@@ -35,41 +35,50 @@ def train(
     opener: Opener = open_encoder,
 ) -> Trained:
     """With no `labels` the classifier is zero-shot, over `classes` or the task's; `texts` may be empty."""
-    task = load_task(settings.task)
-    pairs = isinstance(texts[0], tuple) if texts else task.pairs
-    if task.templates and task.pairs != pairs:
-        task_is, rows_are = ("single texts", "pairs") if pairs else ("pairs", "single texts")
-        raise MPDError(f"The task's templates are for {task_is}, but the rows are {rows_are} (column text2).")
-    if labels is None and not (classes or task.label_words):
-        raise MPDError("With no labels, name the classes: --classes, or a task with label words.")
-    _check_rows(texts, labels)
-    classes = find_classes(list(classes or task.label_words) if labels is None else labels)
-    if labels is not None and settings.shots:
-        texts, labels = _first_shots(texts, labels, classes, settings.shots)
+    brief = Brief.of(load_task(settings.task), texts, labels, classes).first_shots(settings.shots)
+    texts, labels = brief.texts, brief.labels
 
     def study(model: str, templates: Sequence[str]) -> Study:
         location = locate_encoder(model, settings.precision, settings.device)
-        encoder = opener(location, settings.device, settings.threads)
-        reader, used = _reader(encoder, location, replace(task, templates=templates), pairs, settings)
-        return Study(
-            [reader], used, NO_ROWS, classes, pairs, settings.windows, settings.recipe, int(settings.seed)
+        return new_study(
+            opener(location, settings.device, settings.threads), location, brief, templates, settings
         )
 
-    if pairs and not task.templates:
-        task = replace(task, tidy=True)
-    sets = [task.templates] if task.templates else template_sets(classes, pairs)
+    sets = brief.template_sets
     first = study(str(settings.model), sets[0])
     masked = first.readers[0].encoder.spec.masked
     if not masked:
         log.warning("%s has no LM head: it is read as a sentence model, with no label words.", settings.model)
-    if task.label_words:
+    if brief.task.label_words:
         first.verbalizer()  # a bad word is reported before the long work
-    if masked and labels and settings.recipe == "auto" and enough_rows(len(labels), len(classes)):
+    if masked and labels and settings.recipe == "auto" and enough_rows(len(labels), len(brief.classes)):
         studies = [first, *(study(str(settings.model), templates) for templates in sets[1:])]
-        chosen = select(studies, _sentence_study(study, settings), texts, labels, settings.progress)
+        chosen = select(studies, _sentence_study(study, settings), brief, settings.progress)
     else:
         chosen = Candidate(first.with_rows(texts, labels, settings.progress))
     return chosen.study.trained(chosen.fit)
+
+
+def new_study(
+    encoder: Encoder, location: str, brief: Brief, templates: Sequence[str], settings: Settings
+) -> Study:
+    """With no rows yet. Its task has the templates in the order in which their states will come."""
+    masked = encoder.spec.masked
+    templates = templates if masked else [sentence_template(brief.pairs)]
+    reader = Reader.of(encoder, location, templates, settings.passes == "shared", settings.max_length)
+    reader = demonstrate(replace(reader, tidy=brief.task.tidy and masked), brief, templates, settings)
+    order = [templates[index] for layout in reader.layouts for index in layout.templates]
+    task = replace(brief.task, templates=order if masked else ())
+    return Study(
+        [reader],
+        task,
+        NO_ROWS,
+        brief.classes,
+        brief.pairs,
+        settings.windows,
+        settings.recipe,
+        int(settings.seed),
+    )
 
 
 def add_examples(trained: Trained, texts: list[Text], labels: list[Any], progress: bool = False) -> Trained:
@@ -80,46 +89,18 @@ def add_examples(trained: Trained, texts: list[Text], labels: list[Any], progres
     known = {label_key(label): label for label in study.classes}
 
     def spelt_as_before(label: Any) -> Any:
-        return (
-            list(map(spelt_as_before, label))
-            if isinstance(label, list)
-            else known.get(label_key(label), label)
-        )
+        if isinstance(label, list):
+            return list(map(spelt_as_before, label))
+        return known.get(label_key(label), label)
 
-    labels = list(map(spelt_as_before, labels))
+    labels = as_numbers(labels) if study.task.regression else list(map(spelt_as_before, labels))
     every = [*(study.memory.labels or []), *labels]
-    _check_rows([*study.memory.texts, *texts], every)
-    if lost := set(study.classes) - set(classes := find_classes(every)):
+    check_rows([*study.memory.texts, *texts], every)
+    classes = study.classes if study.task.regression else find_classes(every)
+    if lost := set(study.classes) - set(classes):
         raise MPDError(f"The class {min(lost)!r} has no examples. Give at least one of every class.")
     study = replace(study, classes=classes).with_rows(texts, labels, progress)
-    return replace(study.trained(study.fit()), checkpoint=trained.checkpoint)
-
-
-def _check_rows(texts: list[Text], labels: list[Any] | None) -> None:
-    if labels is not None and len(labels) != len(texts):
-        raise MPDError(
-            f"There are {len(texts)} texts and {len(labels)} labels. Give one label for each text."
-        )
-    if len(texts) > MAX_ROWS:
-        raise MPDError(f"{len(texts):,} rows are over the limit of {MAX_ROWS:,} for training. Take a sample.")
-
-
-def _first_shots(
-    texts: list[Text], labels: list[Any], classes: list[Any], shots: int
-) -> tuple[list[Text], list[Any]]:
-    rows = first_shots(target_matrix(labels, classes), shots)
-    return [texts[row] for row in rows], [labels[row] for row in rows]
-
-
-def _reader(
-    encoder: Encoder, location: str, task: Task, pairs: bool, settings: Settings
-) -> tuple[Reader, Task]:
-    """The reader, and the task with its templates in the order in which their states will come."""
-    templates = task.templates if encoder.spec.masked else [sentence_template(pairs)]
-    reader = Reader.of(encoder, location, templates, settings.passes == "shared", settings.max_length)
-    reader = replace(reader, tidy=task.tidy and encoder.spec.masked)
-    order = [templates[index] for layout in reader.layouts for index in layout.templates]
-    return reader, replace(task, templates=order if encoder.spec.masked else ())
+    return replace(study.trained(study.fit()), checkpoints=trained.checkpoints)
 
 
 def _sentence_study(study: Callable[[str, Sequence[str]], Study], settings: Settings) -> Study | None:

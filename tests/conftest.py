@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
 
 from mpd import MPDClassifier
+from mpd.cli import main
 from tests import tiny
 
 
@@ -40,3 +41,19 @@ def tiny_pair_folder(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifiers") / "pairs"
     MPDClassifier(model=tiny_model(), device="cpu").fit(*tiny.pair_examples()).save(folder)
     return folder
+
+
+@pytest.fixture
+def mpd(capsys, tmp_path, monkeypatch):
+    """Run a command in a folder that has train.jsonl and test.jsonl. Gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    tiny.write_rows(tmp_path / "train.jsonl", *tiny.examples())
+    tiny.write_rows(tmp_path / "test.jsonl", *tiny.examples(60, seed=5))
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status, printed = main(list(map(str, arguments))), capsys.readouterr()
+        assert status == fails, printed.err
+        return printed.err.splitlines()[-1] if fails else printed.out
+
+    return run

@@ -14,31 +14,9 @@ import torch
 from mpd import MPDClassifier, doctor, machine
 from mpd.cli import COMMANDS, main
 from tests import tiny
+from tests.tiny import write_rows
 
 ROOT = Path(__file__).parent.parent
-
-
-def write_rows(path, texts, labels):
-    path.write_text(
-        "".join(json.dumps({"text": t, "label": y}) + "\n" for t, y in zip(texts, labels, strict=True))
-    )
-    return path
-
-
-@pytest.fixture
-def mpd(capsys, tmp_path, monkeypatch):
-    """Run a command in a folder that has train.jsonl and test.jsonl. Gives what it printed."""
-    monkeypatch.chdir(tmp_path)
-    write_rows(tmp_path / "train.jsonl", *tiny.examples())
-    write_rows(tmp_path / "test.jsonl", *tiny.examples(60, seed=5))
-
-    def run(*arguments, fails=False):
-        capsys.readouterr()
-        status, printed = main(list(map(str, arguments))), capsys.readouterr()
-        assert status == fails, printed.err
-        return printed.err.splitlines()[-1] if fails else printed.out
-
-    return run
 
 
 def test_train_predict_eval_and_add(mpd, tiny_model):

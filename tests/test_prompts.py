@@ -45,10 +45,10 @@ def test_any_models_mask_works_in_a_template():
     assert Task(["{text} [MASK]", "{text} <mask>"]).templates == ("{text} {mask}",) * 2
 
 
-def test_every_preset_has_three_templates_and_words():
-    assert len(preset_names()) == 9
-    for task in map(load_task, preset_names()):
-        assert len(task.templates) == 3 and len(task.label_words) >= 2
+def test_the_presets_are_those_of_the_two_papers():
+    tasks = list(map(load_task, preset_names()))
+    assert sorted(len(task.templates) for task in tasks) == [1] * 11 + [3] * 9
+    assert all(len(task.label_words) >= 2 for task in tasks)
 
 
 def test_a_task_file_saved_on_windows_reads_like_a_clean_one(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from pathlib import Path
 
 import torch
 import transformers
@@ -32,6 +33,13 @@ def pair_examples(count=8, seed=0):
     return list(zip(first, second, strict=True)), [
         "same" if index % 2 else "different" for index in range(len(a))
     ]
+
+
+def write_rows(path, texts, labels):
+    columns = [{"text": t} if isinstance(t, str) else {"text": t[0], "text2": t[1]} for t in texts]
+    rows = [{**row, "label": label} for row, label in zip(columns, labels, strict=True)]
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def write_model(kind, folder, width=64, depth=3):
@@ -91,9 +99,13 @@ def _tokenizer(kind):
         tokenizer.normalizer = normalizers.BertNormalizer(lowercase=False)
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     frame = f"$A {end}" if kind == "t5" else f"{start} $A {end}"
-    tokenizer.post_processor = processors.TemplateProcessing(frame, special_tokens=[(start, 0), (end, 2)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        frame, f"{frame} $B {end}", [(start, 0), (end, 2)]
+    )
     mask = transformers.AddedToken(mask, lstrip=True, special=True)
-    tokenizer.add_special_tokens([mask])
+    tokenizer.add_special_tokens([mask, *["<extra_id_1>", "<extra_id_2>"] * (kind == "t5")])
+    if kind == "bert":  # as sentence models are saved
+        tokenizer.enable_padding(pad_id=1, pad_token=pad, length=128)
     special = {
         "bos_token": start,
         "pad_token": pad,

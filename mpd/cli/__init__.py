@@ -20,6 +20,8 @@ COMMANDS = [
     "serve",
     "triton",
     "distill",
+    "search",
+    "finetune",
     "bench",
     "demo",
     "doctor",

@@ -43,6 +43,12 @@ def print_saved(trained: Trained, args: argparse.Namespace) -> None:
         if isinstance(value, list):
             value = " | ".join([*map(str, value[:SHOWN]), *["..."] * (len(value) > SHOWN)]) or "none"
         print(f"{name.replace('_', ' '):<19} {value}")
-    print(f"Saved {args.out}, with {len(trained.predictor.classes)} classes.")
+    classes = trained.predictor.classes
+    gives = (
+        f"for numbers from {classes[0]:g} to {classes[1]:g}"
+        if trained.task.regression
+        else f"with {len(classes)} classes"
+    )
+    print(f"Saved {args.out}, {gives}.")
     if trained.memory and trained.memory.texts and not args.no_examples:
         print(f"It holds the {len(trained.memory.texts):,} training rows; --no-examples leaves them out.")

@@ -11,7 +11,7 @@ from mpd.encoders.opening import PRECISIONS
 from mpd.errors import require
 from mpd.files import check_target
 from mpd.folder import MANIFEST, load_classifier, save_classifier
-from mpd.settings import STUDENT_MODEL
+from mpd.settings import SMALL_SENTENCE_MODEL
 from mpd.tables import read_examples
 from mpd.texts import as_texts, problem
 
@@ -26,7 +26,7 @@ def add_parser(commands: Any) -> None:
     add("folder", metavar="DIR", help="the teacher")
     add("unlabelled", metavar="UNLABELLED", help="a table of texts; a few thousand are enough")
     add_folder_options(parser, examples=False)
-    add("--model", default=STUDENT_MODEL, metavar="NAME", help="the student (default: %(default)s)")
+    add("--model", default=SMALL_SENTENCE_MODEL, metavar="NAME", help="the student (default: %(default)s)")
     add("--epochs", type=int, default=2, metavar="N", help="default: 2; with 0, only a head is fitted")
     add("--limit", type=int, metavar="N", help="read only the first N rows")
     add("--seed", type=int, default=0, metavar="S")

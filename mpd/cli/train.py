@@ -1,19 +1,18 @@
 """mpd train: make a classifier folder from a table."""
 
 import argparse
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, add_folder_options, print_saved
 from mpd.cli.table_options import add_table_options, table_options
-from mpd.encoders.opening import PRECISIONS
+from mpd.cli.training_options import add_prompt_options, add_task_options, from_flags, read_task
 from mpd.errors import MPDError
 from mpd.files import check_target
 from mpd.folder import MANIFEST, save_classifier
-from mpd.settings import DEFAULT_MODEL, PASSES, RECIPES, Settings
+from mpd.settings import RECIPES, Settings
 from mpd.tables import read_examples
-from mpd.task import preset_names
 from mpd.training import train
 
 EXAMPLES = """
@@ -32,34 +31,10 @@ def add_parser(commands: Any) -> None:
         "train", nargs="?", metavar="TRAIN", help="a table with the columns text, label and, for pairs, text2"
     )
     add_folder_options(parser)
-    add("--task", metavar="PRESET|FILE.toml", help=f"templates and label words: {', '.join(preset_names())}")
-    add(
-        "--model",
-        default=DEFAULT_MODEL,
-        metavar="NAME",
-        help="a name on the hub, a folder or a URL (default: %(default)s)",
-    )
+    add_task_options(parser)
     add("--recipe", choices=RECIPES, default="auto")
-    add("--shots", type=int, metavar="K", help="use only the first K rows of each class")
-    add("--seed", type=int, default=0, metavar="S")
-    add("--precision", choices=PRECISIONS, default="auto", help="auto is int8 on a CPU and fp16 on CUDA")
-    add("--passes", choices=PASSES, default="shared", help="one pass for all templates, or one each")
-    add(
-        "--sentence-model",
-        default="auto",
-        metavar="NAME|none",
-        help="a sentence encoder to try as a further view",
-    )
-    add(
-        "--max-length", type=int, metavar="N", help="tokens read at once (default: 512, or the model's limit)"
-    )
-    add(
-        "--windows",
-        type=int,
-        default=1,
-        metavar="N",
-        help="read a longer text in up to N windows (default: 1)",
-    )
+    add_prompt_options(parser)
+    add("--windows", type=int, default=1, metavar="N", help="read a longer text in up to N windows")
     add("--classes", metavar="A,B,...", help="train zero-shot on these names; TRAIN, if given, is unlabelled")
     add_device_options(parser)
     add_table_options(parser)
@@ -67,7 +42,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+    settings = replace(from_flags(Settings, args), task=read_task(args))
     check_target(Path(args.out), args.overwrite, MANIFEST)
     if not (args.train or args.classes or args.task):
         raise MPDError("Give a table of labelled rows, or name the classes with --classes.")

@@ -14,7 +14,7 @@ from mpd.task import Task
 @dataclass(frozen=True)
 class Lesson:
     features: Features  # fp16
-    targets: np.ndarray  # [N, C], true where a text has a label
+    targets: np.ndarray  # [N, C], true where a text has a label; for a regression, the ends' shares
     kind: str
     verbalizer: Verbalizer | None
     task: Task

@@ -114,7 +114,8 @@ class _Trainer:
         self.wanted = lesson.targets - (self.counts / rows).astype(np.float32)
         self.beta = 0.1 + 0.18 / lesson.shots**0.5 if lesson.verbalizer else 0.0
         self.sharpness = (2 + 2 * np.log(classes)) * lesson.shots / (lesson.shots + 0.5)
-        if lesson.kind == "multi":
+        self.exclusive = lesson.kind != "multi"  # whether the classes share one whole
+        if not self.exclusive:
             self.sharpness = 8.0
         self.design, self.words = cache(self._design), cache(self._words)
 
@@ -125,7 +126,7 @@ class _Trainer:
             "layers": "states" in features,
             "sentence_share": "states" in features and "pooled" in features,
             "expand": words and self.lesson.task.expand is None,
-            "centring": words and self.lesson.kind == "single",
+            "centring": words and self.exclusive,
         }
         return [name for name in ALTERNATIVES if applies.get(name, True)]
 
@@ -138,13 +139,9 @@ class _Trainer:
             projection = to_class_means(projection, self.targets)
         # A row that is left out makes its own class the rarest, which says nothing about new texts.
         fair = projection.held_out + self.wanted[self.sample, None] / (len(self.wanted) - 1)
-        single = self.lesson.kind == "single"
-        by_class = (
-            (self.lesson.targets / self.counts).mean(axis=1)
-            if single
-            else np.full(len(scores), 1 / len(scores))
-        )
-        centre = np.float32((choice.centring if single else 1) * by_class @ scores)
+        centre = scores.mean(axis=0)
+        if self.exclusive:
+            centre = np.float32(choice.centring * (self.lesson.targets / self.counts).mean(axis=1) @ scores)
         if words:
             share = len(words.rows) * np.bincount(words.classes)
             words = replace(words, biases=(words.biases - (centre / share)[words.classes]).astype(np.float32))
@@ -172,8 +169,8 @@ class _Trainer:
         states, pooled, offsets = trial.design.unfold(projection.matrix)
         states, pooled = (None if matrix is None else _widen(matrix, 0) for matrix in (states, pooled))
         transport = Transport(prototypes, _widen(offsets, anchor), states, pooled)
-        temperature, given = 1 / (weight * slope), self.lesson.task.beta
-        beta = float(word_weight * temperature if given is None else given)
+        temperature = 1 / (weight * slope)
+        beta = float(word_weight * temperature)
         head = Head(
             transport,
             trial.words,
@@ -191,7 +188,7 @@ class _Trainer:
         classes = self.targets.shape[1]
         shares = np.float32(self.targets / np.maximum(self.targets.sum(axis=0), 1))
         means = (shares.T @ views.reshape(len(views), -1)).reshape(classes, -1, classes)
-        corners = np.eye(classes, dtype=np.float32) - (self.lesson.kind == "single") / classes
+        corners = np.eye(classes, dtype=np.float32) - self.exclusive / classes
         prototypes = corners[:, None] + means - means.mean(axis=1, keepdims=True)
         return _widen(prototypes, 0), ANCHOR * max(float(np.sqrt((views**2).sum(axis=-1).mean())), 1e-3)
 
@@ -202,17 +199,11 @@ class _Trainer:
         kind, sharpness, rows = self.lesson.kind, self.sharpness, len(self.wanted)
         if kind == "multi":
             priors = np.log((self.counts + 0.5) / (rows - self.counts + 0.5))
-            levels, usual_levels, level_doubts = (
-                np.stack([priors, np.ones_like(priors)], axis=-1),
-                [1, 0],
-                [0.5, 1],
-            )
+            levels = np.stack([priors, np.ones_like(priors)], axis=-1)
+            usual_levels, level_doubts = [1.0, 0.0], [0.5, 1.0]
         else:
-            levels, usual_levels, level_doubts = (
-                np.log(self.counts * len(self.counts) / rows)[:, None],
-                [0.5],
-                [0.3],
-            )
+            levels = np.log(self.counts * len(self.counts) / rows)[:, None]
+            usual_levels, level_doubts = [0.5], [0.3]
         evidence = np.stack([scores + self.beta * word_scores, self.beta * word_scores], axis=-1)
         terms = np.concatenate([evidence, np.broadcast_to(levels, (len(scores), *levels.shape))], axis=-1)
         weights = np.array([sharpness, 0, *usual_levels])
@@ -233,7 +224,7 @@ class _Trainer:
             return None, np.zeros_like(self.wanted)
         words = self.lesson.verbalizer.in_slot(expand)
         scores = _word_scores(words, self.lesson)
-        return words, scores - scores.mean(axis=1, keepdims=True) * (self.lesson.kind == "single")
+        return words, scores - scores.mean(axis=1, keepdims=True) * self.exclusive
 
 
 def _widen(values: np.ndarray, last: float) -> np.ndarray:

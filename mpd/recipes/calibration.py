@@ -12,7 +12,7 @@ def log_losses(logits: np.ndarray, targets: np.ndarray, kind: str) -> np.ndarray
     if kind == "multi":
         return np.logaddexp(0, np.where(targets, -logits, logits)).sum(axis=1)
     shifted = logits - logits.max(axis=1, keepdims=True)
-    return np.log(np.exp(shifted).sum(axis=1)) - shifted[targets]
+    return np.log(np.exp(shifted).sum(axis=1)) - (shifted * targets).sum(axis=1)
 
 
 def fit_weights(

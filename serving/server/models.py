@@ -109,7 +109,7 @@ def _copy(source: Path, target: Path, known: set[str]) -> None:
     for entry in source.iterdir():
         if entry.is_file():
             shutil.copyfile(entry, target / entry.name)
-        elif entry.name in folder.ENCODERS:
+        elif (entry / stored.MANIFEST).is_file():
             _copy(entry, target / entry.name, known)
         else:
             (target / entry.name).symlink_to(entry, target_is_directory=True)

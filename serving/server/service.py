@@ -67,7 +67,10 @@ class Service:
         if not (quick := sum(sizes) <= _QUICK_CHARACTERS):  # refuse by a low guess, before tokenising
             most = predictor.readers[0].max_length
             self._admit(model.encoders[0], sum(min(size // 8, most) for size in sizes))
-        job = await offload(lambda: predictor.prepare(texts), quick)
+        # Drawing demonstrations runs a model.
+        job = await offload(
+            lambda: predictor.prepare(texts), quick and not predictor.readers[0].demonstrations
+        )
         return job, await self.encode(model.encoders, job.prompts)
 
     async def encode(self, encoders: Sequence[Encoder], prompts: Sequence[Prompts]) -> Features:

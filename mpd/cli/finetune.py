@@ -1,0 +1,57 @@
+"""mpd finetune: tune the language model itself."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from mpd.cli.common import add_command, add_device_options, add_folder_options, print_saved
+from mpd.cli.table_options import add_table_options
+from mpd.cli.training_options import add_prompt_options, add_task_options, from_flags, read_briefs
+from mpd.errors import require
+from mpd.files import check_target
+from mpd.folder import MANIFEST, save_classifier
+from mpd.settings import Settings
+from mpd.tuning import FULL_RATE, HEADS, LORA_RATE, METHODS, Tuning
+
+EXAMPLES = """
+  mpd finetune train.csv --dev dev.csv --task snli --model FacebookAI/roberta-base --out entailment
+  mpd finetune train.csv --dev dev.csv --lora 8 --out router
+  mpd finetune train.csv --dev dev.csv --task stsb --demonstrations 4 --out similarity"""
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(
+        commands, "finetune", "tune the model through its label words; resumes after a kill", EXAMPLES
+    )
+    add = parser.add_argument
+    add("train", metavar="TRAIN", help="a table of labelled rows")
+    add(
+        "--dev", metavar="FILE", help="other labelled rows, which choose the step to keep (default: the last)"
+    )
+    add_folder_options(parser)
+    add_task_options(parser)
+    add("--method", choices=METHODS, default="prompt", help="standard is a new linear layer, with no prompt")
+    add("--lora", type=int, default=0, metavar="RANK", help="tune adapters of this rank, in far less memory")
+    add("--steps", type=int, metavar="N", help="default: 100, or three epochs if that is more")
+    add("--batch", type=int, default=8, metavar="N", help="rows in a step (default: 8)")
+    add("--rate", type=float, metavar="R", help=f"default: {FULL_RATE}, or {LORA_RATE} with --lora")
+    add("--head", choices=HEADS, default="words", help="mpd adds the transport head after tuning")
+    add("--ensemble", action="store_true", help="tune a model for each template, and average them")
+    add_prompt_options(parser)
+    add_device_options(parser)
+    add_table_options(parser)
+    parser.set_defaults(run=run, progress=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    require("train", "torch", "transformers", "onnx", "peft")
+    settings, plan = from_flags(Settings, args), from_flags(Tuning, args)
+    check_target(Path(args.out), args.overwrite, MANIFEST)
+    train, dev = read_briefs(args)
+    from mpd.tuning.finetune import finetune
+    from mpd.tuning.snapshots import work_folder
+
+    with work_folder(Path(args.out)) as work:
+        trained = finetune(train, dev, settings, plan, work)
+        save_classifier(trained, Path(args.out), args.overwrite, not args.no_examples)
+    print_saved(trained, args)

@@ -1,0 +1,71 @@
+"""The flags that train, search and finetune share."""
+
+import argparse
+from dataclasses import fields, replace
+from typing import Any
+
+from mpd.brief import Brief
+from mpd.cli.table_options import table_options
+from mpd.encoders.opening import PRECISIONS
+from mpd.errors import MPDError
+from mpd.settings import DEFAULT_MODEL, PASSES
+from mpd.tables import read_examples
+from mpd.task import Task, load_task, preset_names
+
+
+def add_task_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--task", metavar="PRESET|FILE.toml", help=f"templates and label words: {', '.join(preset_names())}")
+    add(
+        "--model",
+        default=DEFAULT_MODEL,
+        metavar="NAME",
+        help="a name on the hub, or a folder (default: %(default)s)",
+    )
+    add("--regression", action="store_true", help="the labels are numbers on a scale")
+    add("--shots", type=int, metavar="K", help="use only the first K rows of each class")
+    add("--precision", choices=PRECISIONS, default="auto", help="auto is int8 on a CPU and fp16 on CUDA")
+    add(
+        "--max-length", type=int, metavar="N", help="tokens read at once (default: 512, or the model's limit)"
+    )
+
+
+def add_prompt_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--seed", type=int, default=0, metavar="S")
+    add("--passes", choices=PASSES, default="shared", help="one pass for all templates, or one each")
+    add(
+        "--demonstrations",
+        type=int,
+        default=0,
+        metavar="DRAWS",
+        help="show a row of each class; average DRAWS draws",
+    )
+    add(
+        "--sentence-model",
+        default="auto",
+        metavar="NAME|none",
+        help="for a further view, or to find demonstrations",
+    )
+
+
+def from_flags(kind: Any, args: argparse.Namespace) -> Any:
+    """A dataclass whose fields are named like the flags."""
+    if getattr(args, "demonstrations", 0) and args.no_examples:
+        raise MPDError("Demonstrations are training rows, so --no-examples can't leave those out.")
+    return kind(**{field.name: getattr(args, field.name) for field in fields(kind) if field.name in args})
+
+
+def read_task(args: argparse.Namespace) -> Task:
+    task = load_task(args.task)
+    return replace(task, regression=True) if args.regression else task
+
+
+def read_briefs(args: argparse.Namespace) -> tuple[Brief, Brief | None]:
+    """The training rows, and the dev rows if there are any."""
+    task, rows = read_task(args), read_examples(args.train, table_options(args))
+    train = Brief.of(task, rows.texts, rows.labels).first_shots(args.shots)
+    if not args.dev:
+        return train, None
+    rows = read_examples(args.dev, table_options(args))
+    return train, train.dev(rows.texts, rows.labels)

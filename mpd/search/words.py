@@ -1,0 +1,67 @@
+"""Label-word search: a short list for each class, then whole assignments ranked on the training rows."""
+
+import numpy as np
+
+from mpd.encoders import Encoder
+
+LIKELY, SHORT_LIST, BEAM = 200, 30, 50
+_BLOCK = 8192  # words scored at once
+
+
+class Vocabulary:
+    """The whole words that are one token where they follow a space."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        tokenizer, self.encoder = encoder.tokenizer, encoder
+        spelt = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
+        words = sorted(word for word in {word.strip().lstrip("▁Ġ") for word in spelt} if word.isalpha())
+        tokens = [
+            found.ids
+            for found in tokenizer.encode_batch_fast([f" {word}" for word in words], add_special_tokens=False)
+        ]
+        whole = {
+            ids[0]: word
+            for word, ids in zip(words, tokens, strict=True)
+            if len(ids) == 1
+            and ids[0] != encoder.spec.special.unknown
+            and (len(word) > 1 or not word.isascii())
+        }
+        self.ids, self.words = np.array(list(whole)), list(whole.values())
+
+    def logits(self, states: np.ndarray) -> np.ndarray:
+        """`[N, words]`, from transformed `states[N, H]`."""
+        blocks = map(self.encoder.word_rows, np.split(self.ids, range(_BLOCK, len(self.ids), _BLOCK)))
+        return np.hstack([states @ rows.T + biases for rows, biases in blocks])
+
+
+def rank_assignments(logits: np.ndarray, targets: np.ndarray, words: list[str]) -> list[list[str]]:
+    """Lists of a word for each class, those with the least training loss first.
+
+    The head centres its scores, so a word counts by how far it rises in a class, not by how common it is.
+    """
+    labels, classes = targets.argmax(axis=1), targets.shape[1]
+    means = np.stack([logits[labels == index].mean(axis=0) for index in range(classes)])
+    centred, rises = logits - means.mean(axis=0), means - means.mean(axis=0)
+    stems = np.unique([word.casefold() for word in words], return_inverse=True)[1]
+
+    lists: list[np.ndarray] = []
+    for mean, rise in zip(means, rises, strict=True):
+        free = np.flatnonzero(~np.isin(stems, [stems[options[0]] for options in lists]))
+        likely = free[np.argsort(-mean[free], kind="stable")[:LIKELY]]
+        lists.append(likely[np.argsort(-rise[likely], kind="stable")[:SHORT_LIST]])
+
+    # A beam goes through the classes, and tries each one's short list while the other words stand still.
+    beam = np.array([[options[0] for options in lists]])
+    for index, options in enumerate(lists):
+        others = np.delete(beam, index, axis=1)
+        rest = np.logaddexp.reduce(centred[:, others], axis=2)  # [N, beam]
+        own = np.take_along_axis(centred, beam[:, labels].T, axis=1)
+        tried = centred[:, None, options]
+        right = np.where((labels == index)[:, None, None], tried, own[..., None])
+        losses = (np.logaddexp(rest[..., None], tried) - right).mean(axis=0)  # [beam, options]
+        losses[(stems[others][..., None] == stems[options]).any(axis=1)] = np.inf
+        best = np.argsort(losses, axis=None, kind="stable")[: min(BEAM, np.isfinite(losses).sum())]
+        parents, chosen = np.unravel_index(best, losses.shape)
+        beam = beam[parents]
+        beam[:, index] = options[chosen]
+    return [[words[word] for word in assignment] for assignment in beam]
