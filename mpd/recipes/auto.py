@@ -112,7 +112,7 @@ class _Trainer:
         self.sample = np.sort(np.random.default_rng(lesson.seed).permutation(rows)[:SAMPLE])
         self.targets, self.counts = lesson.targets[self.sample], lesson.targets.sum(axis=0)
         self.wanted = lesson.targets - (self.counts / rows).astype(np.float32)
-        self.beta = 0.1 + 0.18 / lesson.shots**0.5 if lesson.verbalizer else 0.0
+        self.beta = 0.32 / lesson.shots**0.5 if lesson.verbalizer else 0.0
         self.sharpness = (2 + 2 * np.log(classes)) * lesson.shots / (lesson.shots + 0.5)
         self.exclusive = lesson.kind != "multi"  # whether the classes share one whole
         if not self.exclusive:

@@ -34,13 +34,12 @@ class Design:
         if self.states is not None:
             blocks += list(self.states.mean(axis=1, dtype=np.float32).swapaxes(0, 1))
             shares += [(1 - sentence_share * (self.pooled is not None)) / len(blocks)] * len(blocks)
+        scales = [_scale(block, share, True) for block, share in zip(blocks, shares, strict=True)]
         self.split = sum(block.shape[1] for block in blocks)  # where the sentence vector starts
         if self.pooled is not None:
             blocks.append(self.pooled.astype(np.float32))
-            shares.append(1 - sum(shares))
-        self.scale = np.concatenate(
-            [_scale(block, share) for block, share in zip(blocks, shares, strict=True)]
-        )
+            scales.append(_scale(blocks[-1], 1 - sum(shares), False))
+        self.scale = np.concatenate(scales)
         self.rows = np.concatenate(blocks, axis=1)
         self.rows -= self.rows.mean(axis=0, dtype=np.float64)
         self.rows *= self.scale
@@ -124,6 +123,8 @@ def _axes(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return axes * (lead / max(float(np.einsum("cd,dc->", means, axes)) / len(axes), 1e-12))
 
 
-def _scale(block: np.ndarray, share: float) -> np.ndarray:
-    spread = block.var(axis=0, dtype=np.float64).sum()
-    return np.full(block.shape[1], np.sqrt(share / max(spread, 1e-8)), np.float32)
+def _scale(block: np.ndarray, share: float, level: bool) -> np.ndarray:
+    """With `level`, channels get much the same variance. A few of a mask state's would outweigh the rest."""
+    variances = block.var(axis=0, dtype=np.float64)
+    weights = 1 / (variances + 0.1 * np.median(variances) + 1e-12) if level else np.ones_like(variances)
+    return np.sqrt(weights * share / max(weights @ variances, 1e-8)).astype(np.float32)
