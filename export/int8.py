@@ -92,11 +92,14 @@ class Int8Dense:
         return self._per_token(x, step, weights, scales, GELU_ZERO), bias
 
     def unbounded(self, name: str, x: str, linear: Linear) -> str:
-        """For any input, at the price of more passes over memory."""
-        g, entry = self.g, self.entry(linear, TOKEN_ALPHA)
+        """For any input, at the price of more passes over memory.
+
+        It is smoothed but not centred: an activation's output is mostly zeros, which then stay exact.
+        """
+        g, smooth = self.g, self.entry(linear, TOKEN_ALPHA).scale
+        entry = Affine(smooth, np.zeros_like(smooth))
         weights, scales, bias = self._weights(name, linear, entry)
         x = g("Mul", x, g.weight(f"{name}.entry_scale", entry.scale))
-        x = g("Add", x, g.weight(f"{name}.entry_shift", entry.shift))
         step = g("Max", g("Mul", g("ReduceMax", g("Abs", x), [1], keepdims=0), 1 / 127), 1e-12)
         return g("Add", self._per_token(x, step, weights, scales, MIDDLE), g.weight(f"{name}.bias", bias))
 
