@@ -74,7 +74,8 @@ def openvino(model: str, work: Path, threads: int) -> Engine:
         samples = [
             dict(tokenizer(f"{text} It was {tokenizer.mask_token}.", return_tensors="np")) for text in texts
         ]
-        network = ov.convert_model(_stock_export(model, work))
+        traceable, sample = _traceable(model)
+        network = ov.convert_model(traceable, example_input=sample)
         kind = nncf.ModelType.TRANSFORMER
         ov.save_model(
             nncf.quantize(network, nncf.Dataset(samples), model_type=kind, subset_size=len(samples)), path
@@ -113,23 +114,27 @@ def _torch_engine(forward: Callable[..., Any]) -> Engine:
     return run
 
 
+def _traceable(model: str) -> tuple[Any, tuple[Any, Any]]:
+    """The model as a function of two tensors, and a padded sample of them."""
+    import torch
+
+    class Plain(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.body = _body(model)
+
+        def forward(self, input_ids: Any, attention_mask: Any) -> Any:
+            return self.body(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+    return Plain().eval(), (torch.full((2, 9), 5), torch.ones(2, 9, dtype=torch.long).tril(7))
+
+
 def _stock_export(model: str, work: Path) -> Path:
     if not (path := work / "onnx" / "fp32.onnx").exists():
         import torch
 
-        class Plain(torch.nn.Module):
-            def __init__(self) -> None:
-                super().__init__()
-                self.body = _body(model)
-
-            def forward(self, input_ids: Any, attention_mask: Any) -> Any:
-                return self.body(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-
         path.parent.mkdir(parents=True, exist_ok=True)
-        names, sample = (
-            ["input_ids", "attention_mask"],
-            (torch.full((2, 9), 5), torch.ones(2, 9, dtype=torch.long).tril(7)),
-        )
+        names = ["input_ids", "attention_mask"]
         axes = {name: {0: "texts", 1: "tokens"} for name in names}
-        torch.onnx.export(Plain().eval(), sample, path, input_names=names, dynamic_axes=axes, dynamo=False)
+        torch.onnx.export(*_traceable(model), path, input_names=names, dynamic_axes=axes, dynamo=False)
     return path
