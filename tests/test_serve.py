@@ -46,6 +46,11 @@ def folders(tiny_folder, tiny_pair_folder, tiny_model, tmp_path_factory):
     }
     for name, model in made.items():
         model.save(root / name)
+    rows = str(tiny.write_rows(tmp_path_factory.mktemp("rows") / "scale.jsonl", texts, numbers))
+    flags = "--regression", "--ensemble", "--demonstrations", "2", "--sentence-model", tiny_model("sentence")
+    assert not main(
+        ["finetune", rows, "--model", tiny_model(), "--steps", "2", *flags, "--out", str(root / "tuned")]
+    )
 
     masked, sentences = (load_classifier(folder) for folder in (tiny_folder, root / SENTENCES))
     both = replace(
@@ -69,7 +74,7 @@ def as_json(value):
     return json.loads(json.dumps(value))
 
 
-@pytest.mark.parametrize("name", ["topics", "pairs", "numbers", "several", SENTENCES, "both"])
+@pytest.mark.parametrize("name", ["topics", "pairs", "numbers", "several", SENTENCES, "both", "tuned"])
 def test_every_route_gives_the_librarys_answers(server, folders, name):
     model, texts = MPDClassifier.load(folders[name]), PAIRS if name == "pairs" else TEXTS
     records = model.classify(texts)

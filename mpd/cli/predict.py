@@ -47,7 +47,12 @@ def run(args: argparse.Namespace) -> None:
         return
     for text, record in zip(args.texts, records, strict=True):
         label = "(abstained)" if record["label"] is None else record["label"]
-        print(f"{label}\t{record['confidence']:.3f}\t{' '.join(text.split())[:80]}{' (cut)' * record['cut']}")
+        found = (
+            f"{label:.3f}"
+            if isinstance(label, float) and predictor.kind == "regression"
+            else f"{label}\t{record['confidence']:.3f}"
+        )
+        print(f"{found}\t{' '.join(text.split())[:80]}{' (cut)' * record['cut']}")
         if args.explain:
             _print_reasons(record)
         elif args.top_k:

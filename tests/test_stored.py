@@ -1,0 +1,33 @@
+"""What a release stored must open in every later one. A new format gets a new folder in `stored/`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mpd import MPDClassifier, Task
+from mpd.predictor import load_predictor
+from mpd.task import load_task
+
+STORED = Path(__file__).parent / "stored" / "format-1"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["two-encoders", "demonstrations"])
+def test_a_stored_classifier_predicts_as_it_did_and_learns_more(name):
+    classifier = MPDClassifier.load(STORED / name)
+    assert classifier.classes_.tolist() == ["food", "sport", "weather"]
+    # Another CPU may round an int8 step the other way.
+    np.testing.assert_allclose(classifier.predict_proba(EXPECTED["texts"]), EXPECTED[name], atol=0.02)
+    assert len(classifier.add_examples(["great"], ["praise"]).classes_) == 4
+
+
+def test_stored_demonstrations_are_drawn_as_they_were():
+    pool = load_predictor(STORED / "demonstrations").readers[0].demonstrations
+    assert list(map(list, pool.extend(EXPECTED["texts"]))) == EXPECTED["drawn"]
+
+
+def test_a_stored_task_file_reads_as_it_did():
+    expected = Task(["{text}? {mask}, {text2}"], {0: "No", 5: ["Yes", "Sure"]}, False, 0.5, True, True)
+    assert load_task(STORED / "task.toml") == expected
