@@ -30,6 +30,10 @@ def cpu_name() -> str:
     return f"{info['model name']}, family {info['cpu family']} model {info['model']} ({units})"
 
 
+def has_bf16() -> bool:
+    return "avx512_bf16" in cpu_name()
+
+
 def peak_memory_mb() -> int | None:
     """This process's highest resident memory so far, where Linux says."""
     lines = STATUS.read_text().splitlines() if STATUS.exists() else []

@@ -19,7 +19,7 @@ from benchmarks.speed import contenders
 from benchmarks.speed.contenders import DEFAULT, OURS, PEERS, REFERENCE, classifier_folder
 from mpd import MPDClassifier
 from mpd.encoders.cache import cache_folder
-from mpd.machine import allowed_cpus, cpu_name, peak_memory_mb
+from mpd.machine import allowed_cpus, cpu_name, has_bf16, peak_memory_mb
 from mpd.predictor import load_predictor
 from mpd.settings import DEFAULT_MODEL
 
@@ -62,7 +62,7 @@ def main() -> None:
     args = parser.parse_args()
 
     names = list(dict.fromkeys([DEFAULT, *(args.only or [*OURS, *PEERS])]))
-    if not args.only and "bf16" not in cpu_name():
+    if not args.only and not has_bf16():
         print("Skipped transformers bf16: this CPU has no bf16 unit.")
         names.remove("transformers bf16")
     work, threads = cache_folder() / "speed" / Path(args.model).name, allowed_cpus()

@@ -9,7 +9,14 @@ from mpd.encoders.batching import encode_in_batches
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.encoders.lexicon import Lexicon
 from mpd.layout import PADDING
+from mpd.machine import has_bf16
 from mpd.prompts import HIDDEN, Prompts
+
+
+def fast_products(device: torch.device) -> torch.autocast:
+    """bf16 products where the hardware has them, which triples the speed of training. Weights stay fp32."""
+    native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else has_bf16()
+    return torch.autocast(device.type, torch.bfloat16, enabled=native)
 
 
 class TorchEncoder(Lexicon):

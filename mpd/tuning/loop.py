@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from mpd.brief import Brief
 from mpd.encoders.batching import token_batches
+from mpd.encoders.reference import fast_products
 from mpd.errors import MPDError
 from mpd.metrics import evaluate
 from mpd.predictor import Predictor
@@ -85,7 +86,8 @@ def _add_gradients(pupil: Pupil, batch: Brief, targets: np.ndarray, seed: int) -
 def _marks(pupil: Pupil, dev: Brief) -> list[float]:
     """The accuracy or correlation, and then the log-likelihood to break ties."""
     pupil.encoder.model.eval()
-    scores = Predictor([pupil.reader], pupil.head(), dev.classes, dev.pairs).score(dev.texts)
+    with fast_products(pupil.encoder.model.device):
+        scores = Predictor([pupil.reader], pupil.head(), dev.classes, dev.pairs).score(dev.texts)
     found = evaluate(dev.labels or [], scores)
     likelihood = (dev.targets * np.log(np.maximum(scores.probabilities, 1e-12))).sum(axis=1).mean()
     return [found["pearson" if dev.task.regression else "accuracy"], float(likelihood)]

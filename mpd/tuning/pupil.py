@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpd.brief import Brief
 from mpd.encoders.checkpoint import Checkpoint
-from mpd.encoders.reference import TorchEncoder
+from mpd.encoders.reference import TorchEncoder, fast_products
 from mpd.errors import MPDError
 from mpd.head import Head, Transport, Words
 from mpd.layout import TEXT, Layout
@@ -34,10 +34,11 @@ class Pupil:
 
     def logits(self, prompts: Prompts, first_template: int) -> Tensor:
         """`[B, templates of this pass, C]`."""
-        features = self.encoder.forward(prompts)
+        with fast_products(self.encoder.model.device):
+            features = self.encoder.forward(prompts)
         states = features["transformed"] if self.words else features["pooled"][:, None]
         used = slice(first_template, first_template + states.shape[1])
-        return torch.einsum("bph,pch->bpc", states, self.rows[used]) + self.biases[used]
+        return torch.einsum("bph,pch->bpc", states.float(), self.rows[used]) + self.biases[used]
 
     def parameters(self) -> dict[str, Tensor]:
         """Those that are tuned."""
