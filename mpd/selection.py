@@ -38,12 +38,17 @@ def select(masked: Sequence[Study], sentence: Study | None, brief: Brief, progre
         return Candidate(study.with_rows(some.texts, some.labels, progress))
 
     best, alone = extended(masked[0], rows), sentence and extended(sentence, rows)
+    names_work = _names_work(best)
     # Other templates cost an encoding each, so they are tried only where they may matter.
-    if masked[1:] and not _names_work(best) and not (alone and alone.beats(best)):
+    if masked[1:] and not names_work and not (alone and alone.beats(best)):
         rival = min((extended(study, rows) for study in masked[1:]), key=lambda one: one.fit.losses.mean())
         best = rival if rival.beats(best) else best
-    if alone and (both := _joined(best.study, alone.study)).beats(best):
-        best = both if both.beats(alone) else alone  # alone, it is several times as fast
+    if alone:
+        both = _joined(best.study, alone.study)
+        if both.beats(best):
+            best = both if both.beats(alone) else alone  # alone, it is several times as fast
+        elif not names_work and not brief.pairs and not best.beats(both):
+            best = both  # with no help from the names it usually gains, by less than a few rows can show
     rest = np.setdiff1d(np.arange(len(brief.texts)), rows)
     return extended(best.study, rest) if len(rest) else best
 
