@@ -45,7 +45,7 @@ SUITES = {  # tasks, methods and the number of splits
     "compare": (["sst2", "snli"], ["frozen", "standard", "prompt-based"], 3),
     "side-by-side": (FIVE, ["frozen", "standard", "prompt-based"], 1),
     "searched": (FIVE, ["frozen, searched"], 1),
-    "renamed": (["sst2", "agnews"], ["frozen", "frozen, renamed, searched"], 1),
+    "renamed": (["sst2", "agnews"], ["frozen", "frozen, renamed, searched"], 3),
     "demonstrations": (FIVE, ["prompt-based, demonstrations"], 1),
     "large": (["sst2"], ["prompt-based, LoRA, large"], 1),
     "templates": (

@@ -1,4 +1,4 @@
-"""Judging a task with the frozen model: fit the head to the training rows, and take its loss on others."""
+"""Judging a task with the frozen model, by the loss on rows that the head was not fitted to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,11 @@ from mpd.training import new_study
 class Trial:
     task: Task
     features: Features  # of the training rows, then of the dev rows
-    loss: float
+    losses: np.ndarray  # of each training row when it is left out, then of the dev rows
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean())
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Found:
 class Judge:
     encoder: Encoder
     rows: Brief  # the training rows, then the dev rows
-    count: int  # of training rows; with no dev rows, each is left out in turn
+    count: int  # of training rows
     settings: Settings
 
     def read(self, task: Task) -> Trial:
@@ -60,8 +64,8 @@ class Judge:
             fused = fit.head.fused(
                 {name: values[self.count :].astype(np.float32) for name, values in features.items()}
             )
-            losses = log_losses(fused / fit.head.temperature, rest, fit.head.kind)
-        return Trial(task, features, float(losses.mean()))
+            losses = np.append(losses, log_losses(fused / fit.head.temperature, rest, fit.head.kind))
+        return Trial(task, features, losses)
 
     def together(self, trials: Sequence[Trial]) -> Trial:
         """The templates of several trials as one task, with no new encoding."""
@@ -73,9 +77,8 @@ class Judge:
     def describe(self, trial: Trial) -> Found:
         task, rows = trial.task, len(self.rows.texts)
         tokens = reader.prepare(self._study(task, "shared").readers, self.rows.texts).lengths.mean()
-        where = (
-            f"on {rows - self.count} dev rows" if rows > self.count else f"by cross-validation on {rows} rows"
-        )
+        where = f"by cross-validation on {self.count} rows"
+        where += f", and on {rows - self.count} dev rows" * (rows > self.count)
         special = self.encoder.spec.special
         own = [
             len(layout.ids) - len(special.start) - len(special.end)

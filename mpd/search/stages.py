@@ -17,6 +17,7 @@ from mpd.encoders.opening import choose_device, locate_encoder, open_encoder
 from mpd.encoders.source import Source, find_model
 from mpd.errors import MPDError
 from mpd.labels import first_shots
+from mpd.recipes.evidence import clearly_better
 from mpd.search import Search
 from mpd.search.generator import PAIR_FORMS, SINGLE_FORMS, Generator
 from mpd.search.judge import Found, Judge, Trial
@@ -26,6 +27,7 @@ from mpd.texts import tidied
 
 ROWS, MIN_SHOTS = 128, 4  # of training rows, and of dev rows, a search reads this many, or 4 a class
 GENERATOR_ROWS = 128
+MIN_GAIN = 0.05  # of the loss, for searched templates to replace the starting ones
 ASSIGNMENTS, FINALISTS = 10, 8  # of label words that are judged, and of templates that are combined
 
 T = TypeVar("T")
@@ -49,34 +51,34 @@ def search(train: Brief, dev: Brief | None, settings: Settings, plan: Search) ->
     for templates in train.template_sets:
         if best is None or time.monotonic() < deadline:
             trial = judge.read(replace(train.task, templates=templates[: plan.templates]))
-            if (trial := _with_best_words(judge, vocabulary, trial, deadline)).loss < (
-                best.loss if best else np.inf
-            ):
+            trial = _with_best_words(judge, vocabulary, trial, deadline)
+            if best is None or trial.loss < best.loss:
                 yield judge.describe(best := trial)
     assert best is not None
 
     written = _generate(source, judge, best, deadline) if source and time.monotonic() < deadline else []
-    candidates = list(dict.fromkeys([*best.task.templates, *written]))
     singles: list[Trial] = []
-    for template in _until(deadline, candidates, "Ranking templates"):
-        singles.append(judge.read(replace(best.task, templates=[template])))
-        singles = sorted(singles, key=_loss)[:FINALISTS]
-        if singles[0].loss < best.loss:
-            yield judge.describe(best := singles[0])
-
-    chosen = singles[:1]
-    while len(chosen) < min(plan.templates, len(singles)) and time.monotonic() < deadline:
-        rest = [single for single in singles if not any(single is other for other in chosen)]
-        chosen.append(min(rest, key=lambda single: judge.together([*chosen, single]).loss))
-        # Read again in one pass, which is how the set will run.
-        trial = judge.read(replace(best.task, templates=[single.task.templates[0] for single in chosen]))
-        if trial.loss < best.loss:
-            yield judge.describe(best := trial)
-    if (
-        time.monotonic() < deadline
-        and (trial := _with_best_words(judge, vocabulary, best, deadline)).loss < best.loss
+    for template in _until(
+        deadline, list(dict.fromkeys([*best.task.templates, *written])), "Ranking templates"
     ):
-        yield judge.describe(trial)
+        singles = sorted([*singles, judge.read(replace(best.task, templates=[template]))], key=_loss)[
+            :FINALISTS
+        ]
+    # The best of many candidates on few rows is partly lucky. So a set is always full, and must win clearly.
+    if len(singles) >= len(best.task.templates):
+        trial = _best_set(judge, singles, plan.templates)
+        if clearly_better(trial.losses, best.losses, MIN_GAIN):
+            yield judge.describe(trial)
+            if (reworded := _with_best_words(judge, vocabulary, trial, deadline)).task != trial.task:
+                yield judge.describe(reworded)
+
+
+def _best_set(judge: Judge, singles: list[Trial], size: int) -> Trial:
+    """From the best single template on, add the one that helps most. Then read the set in one pass."""
+    chosen, rest = singles[:1], singles[1:]
+    while rest and len(chosen) < size:
+        chosen.append(rest.pop(int(np.argmin([judge.together([*chosen, one]).loss for one in rest]))))
+    return judge.read(replace(chosen[0].task, templates=[one.task.templates[0] for one in chosen]))
 
 
 def _judge(train: Brief, dev: Brief | None, settings: Settings) -> Judge:
@@ -97,9 +99,8 @@ def _with_best_words(judge: Judge, vocabulary: Vocabulary, trial: Trial, deadlin
     if trial.task.regression:
         return trial
     features, fair = trial.features, judge
-    if judge.count == len(
-        judge.rows.texts
-    ):  # rows that picked the words can't judge them, so half stand in for dev
+    # Rows that picked the words can't judge them. With no dev rows, half of the others stand in.
+    if judge.count == len(judge.rows.texts):
         targets = judge.rows.targets
         first = (targets.cumsum(axis=0)[targets] % 2).astype(bool)
         order = np.argsort(~first, kind="stable")
@@ -113,7 +114,7 @@ def _with_best_words(judge: Judge, vocabulary: Vocabulary, trial: Trial, deadlin
     judged = [
         fair.weigh(task, features) for task in chain(tasks[:1], _until(deadline, tasks[1:], "Ranking words"))
     ]
-    return judge.weigh(min(judged, key=_loss).task, trial.features)
+    return judge.weigh(min(judged, key=lambda one: one.losses[fair.count :].mean()).task, trial.features)
 
 
 def _generate(source: Source, judge: Judge, best: Trial, deadline: float) -> list[str]:
