@@ -34,8 +34,7 @@ def change_precision(old: Trained, precision: str, device: str, threads: int | N
     memory = replace(
         old.memory, features=read_features(readers, old.memory.texts, old.predictor.windows, True)
     )
-    study = replace(Study.of(old), readers=readers, memory=memory)
-    return replace(study.trained(study.fit()), checkpoints=old.checkpoints)
+    return replace(Study.of(old), readers=readers, memory=memory).refit(old)
 
 
 def agreement(old: Trained, new: Trained) -> str:

@@ -1,7 +1,7 @@
 """The public class. It follows scikit-learn's conventions, and imports scikit-learn only when that asks."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -58,8 +58,9 @@ class MPDClassifier:
                 "Give labels or classes, not both: with labels, the classes are those found in them."
             )
         labels, names = (None if values is None else as_labels(values) for values in (y, classes))
-        self._fitted = training.train(as_texts(X), labels, self._settings, names)
-        self._gives_matrix = getattr(y, "ndim", 1) == 2 and self._trained.predictor.kind == "multi"
+        trained = training.train(as_texts(X), labels, self._settings, names)
+        matrix = getattr(y, "ndim", 1) == 2 and trained.predictor.kind == "multi"
+        self._fitted = replace(trained, matrix=matrix)
         return self
 
     def add_examples(self, X: Iterable[Any], y: Iterable[Any]) -> Self:
@@ -85,7 +86,7 @@ class MPDClassifier:
         """The labels. A text whose confidence is below `threshold` gets None."""
         scores = self._score(X)
         labels = scores.labels(threshold)
-        if threshold is None and getattr(self, "_gives_matrix", False):
+        if threshold is None and self._trained.matrix:
             return target_matrix(labels, scores.classes).astype(int)
         if threshold is None and scores.kind == "single":
             return self.classes_[scores.probabilities.argmax(axis=1)]

@@ -83,6 +83,7 @@ def save_classifier(
             "recipe": trained.recipe,
             "seed": trained.seed,
             "choices": trained.choices,
+            "matrix": trained.matrix,
             "head": head,
             "readers": [
                 _save_reader(r, new / name) for r, name in zip(predictor.readers, ENCODERS, strict=False)
@@ -116,8 +117,8 @@ def load_classifier(
     )
     memory = _load_memory(folder) if EXAMPLES in values["files"] else None
     tuned = [folder.resolve() / name for name in CHECKPOINTS if f"{name}/config.json" in values["files"]]
-    task = Task(**values["task"])
-    return Trained(predictor, task, values["recipe"], values["seed"], memory, values["choices"], tuned)
+    task, recipe, matrix = Task(**values["task"]), values["recipe"], values.get("matrix", False)
+    return Trained(predictor, task, recipe, values["seed"], memory, values["choices"], tuned, matrix)
 
 
 def _save_reader(reader: Reader, target: Path) -> dict[str, Any]:

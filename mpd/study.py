@@ -96,6 +96,10 @@ class Study:
         predictor = Predictor(self.readers, fit.head, self.classes, self.pairs, self.windows)
         return Trained(predictor, self.task, self.recipe, self.seed, self.memory, fit.choices)
 
+    def refit(self, old: Trained) -> Trained:
+        """`old` with a new head."""
+        return replace(self.trained(self.fit()), checkpoints=old.checkpoints, matrix=old.matrix)
+
     @classmethod
     def of(cls, trained: Trained) -> "Study":
         if trained.memory is None:

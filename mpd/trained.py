@@ -30,6 +30,7 @@ class Trained:
     memory: Memory | None
     choices: dict[str, Any] = field(default_factory=dict)  # what the recipe settled, to show to the user
     checkpoints: Sequence[Path] = ()  # for each reader of a tuned model, the weights that it was built from
+    matrix: bool = False  # its several labels a text came as a 0/1 matrix, and `predict` answers in kind
 
     def summary(self) -> dict[str, Any]:
         """What the classifier is made of, to show to the user."""

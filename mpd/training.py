@@ -100,7 +100,7 @@ def add_examples(trained: Trained, texts: list[Text], labels: list[Any], progres
     if lost := set(study.classes) - set(classes):
         raise MPDError(f"The class {min(lost)!r} has no examples. Give at least one of every class.")
     study = replace(study, classes=classes).with_rows(texts, labels, progress)
-    return replace(study.trained(study.fit()), checkpoints=trained.checkpoints)
+    return study.refit(trained)
 
 
 def _sentence_study(study: Callable[[str, Sequence[str]], Study], settings: Settings) -> Study | None:

@@ -173,7 +173,9 @@ def test_several_labels_a_text(make, tiny_model, tmp_path):
     loaded = MPDClassifier.load(tmp_path)
     assert loaded.score(texts[200:], labels[200:]) > 0.8 and loaded.predict(["It was"]).tolist() == [[]]
     matrix = MultiLabelBinarizer().fit_transform(labels)
-    assert (make().fit(texts[:200], matrix[:200]).predict(texts[200:]) == matrix[200:]).mean() > 0.8
+    make().fit(texts[:150], matrix[:150]).save(tmp_path / "matrix")
+    loaded = MPDClassifier.load(tmp_path / "matrix").add_examples(texts[150:200], matrix[150:200])
+    assert (loaded.predict(texts[200:]) == matrix[200:]).mean() > 0.8
 
 
 def test_zero_shot_is_centred_by_unlabelled_rows(make):
