@@ -149,6 +149,15 @@ def test_auto_keeps_its_defaults_when_rows_are_too_few_or_all_alike():
 
 
 @quick
+@given(st.integers(0, 999), st.integers(3, 6), st.sampled_from([0, 1]))
+def test_features_that_say_nothing_do_no_better_than_chance_on_held_out_rows(seed, classes, noise):
+    targets = np.tile(np.eye(classes, dtype=bool), (12, 1))
+    states = 1 + noise * np.random.default_rng(seed).standard_normal((len(targets), 3, 3, 64), np.float32)
+    fit = auto.fit(Lesson({"states": states}, targets, "single", None, Task(), 0))
+    assert fit.losses.mean() > 0.85 * np.log(classes)
+
+
+@quick
 @given(st.integers(0, 999), st.integers(2, 5))
 def test_metrics_match_scikit_learn(seed, count):
     rng = np.random.default_rng(seed)

@@ -34,7 +34,9 @@ def transformers(
     torch.set_num_threads(threads)
     network = _body(model, dtype)
     if compiled:
-        os.environ["TORCHINDUCTOR_FREEZING"] = "1"  # as PyTorch's guide to CPU inference advises
+        from torch._inductor import config
+
+        config.freezing = True  # as PyTorch's guide to CPU inference advises
         network = torch.compile(network, dynamic=True)
     return _torch_engine(lambda **inputs: network(**inputs).last_hidden_state)
 

@@ -135,17 +135,18 @@ class _Trainer:
         projection = design.solve(
             self.wanted - np.float32(RESIDUAL * self.beta) * (scores - scores.mean(axis=0)), choice.penalty
         )
-        if choice.class_means:
-            projection = to_class_means(projection, self.targets)
         # A row that is left out makes its own class the rarest, which says nothing about new texts.
         fair = projection.held_out + self.wanted[self.sample, None] / (len(self.wanted) - 1)
+        projection = replace(projection, held_out=fair)
+        if choice.class_means:
+            projection = to_class_means(projection, self.targets)
         centre = scores.mean(axis=0)
         if self.exclusive:
             centre = np.float32(choice.centring * (self.lesson.targets / self.counts).mean(axis=1) @ scores)
         if words:
             share = len(words.rows) * np.bincount(words.classes)
             words = replace(words, biases=(words.biases - (centre / share)[words.classes]).astype(np.float32))
-        return Trial(choice, design, replace(projection, held_out=fair), words, scores[self.sample] - centre)
+        return Trial(choice, design, projection, words, scores[self.sample] - centre)
 
     def linear_losses(self, trial: Trial) -> np.ndarray:
         """Choices are compared on the mean of the views, which is much cheaper than transport."""
