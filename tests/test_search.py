@@ -19,7 +19,7 @@ from mpd.encoders.source import find_model
 from mpd.head import to_probabilities
 from mpd.search import stages
 from mpd.search.generator import BEAM, Generator
-from mpd.search.words import rank_assignments
+from mpd.search.words import rank_assignments, word_groups
 from mpd.task import as_toml, load_task
 from tests import tiny
 
@@ -54,6 +54,16 @@ def test_the_beam_finds_the_assignment_that_trying_all_finds(seed):
     ]
     assert tuple(found[0]) == min(every, key=loss) and all(tuple(a) in every for a in found)
     assert np.diff(list(map(loss, found))).min() > -1e-9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_group_has_the_words_that_rise_in_its_class_and_each_only_once(seed):
+    rng, labels = np.random.default_rng(seed), np.arange(60) % 3
+    words = [f"{letter}{number}" for letter in "abczAB" for number in range(5)]
+    logits = rng.normal(size=(60, 30)) + rng.normal(size=30)
+    logits += 2 * (np.array(list("abc"))[labels, None] == [word[0].lower() for word in words])
+    groups = word_groups(logits, np.eye(3, dtype=bool)[labels], words)
+    assert [sorted(map(str.lower, group)) for group in groups] == [words[:5], words[5:10], words[10:15]]
 
 
 @pytest.mark.parametrize("pairs", [False, True])

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, takewhile, zip_longest
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +21,9 @@ from mpd.recipes.evidence import clearly_better
 from mpd.search import Search
 from mpd.search.generator import PAIR_FORMS, SINGLE_FORMS, Generator
 from mpd.search.judge import Found, Judge, Trial
-from mpd.search.words import Vocabulary, rank_assignments
+from mpd.search.words import Vocabulary, rank_assignments, word_groups
 from mpd.settings import Settings
+from mpd.task import Task
 from mpd.texts import tidied
 
 ROWS, MIN_SHOTS = 128, 4  # of training rows, and of dev rows, a search reads this many, or 4 a class
@@ -106,15 +107,22 @@ def _with_best_words(judge: Judge, vocabulary: Vocabulary, trial: Trial, deadlin
         order = np.argsort(~first, kind="stable")
         fair = replace(judge, rows=judge.rows.take(order), count=int(first.sum()))
         features = {name: values[order] for name, values in features.items()}
-    logits = vocabulary.logits(features["transformed"][: fair.count].mean(axis=1, dtype=np.float32))
-    assignments = rank_assignments(logits, fair.rows.targets[: fair.count], vocabulary.words)[:ASSIGNMENTS]
-    names = list(map(str, judge.rows.classes))
-    tasks = [replace(trial.task, label_words=dict(zip(names, words, strict=True))) for words in assignments]
+    logits = vocabulary.logits(features["transformed"].mean(axis=1, dtype=np.float32))
+    picking = logits[: fair.count], fair.rows.targets[: fair.count], vocabulary.words
+
+    def worded(words: Sequence[Any]) -> Task:
+        return replace(trial.task, label_words=dict(zip(map(str, judge.rows.classes), words, strict=True)))
+
+    grouped = worded(word_groups(*picking))
+    tasks = [grouped, *map(worded, rank_assignments(*picking)[:ASSIGNMENTS])]
     tasks = [trial.task, *tasks] if trial.task.label_words else tasks
     judged = [
         fair.weigh(task, features) for task in chain(tasks[:1], _until(deadline, tasks[1:], "Ranking words"))
     ]
-    return judge.weigh(min(judged, key=lambda one: one.losses[fair.count :].mean()).task, trial.features)
+    best = min(judged, key=lambda one: one.losses[fair.count :].mean()).task
+    if best is grouped:  # groups gain from more rows
+        best = worded(word_groups(logits, fair.rows.targets, vocabulary.words))
+    return judge.weigh(best, trial.features)
 
 
 def _generate(source: Source, judge: Judge, best: Trial, deadline: float) -> list[str]:

@@ -1,10 +1,10 @@
-"""Label-word search: a short list for each class, then whole assignments ranked on the training rows."""
+"""Label-word search: one word a class, ranked as whole assignments, or a group of words a class."""
 
 import numpy as np
 
 from mpd.encoders import Encoder
 
-LIKELY, SHORT_LIST, BEAM = 200, 30, 50
+LIKELY, SHORT_LIST, BEAM, GROUP = 200, 30, 50, 5
 _BLOCK = 8192  # words scored at once
 
 
@@ -32,6 +32,22 @@ class Vocabulary:
         """`[N, words]`, from transformed `states[N, H]`."""
         blocks = map(self.encoder.word_rows, np.split(self.ids, range(_BLOCK, len(self.ids), _BLOCK)))
         return np.hstack([states @ rows.T + biases for rows, biases in blocks])
+
+
+def word_groups(logits: np.ndarray, targets: np.ndarray, words: list[str]) -> list[list[str]]:
+    """Several words for each class, as a broad class has no one word. They rise most, for their noise."""
+    labels, logits = targets.argmax(axis=1), logits - logits.mean(axis=1, keepdims=True)
+    means = np.stack([logits[labels == index].mean(axis=0) for index in range(targets.shape[1])])
+    rises = (means - means.mean(axis=0)) / ((logits - means[labels]).std(axis=0) + 1e-6)
+    stems = np.unique([word.casefold() for word in words], return_inverse=True)[1]
+    size, free, groups = min(GROUP, (stems.max() + 1) // len(means)), np.arange(len(words)), []
+    for mean, rise in zip(means, rises, strict=True):
+        likely = free[np.argsort(-mean[free], kind="stable")[:LIKELY]]
+        ranked = likely[np.argsort(-rise[likely], kind="stable")]
+        chosen = ranked[np.sort(np.unique(stems[ranked], return_index=True)[1])[:size]]
+        groups.append([words[word] for word in chosen])
+        free = free[~np.isin(stems[free], stems[chosen])]
+    return groups
 
 
 def rank_assignments(logits: np.ndarray, targets: np.ndarray, words: list[str]) -> list[list[str]]:
