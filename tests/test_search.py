@@ -1,6 +1,7 @@
 """The search for label words and templates."""
 
 import itertools
+import re
 import time
 import tomllib
 from pathlib import Path
@@ -80,6 +81,16 @@ def test_a_guess_scores_its_mean_log_likelihood_over_all_rows(tiny_model, pairs)
         assert chances.gather(2, labels[..., None])[:, 1:].sum().item() / len(ids) == pytest.approx(
             guess.score, abs=1e-3
         )
+
+
+def test_a_generator_fond_of_punctuation_writes_no_runs_of_it(tiny_model):
+    generator = Generator(load_checkpoint(find_model(tiny_model("t5"))))
+    fondness = torch.zeros(generator.model.config.vocab_size)
+    fondness[[generator.spellings.index(mark) for mark in "!?"]] = 20
+    generator.model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits + fondness)
+    found = generator.templates(tiny.examples(1)[0], ["great"] * 3, "{text}{gaps}", time.monotonic() + 600)
+    assert any(re.search("[!?]", template) for template in found)
+    assert not any(re.search("[!?] ?[!?]", template) for template in found)
 
 
 @pytest.mark.parametrize("case", ["dev", "no dev", "pairs"])

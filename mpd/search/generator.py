@@ -42,6 +42,8 @@ class Generator:
         plain = [not any(c in "{}[]<>" or c.isdigit() for c in spelling) for spelling in self.spellings]
         self.allowed = torch.zeros(self.model.config.vocab_size, dtype=torch.bool, device=self.model.device)
         self.allowed[: len(plain)] = torch.tensor(plain)
+        self.marks = torch.zeros_like(self.allowed)
+        self.marks[: len(plain)] = torch.tensor([_is_mark(piece.lstrip("▁")[:1]) for piece in self.spellings])
 
     def templates(self, texts: Sequence[Text], words: Sequence[str], form: str, deadline: float) -> list[str]:
         """The likeliest first. `words` has each text's label word, and `form` says where it stands."""
@@ -111,8 +113,10 @@ class Generator:
 
     def _may_follow(self, tokens: tuple[int, ...]) -> Tensor:
         gap = int(self.sentinels[1] in tokens)
-        written = len(tokens) - 1 - tokens.index(self.sentinels[gap])
-        allowed = self.allowed & (written < GAP_TOKENS)
+        written = tokens[tokens.index(self.sentinels[gap]) + 1 :]
+        allowed = self.allowed & (len(written) < GAP_TOKENS)
+        if _is_mark(self._spell(written)[-1:]):  # or "!", "! !" and "! ! !" would fill the beam
+            allowed &= ~self.marks
         allowed[self.sentinels[gap + 1]] = True
         return allowed
 
@@ -120,6 +124,10 @@ class Generator:
         """With a space in front, unless it starts with punctuation."""
         text = " ".join("".join(self.spellings[token] for token in tokens).replace("▁", " ").split())
         return text if not text or text[0] in ".,;:!?'" else f" {text}"
+
+
+def _is_mark(character: str) -> bool:
+    return bool(character) and not character.isalnum()
 
 
 def _likeliest(guesses: list[Guess]) -> list[Guess]:
