@@ -40,7 +40,7 @@ SUITES = {
     "dect": Suite(NINE, ["DecT"]),
     "logistic": Suite(NINE, ["logistic regression"]),
     "in-context": Suite(["sst2", "agnews", "yahoo", "rte", "snli", "mnli"], ["in-context"], (1,), SEEDS[:1]),
-    "setfit": Suite(["sst2", "trec", "agnews"], ["SetFit"], (4,), SEEDS[:1]),
+    "setfit": Suite(["sst2", "trec", "agnews"], ["SetFit", "auto, no task"], (4,), SEEDS[:1]),
 }
 
 
