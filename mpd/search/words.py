@@ -37,13 +37,12 @@ class Vocabulary:
 def word_groups(logits: np.ndarray, targets: np.ndarray, words: list[str]) -> list[list[str]]:
     """Several words for each class, as a broad class has no one word. They rise most, for their noise."""
     labels, logits = targets.argmax(axis=1), logits - logits.mean(axis=1, keepdims=True)
-    means = np.stack([logits[labels == index].mean(axis=0) for index in range(targets.shape[1])])
+    means = _class_means(logits, targets)
     rises = (means - means.mean(axis=0)) / ((logits - means[labels]).std(axis=0) + 1e-6)
-    stems = np.unique([word.casefold() for word in words], return_inverse=True)[1]
+    stems = _stems(words)
     size, free, groups = min(GROUP, (stems.max() + 1) // len(means)), np.arange(len(words)), []
     for mean, rise in zip(means, rises, strict=True):
-        likely = free[np.argsort(-mean[free], kind="stable")[:LIKELY]]
-        ranked = likely[np.argsort(-rise[likely], kind="stable")]
+        ranked = _likely_by_rise(free, mean, rise)
         chosen = ranked[np.sort(np.unique(stems[ranked], return_index=True)[1])[:size]]
         groups.append([words[word] for word in chosen])
         free = free[~np.isin(stems[free], stems[chosen])]
@@ -55,16 +54,14 @@ def rank_assignments(logits: np.ndarray, targets: np.ndarray, words: list[str]) 
 
     The head centres its scores, so a word counts by how far it rises in a class, not by how common it is.
     """
-    labels, classes = targets.argmax(axis=1), targets.shape[1]
-    means = np.stack([logits[labels == index].mean(axis=0) for index in range(classes)])
+    labels, means = targets.argmax(axis=1), _class_means(logits, targets)
     centred, rises = logits - means.mean(axis=0), means - means.mean(axis=0)
-    stems = np.unique([word.casefold() for word in words], return_inverse=True)[1]
+    stems = _stems(words)
 
     lists: list[np.ndarray] = []
     for mean, rise in zip(means, rises, strict=True):
         free = np.flatnonzero(~np.isin(stems, [stems[options[0]] for options in lists]))
-        likely = free[np.argsort(-mean[free], kind="stable")[:LIKELY]]
-        lists.append(likely[np.argsort(-rise[likely], kind="stable")[:SHORT_LIST]])
+        lists.append(_likely_by_rise(free, mean, rise)[:SHORT_LIST])
 
     # A beam goes through the classes, and tries each one's short list while the other words stand still.
     beam = np.array([[options[0] for options in lists]])
@@ -81,3 +78,19 @@ def rank_assignments(logits: np.ndarray, targets: np.ndarray, words: list[str]) 
         beam = beam[parents]
         beam[:, index] = options[chosen]
     return [[words[word] for word in assignment] for assignment in beam]
+
+
+def _class_means(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    labels = targets.argmax(axis=1)
+    return np.stack([logits[labels == index].mean(axis=0) for index in range(targets.shape[1])])
+
+
+def _stems(words: list[str]) -> np.ndarray:
+    """A number for each word, shared by those that differ only in case."""
+    return np.unique([word.casefold() for word in words], return_inverse=True)[1]
+
+
+def _likely_by_rise(free: np.ndarray, mean: np.ndarray, rise: np.ndarray) -> np.ndarray:
+    """A class's likeliest words among `free`, those that rise most first."""
+    likely = free[np.argsort(-mean[free], kind="stable")[:LIKELY]]
+    return likely[np.argsort(-rise[likely], kind="stable")]
