@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import kneighbors_graph
+from sklearn.preprocessing import normalize
 
 from mpd import Task
 from mpd.training.recipes import FitData, NameRows, auto, pool, take
@@ -92,6 +94,20 @@ def test_the_pools_plan_is_unbalanced_sinkhorns(seed, relaxation):
     rows, classes, pull = np.full(40, 1 / 40), np.full(5, 1 / 5), relaxation / (1 - relaxation)
     plan = ot.sinkhorn_unbalanced(rows, classes, -logits, 1, (np.inf, pull))
     np.testing.assert_allclose(pool.transport_plan(logits, relaxation), 40 * plan, atol=0.01)
+
+
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(st.integers(0, 999), st.integers(pool.NEIGHBOURS + 1, 60))
+def test_spreading_is_where_guesses_settle_when_neighbours_mix_them_again_and_again(seed, count):
+    rng = np.random.default_rng(seed)
+    rows, own = rng.normal(size=(count, 24)).astype(np.float32), rng.dirichlet(np.ones(4), count)
+    links = kneighbors_graph(rows, pool.NEIGHBOURS, mode="distance", metric="cosine")
+    links.data = np.exp(-pool.NEIGHBOUR_SHARPNESS * links.data)
+    links = normalize(links, "l1")
+    steps, spread = normalize(links + links.T, "l1"), own
+    for _ in range(100):
+        spread = (1 - pool.NEIGHBOUR_SHARE) * own + pool.NEIGHBOUR_SHARE * (steps @ spread)
+    np.testing.assert_allclose(pool.spreading(rows) @ own, spread, atol=1e-4)
 
 
 def names(order):

@@ -12,6 +12,7 @@ from mpd.tasks.task import Task
 from mpd.training.verbalizer import Verbalizer
 
 GUIDE = "guide"  # among a pool's features: the vectors of a sentence model that the classifier does not run
+MANY_CLASSES = 16  # from here on, mask states too get logistic regression, and a pool's guesses spread
 
 
 @dataclass(frozen=True)

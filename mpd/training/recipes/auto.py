@@ -12,7 +12,7 @@ import numpy as np
 
 from mpd.errors import MPDError
 from mpd.heads.head import Head
-from mpd.training.recipes import Fit, FitData, take
+from mpd.training.recipes import MANY_CLASSES, Fit, FitData, take
 from mpd.training.recipes.calibration import Calibration, calibrate
 from mpd.training.recipes.evidence import clearly_better, enough_rows
 from mpd.training.recipes.linear import Hyperparameters, LinearFit, LinearProblem
@@ -24,7 +24,6 @@ from mpd.training.verbalizer import word_scores
 MIN_GAIN = 0.02  # of the held-out loss, for an alternative to be taken
 MIN_TO_DOUBT = 6  # rows, before they can overrule the label words
 UNLABELLED_SHOTS = 2  # rows a class at which zero-shot scores are centred half-way
-MANY_CLASSES = 16  # from here on, mask states too are fitted by logistic regression unless the rows object
 MAX_SCORES = 2_000_000  # rows × classes, past which logistic regression is too slow to try alternatives
 JUDGES_MODES = 8  # rows in the usual class, before the held-out loss may decide against modes
 MIN_POOL = 50  # unlabelled rows, and one a class, before they are learnt from

@@ -1,7 +1,7 @@
 """Learning from a pool of unlabelled rows.
 
 The labelled rows' model guesses the pool's classes. Optimal transport evens the guesses out over the classes,
-rows that lie together in a sentence model's space correct each other, and a second model learns the result.
+and a second model learns the result. With many classes, rows that lie together first correct each other.
 """
 
 from collections.abc import Callable
@@ -10,19 +10,20 @@ from dataclasses import replace
 import numpy as np
 
 from mpd.heads.head import to_probabilities
-from mpd.training.recipes import GUIDE, stack, take
+from mpd.training.recipes import GUIDE, MANY_CLASSES, stack, take
 from mpd.training.recipes.design import Design, Projection
 from mpd.training.recipes.linear import LinearFit, LinearProblem, balanced
 from mpd.training.recipes.logistic import logistic_matrix
 from mpd.training.recipes.ridge import Ridge, left_out
 from mpd.training.verbalizer import word_scores
 
-# All of these were set on the pool and dev rows of SST-2, AG News, TREC, CR, Banking77 and CLINC150.
-ROUNDS = 3  # of guessing and learning
-POWER = 2  # sharpens the guesses, after the neighbours have blurred them
+# All of these were set on the pool and dev rows of SST-2, AG News, TREC, CR, Banking77, CLINC150 and
+# German tweets.
+ROUNDS = 4  # of guessing and learning
+POWER = 2  # sharpens the guesses
 RELAXATION = 0.4  # of the classes' equal shares: at 0 they are free, and at 1 they are forced
 SINKHORN_ROUNDS = 6
-NEIGHBOURS, NEIGHBOUR_SHARPNESS, NEIGHBOUR_SHARE, SPREADS = 6, 10.0, 0.5, 3
+NEIGHBOURS, NEIGHBOUR_SHARPNESS, NEIGHBOUR_SHARE = 10, 10.0, 0.8
 # For logistic regression:
 MASS, TOTAL_MASS = 3.0, 36.0  # in labelled rows: what a class's guesses may weigh, or all classes' if more
 STEPS = 12  # of L-BFGS in each round
@@ -32,7 +33,7 @@ PENALTY = 3.0
 SHARPEN = 2.0  # of the first model's logits, for the first guesses
 KEEP, GAIN = 1.0, 6.0  # in each round's logits, the weights of the first model and of the left-out fits
 SECOND = 9.0  # in the head's logits, the weight of the last model beside the first
-INTERCEPT = 0.7  # kept of the guessed shares; at 0 a rare class swells, and at 1 a common one does
+INTERCEPT = 0.85  # kept of the guessed shares; at 0 a rare class swells, and at 1 a common one does
 # A model that has learnt its own guesses is too sure of them, so only this share of its logits is believed.
 TRUST = {"ridge": 0.35, "logistic": 0.85}
 
@@ -58,7 +59,9 @@ class Pool:
         self.rows = slice(len(problem.targets), None)  # of the design
         guide = self.features.get(GUIDE, self.features.get("pooled"))
         self.guide = Design(self.features if guide is None else {"pooled": guide})
-        self.neighbours, self.closeness = nearest_rows(self.guide.rows)
+        # Many fine classes are clusters of sentence vectors. A few broad ones, such as opinions, cut across
+        # the clusters, and neighbours would only swell the commonest.
+        self.spreading = spreading(self.guide.rows) if problem.targets.shape[1] >= MANY_CLASSES else None
         self.word_logits = np.zeros(1, np.float32)
         if first.words:
             scores = word_scores(first.words, self.features)[:, problem.modes.classes]
@@ -69,11 +72,9 @@ class Pool:
         return np.float32(self.problem.sharpness) * scores + self.word_logits
 
     def guesses(self, logits: np.ndarray) -> np.ndarray:
-        own = spread = transport_plan(logits, RELAXATION)
-        for _ in range(SPREADS):
-            around = (self.closeness[:, None] @ spread[self.neighbours])[:, 0]
-            spread = (1 - NEIGHBOUR_SHARE) * own + NEIGHBOUR_SHARE * around
-        return (spread**POWER / (spread**POWER).sum(axis=1, keepdims=True)).astype(np.float32)
+        plan = transport_plan(logits, RELAXATION)
+        sharp = (plan if self.spreading is None else self.spreading @ plan) ** POWER
+        return (sharp / sharp.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
 def _by_logistic(pool: Pool) -> Learner:
@@ -147,10 +148,18 @@ def transport_plan(logits: np.ndarray, relaxation: float) -> np.ndarray:
     return to_probabilities(logits + shifts, "single")
 
 
-def nearest_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's neighbours by the cosine, and their weights."""
+def spreading(rows: np.ndarray) -> np.ndarray:
+    """`[N, N]`: how much of each row's guess comes from each other's, once guesses have spread and settled.
+
+    This is label propagation in closed form, on the graph that joins rows to their nearest by the cosine.
+    """
     units = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
     cosines = units @ units.T
     np.fill_diagonal(cosines, -1)
     nearest = np.argpartition(-cosines, NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
-    return nearest, to_probabilities(NEIGHBOUR_SHARPNESS * np.take_along_axis(cosines, nearest, 1), "single")
+    closeness = to_probabilities(NEIGHBOUR_SHARPNESS * np.take_along_axis(cosines, nearest, 1), "single")
+    links = np.zeros_like(cosines)
+    np.put_along_axis(links, nearest, closeness, axis=1)
+    links = links + links.T
+    steps = NEIGHBOUR_SHARE * links / links.sum(axis=1, keepdims=True)
+    return (1 - NEIGHBOUR_SHARE) * np.linalg.inv(np.eye(len(rows), dtype=steps.dtype) - steps)
