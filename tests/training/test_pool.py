@@ -97,8 +97,8 @@ def test_the_pools_plan_is_unbalanced_sinkhorns(seed, relaxation):
 
 
 @settings(derandomize=True, deadline=None, max_examples=15)
-@given(st.integers(0, 999), st.integers(pool.NEIGHBOURS + 1, 60))
-def test_spreading_is_where_guesses_settle_when_neighbours_mix_them_again_and_again(seed, count):
+@given(st.integers(0, 999), st.integers(pool.NEIGHBOURS + 1, 60), st.floats(0.1, 0.8))
+def test_spreading_is_where_guesses_settle_when_neighbours_keep_mixing_them(seed, count, share):
     rng = np.random.default_rng(seed)
     rows, own = rng.normal(size=(count, 24)).astype(np.float32), rng.dirichlet(np.ones(4), count)
     links = kneighbors_graph(rows, pool.NEIGHBOURS, mode="distance", metric="cosine")
@@ -106,8 +106,8 @@ def test_spreading_is_where_guesses_settle_when_neighbours_mix_them_again_and_ag
     links = normalize(links, "l1")
     steps, spread = normalize(links + links.T, "l1"), own
     for _ in range(100):
-        spread = (1 - pool.NEIGHBOUR_SHARE) * own + pool.NEIGHBOUR_SHARE * (steps @ spread)
-    np.testing.assert_allclose(pool.spreading(rows) @ own, spread, atol=1e-4)
+        spread = (1 - share) * own + share * (steps @ spread)
+    np.testing.assert_allclose(pool.spreading(rows, share) @ own, spread, atol=1e-4)
 
 
 def names(order):

@@ -1,7 +1,7 @@
 """Learning from a pool of unlabelled rows.
 
 The labelled rows' model guesses the pool's classes. Optimal transport evens the guesses out over the classes,
-and a second model learns the result. With many classes, rows that lie together first correct each other.
+rows that lie together correct each other, and a second model learns the result.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,8 @@ ROUNDS = 4  # of guessing and learning
 POWER = 2  # sharpens the guesses
 RELAXATION = 0.4  # of the classes' equal shares: at 0 they are free, and at 1 they are forced
 SINKHORN_ROUNDS = 6
-NEIGHBOURS, NEIGHBOUR_SHARPNESS, NEIGHBOUR_SHARE = 10, 10.0, 0.8
+NEIGHBOURS, NEIGHBOUR_SHARPNESS = 10, 10.0
+FAR, NEAR = 0.8, 0.5  # the share of a row's guess that its neighbours give, with many classes and with few
 # For logistic regression:
 MASS, TOTAL_MASS = 3.0, 36.0  # in labelled rows: what a class's guesses may weigh, or all classes' if more
 STEPS = 12  # of L-BFGS in each round
@@ -60,8 +61,10 @@ class Pool:
         guide = self.features.get(GUIDE, self.features.get("pooled"))
         self.guide = Design(self.features if guide is None else {"pooled": guide})
         # Many fine classes are clusters of sentence vectors. A few broad ones, such as opinions, cut across
-        # the clusters, and neighbours would only swell the commonest.
-        self.spreading = spreading(self.guide.rows) if problem.targets.shape[1] >= MANY_CLASSES else None
+        # the clusters, and neighbours swell the commonest. Ridge's left-out fits smooth enough without them.
+        share = FAR if problem.targets.shape[1] >= MANY_CLASSES else NEAR
+        smoothed = share == NEAR and self.choice.solver == "ridge"
+        self.spreading = None if smoothed else spreading(self.guide.rows, share)
         self.word_logits = np.zeros(1, np.float32)
         if first.words:
             scores = word_scores(first.words, self.features)[:, problem.modes.classes]
@@ -148,7 +151,7 @@ def transport_plan(logits: np.ndarray, relaxation: float) -> np.ndarray:
     return to_probabilities(logits + shifts, "single")
 
 
-def spreading(rows: np.ndarray) -> np.ndarray:
+def spreading(rows: np.ndarray, share: float) -> np.ndarray:
     """`[N, N]`: how much of each row's guess comes from each other's, once guesses have spread and settled.
 
     This is label propagation in closed form, on the graph that joins rows to their nearest by the cosine.
@@ -161,5 +164,5 @@ def spreading(rows: np.ndarray) -> np.ndarray:
     links = np.zeros_like(cosines)
     np.put_along_axis(links, nearest, closeness, axis=1)
     links = links + links.T
-    steps = NEIGHBOUR_SHARE * links / links.sum(axis=1, keepdims=True)
-    return (1 - NEIGHBOUR_SHARE) * np.linalg.inv(np.eye(len(rows), dtype=steps.dtype) - steps)
+    steps = share * links / links.sum(axis=1, keepdims=True)
+    return (1 - share) * np.linalg.inv(np.eye(len(rows), dtype=steps.dtype) - steps)
