@@ -31,6 +31,7 @@ TESTS = [
     "tests/network/test_connection.py",
     "tests/prompts/test_preparation.py",
     "tests/storage/test_stored.py",
+    "tests/tables/test_writing.py",
     "tests/serving/test_client.py::test_65_texts_for_a_limit_of_64",
 ]
 
@@ -61,7 +62,7 @@ def main() -> int:
     python = folder / "bin" / "python"
     install = "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"
     subprocess.run([python, *install, *lowest_versions()], check=True)
-    tests = [python, "-m", "pytest", "-q", *(sys.argv[1:] or TESTS)]
+    tests = [python, "-m", "pytest", "-q", "-p", "pytest_timeout", *(sys.argv[1:] or TESTS)]
     # The plugins that newer versions declare may be missing from the older ones in front of them.
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     return subprocess.run(tests, cwd=ROOT, env=environment).returncode

@@ -1,7 +1,7 @@
 """What counts as a text, checked once where texts enter."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from typing import Any
 
 from mpd.errors import MPDError
@@ -15,6 +15,12 @@ def problem(text: object) -> str | None:
     if isinstance(text, tuple) and len(text) == 2:
         return _problem(text[0], "the first text") or _problem(text[1], "the second text")
     return _problem(text, "the text")
+
+
+def all_sound(texts: Sequence[Any]) -> bool:
+    """Whether these are all single texts with no `problem`. It is much quicker than asking of each."""
+    filled = set(map(type, texts)) == {str} and all(texts) and not any(map(str.isspace, texts))
+    return filled and not any(map(problem, filterfalse(str.isascii, texts)))
 
 
 def _problem(text: object, name: str) -> str | None:
@@ -39,7 +45,9 @@ def as_texts(rows: Iterable[Any], pairs: bool | None = None) -> list[Text]:
         raise MPDError(f"Expected a list of texts, not {type(rows).__name__}.")
     if hasattr(rows, "to_numpy"):  # iterating over a DataFrame would give its column names
         rows = rows.to_numpy()
-    texts = [_unwrap(row) for row in rows]
+    if all_sound(texts := list(rows)) and not pairs:
+        return texts
+    texts = list(map(_unwrap, texts))
     for index, text in enumerate(texts):
         if reason := problem(text):
             raise MPDError(f"At index {index}, {reason}.")

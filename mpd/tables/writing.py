@@ -5,13 +5,14 @@ Parquet and xlsx end in an index, so they are made from the spool once it is who
 """
 
 import gzip
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -53,7 +54,7 @@ class Writer:
         if self.format == "jsonl":
             return self._packed(_json_lines(chunk, added))
         if self.format != "parquet":
-            return self._grid(_columns(chunk, self.surveyed) + added.columns)
+            return self._grid(_columns(chunk, self.surveyed), added.columns)
         table = input_table(chunk, self.surveyed)
         for field, column in zip(added.schema, added.columns, strict=True):
             table = table.append_column(field, column)
@@ -71,12 +72,12 @@ class Writer:
             write_workbook(spool, finished)
         return finished
 
-    def _grid(self, columns: Sequence[Any]) -> bytes:
+    def _grid(self, columns: Sequence[Any], added: Sequence[pa.ChunkedArray] = ()) -> bytes:
         if self.format == "xlsx":
             from mpd.tables.workbook_writing import spool_rows
 
-            return spool_rows(columns)
-        return self._packed(_delimited(columns, "\t" if self.format == "tsv" else ","))
+            return spool_rows([*columns, *added])
+        return self._packed(_delimited(columns, added, "\t" if self.format == "tsv" else ","))
 
     def _packed(self, data: bytes) -> bytes:
         # A gzip file may be many members, one after another.
@@ -113,11 +114,11 @@ def _columns(chunk: Chunk, surveyed: Survey) -> list[Any]:
     return [chunk.columns.get(name, [None] * len(chunk)) for name in surveyed.schema.names]
 
 
-def _delimited(columns: Sequence[Any], delimiter: str) -> bytes:
-    cells = []
-    for are_floats, run in groupby(columns, lambda column: getattr(column, "type", None) == pa.float32()):
-        if are_floats:
-            cells.append(_joined_floats(list(run), delimiter))
+def _delimited(columns: Sequence[Any], added: Sequence[pa.ChunkedArray], delimiter: str) -> bytes:
+    cells = [_quoted(as_texts(column), delimiter) for column in columns]
+    for are_scores, run in groupby(added, lambda column: column.type == pa.float32()):
+        if are_scores:
+            cells.append(_score_cells(list(run), delimiter))
         else:
             cells += [_quoted(as_texts(column), delimiter) for column in run]
     lines = pc.binary_join_element_wise(*cells, delimiter, null_handling="replace")
@@ -133,28 +134,44 @@ def _quoted(texts: pa.Array, delimiter: str) -> pa.Array:
     return pc.if_else(special, quoted, texts)
 
 
-def _joined_floats(columns: list[Any], delimiter: str) -> pa.Array:
-    """Neighbouring columns as one cell a row. Many classes' probabilities are then written twice as fast."""
-    parts = [part for column in columns for part in getattr(column, "chunks", [column])]
-    values = pa.chunked_array(parts, pa.float32()).combine_chunks()
-    by_row = values.take(np.arange(len(values)).reshape(len(columns), len(columns[0])).T.ravel())
-    starts = np.arange(0, len(values) + 1, len(columns), dtype=np.int32)
-    rows = pa.ListArray.from_arrays(starts, by_row.cast(pa.string()).fill_null(""))
-    return pc.binary_join(rows, delimiter)
+def _score_cells(columns: Sequence[pa.ChunkedArray], delimiter: str) -> pa.Array:
+    """Neighbouring columns of scores as one cell a row."""
+    lists = _scores_as_json(np.column_stack([column.to_numpy() for column in columns]))
+    if any(column.null_count for column in columns):
+        lists = lists.replace(b"null", b"")
+    if delimiter != ",":
+        lists = lists.replace(b",", delimiter.encode())
+    rows = [row[2:] for row in lists.split(b"]")[: len(columns[0])]]  # each follows "[[" or ",["
+    return pa.array(rows, pa.binary()).view(pa.string())
+
+
+def _scores_as_json(scores: np.ndarray) -> bytes:
+    """The fewest digits that give each float32 back. orjson finds them four times as fast as Arrow does."""
+    return orjson.dumps(np.ascontiguousarray(scores), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _json_lines(chunk: Chunk, added: pa.Table) -> bytes:
     """A row from JSON keeps its very characters, so that no number, key or absence of one is changed."""
-    new = _members(dict(zip(added.column_names, added.columns, strict=True)))
-    old = _members(chunk.columns) if chunk.objects is None else (row[1:-1].strip() for row in chunk.objects)
+    new = _members(added.column_names, map(_added_as_json, added.columns))
+    if chunk.objects is None:
+        old = _members(chunk.columns, map(as_json, chunk.columns.values()))
+    else:
+        old = (row[1:-1].strip() for row in chunk.objects)
     return utf8(
         "".join(f"{{{one}, {two}}}\n" if one else f"{{{two}}}\n" for one, two in zip(old, new, strict=True))
     )
 
 
-def _members(columns: dict[str, Any]) -> Iterator[str]:
-    members = [map(f"{json_text(name)}: ".__add__, as_json(column)) for name, column in columns.items()]
-    return map(", ".join, zip(*members, strict=True))
+def _added_as_json(column: pa.ChunkedArray) -> list[str]:
+    if column.type != pa.float32() or not len(column):
+        return as_json(column)
+    return _scores_as_json(column.to_numpy())[1:-1].decode().split(",")
+
+
+def _members(names: Iterable[str], columns: Iterable[list[str]]) -> Iterator[str]:
+    """Each row's names and values, from columns of JSON."""
+    form = ", ".join(json_text(name).replace("%", "%%") + ": %s" for name in names)
+    return map(form.__mod__, zip(*columns, strict=True))
 
 
 def _spooled_tables(spool: Path) -> Iterator[pa.Table]:

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from mpd.errors import MPDError
-from mpd.prompts.texts import problem
+from mpd.prompts.texts import all_sound, problem
 from mpd.tables.chunks import CHUNK_ROWS, Chunk, plain
 from mpd.tables.options import TableOptions
 from mpd.tables.reading import read_chunks
@@ -74,7 +74,7 @@ def input_chunks(
 def texts_and_errors(chunk: Chunk, options: TableOptions, pairs: bool) -> tuple[list[Any], list[str | None]]:
     """Each row's text, and why it can't be scored, if it can't."""
     texts = chunk.texts(options.text_column, (options.text2_column or "text2") if pairs else None)
-    errors = list(map(problem, texts))
+    errors: list[str | None] = [None] * len(texts) if all_sound(texts) else list(map(problem, texts))
     for index, reason in chunk.problems.items():
         errors[index] = reason
     return texts, errors
