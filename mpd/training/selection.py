@@ -20,8 +20,8 @@ from mpd.training.training_set import TrainingSet
 SAMPLE_ROWS, SAMPLE_SHOTS = 256, 4  # the sample has this many rows, or this many a class if that is more
 MIN_GAIN = 0.05  # of the held-out loss, for other templates or a further encoder
 NAMES_WORK = 0.4  # label words alone get this share of the way from chance to no mistakes
-# With this many classes a sentence model is tried first, and is kept alone if it is right this often.
-MANY_CLASSES, GOOD_ALONE = 20, 0.6
+MANY_CLASSES = 20  # from here a sentence model is tried first, and is kept alone if it is good
+GOOD = 0.6  # the share of held-out rows that a good fit gets right
 
 log = logging.getLogger("mpd")
 
@@ -72,15 +72,17 @@ class Selection:
             return None
         if (alone := self._sentence) is None:
             return None
-        if self.comparable:
-            fit, targets = alone.fit, self.rows.take(self.sample).targets
-            assert fit.held_out is not None
-            if targets[fit.sample, fit.held_out.argmax(axis=1)].mean() < GOOD_ALONE:
-                return None
+        if self.comparable and not self._is_good(alone):
+            return None
         log.info(
             "With %d classes the sentence model works alone. --model names another.", len(self.rows.classes)
         )
         return alone
+
+    def _is_good(self, tried: FittedTrainer) -> bool:
+        fit, targets = tried.fit, self.rows.take(self.sample).targets
+        assert fit.held_out is not None
+        return bool(targets[fit.sample, fit.held_out.argmax(axis=1)].mean() >= GOOD)
 
     def _in_english(self) -> FittedTrainer:
         first, *others = self.rows.template_sets
@@ -91,7 +93,9 @@ class Selection:
             return best.joined(self._sentence) if self._usually_gains() and self._sentence else best
         alone, names_work = self._sentence, _names_work(best.trainer, best.fit)
         # Other templates cost an encoding each, so they are tried only where they may matter.
-        if others and not names_work and not (alone and alone.beats(best)):
+        leader = alone if alone and alone.beats(best) else best
+        poor = len(self.rows.classes) < MANY_CLASSES and not self._is_good(leader)
+        if others and (poor or not (names_work or leader is alone)):
             model = str(self.settings.model)
             rival = min(
                 (self._read(self.trainers.open(model, one)) for one in others), key=lambda one: one.loss

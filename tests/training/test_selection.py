@@ -1,0 +1,28 @@
+"""Which templates are tried."""
+
+import numpy as np
+import pytest
+
+from mpd import MPDClassifier
+from mpd.tasks.defaults import OPINION, REQUEST, TOPIC
+from mpd.training import selection
+from mpd.training.opening import Trainers
+from tests import tiny
+
+
+@pytest.mark.parametrize(("noise", "expected"), [(False, [TOPIC]), (True, [TOPIC, OPINION, REQUEST])])
+def test_names_that_work_spare_other_templates_only_if_the_fit_is_good(
+    tiny_model, monkeypatch, noise, expected
+):
+    texts, labels = tiny.examples(24)
+    labels = np.random.default_rng(0).permutation(labels).tolist() if noise else labels
+    tried, really_open = [], Trainers.open
+
+    def watched(self, model, templates, task=None):
+        tried.append(tuple(templates))
+        return really_open(self, model, templates, task)
+
+    monkeypatch.setattr(Trainers, "open", watched)
+    monkeypatch.setattr(selection, "_names_work", lambda *_: True)  # no names do with random weights
+    MPDClassifier(model=tiny_model("roberta"), device="cpu").fit(texts, labels)
+    assert tried == expected
