@@ -18,7 +18,7 @@ from mpd.training.features import with_feature_cache
 from mpd.training.settings import Settings
 from mpd.training.train import train
 
-AGREEMENTS = 0.95, 0.9
+AGREEMENTS = 0.95, 0.92, 0.9
 # Each is what `mpd distill` makes with these flags.
 DISTILLED: dict[str, dict[str, Any]] = {
     "default student": {},

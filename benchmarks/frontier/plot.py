@@ -11,7 +11,7 @@ from benchmarks.frontier.peers import PEERS, TAUGHT
 from benchmarks.frontier.tasks import TASKS
 
 OUR_COLOUR = "#0b5cad"
-OUR_MARKERS = dict(zip(OURS, "*osD^", strict=True))
+OUR_MARKERS = dict(zip(OURS, "*osDv^", strict=True))
 PEER_COLOURS = dict(zip(PEERS, ("#7f7f7f", "#8c564b", "#2ca02c", "#e0701a"), strict=True))
 
 
