@@ -112,7 +112,8 @@ def _joined(stages: Sequence[Trained], thresholds: Thresholds) -> Trained:
 
 
 def _seconds_per_text(predictor: Predictor, texts: Sequence[Text]) -> float:
-    predictor.score(texts[-1:])  # a first call is slower
+    # A first call is slower, and a static student's first on many texts builds its tables.
+    predictor.score(texts if predictor.short_cut() else texts[-1:])
     count = FIRST_BATCH
     while True:
         start = time.perf_counter()
