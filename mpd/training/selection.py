@@ -92,10 +92,7 @@ class Selection:
         if not self.comparable:
             return best.joined(self._sentence) if self._usually_gains() and self._sentence else best
         alone, names_work = self._sentence, _names_work(best.trainer, best.fit)
-        # Other templates cost an encoding each, so they are tried only where they may matter.
-        leader = alone if alone and alone.beats(best) else best
-        poor = len(self.rows.classes) < MANY_CLASSES and not self._is_good(leader)
-        if others and (poor or not (names_work or leader is alone)):
+        if others and self._templates_may_matter(best, names_work):
             model = str(self.settings.model)
             rival = min(
                 (self._read(self.trainers.open(model, one)) for one in others), key=lambda one: one.loss
@@ -108,6 +105,13 @@ class Selection:
             return self._cheapest(both, alone)
         # With no help from the names the sentence view usually gains, by less than a few rows can show.
         return both if not names_work and not self.rows.pairs and not best.beats(both) else best
+
+    def _templates_may_matter(self, first: FittedTrainer, names_work: bool) -> bool:
+        """Whether to try the other templates, which cost an encoding each."""
+        alone = self._sentence
+        leader = alone if alone and alone.beats(first) else first
+        poor = len(self.rows.classes) < MANY_CLASSES and not self._is_good(leader)
+        return poor or (leader is first and not names_work)
 
     def _usually_gains(self) -> bool:
         """Whether to add the sentence view where there are too few rows to try it."""
