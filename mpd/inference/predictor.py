@@ -99,9 +99,13 @@ class Predictor:
         vectors = topic_vectors(features) if self._measures_novelty(novelty) else None
         return self.finish(job, self.head.fused(features), vectors)
 
+    def margins(self, scores: Scores) -> np.ndarray:
+        """`[N]`: what a cascade compares with its threshold for this stage, from this stage's scores."""
+        return scores.margin
+
     def unsure(self, scores: Scores) -> np.ndarray:
         """The rows of this stage's scores that the next must answer. `Scores.merged` takes its answers in."""
-        return np.flatnonzero(scores.margin < self.handoff.margin if self.handoff else [])
+        return np.flatnonzero(self.margins(scores) < self.handoff.margin if self.handoff else [])
 
     def finish(self, job: Job, fused: np.ndarray, vectors: np.ndarray | None = None) -> Scores:
         """As `answer`, from each row's fused scores and, if novelty is wanted, its `topic_vectors`."""

@@ -14,6 +14,7 @@ from mpd.files import Scratch
 from mpd.heads.head import Head
 from mpd.inference.novelty import MAX_ROWS, Familiar, Novelty
 from mpd.inference.predictor import Handoff, Predictor
+from mpd.inference.seen import SeenTexts
 from mpd.prompts.texts import Text
 from mpd.tasks.labels import targets_of
 from mpd.tasks.task import Task
@@ -44,6 +45,11 @@ class Trained:
     descriptions: Mapping[Any, str] = field(default_factory=dict)  # by class; some may have none
     next_stage: "Trained | None" = None  # of a cascade: the one whose predictor is `predictor.handoff`'s
     scratch: Scratch | None = None  # holds its files, if it has not been saved
+    hashes: SeenTexts = field(default_factory=SeenTexts)  # of training texts that it does not hold
+    promise: Mapping[str, float] | None = None  # the `accuracy` and `confidence` that its threshold proves
+    calibration: EncodedRows | None = None  # the rows that proved it, with no features; None if training rows
+    text_columns: Sequence[str] = ()  # the columns that were joined into each text, if there were several
+    missing_rows: str | None = None  # a sentence on why its training rows could not be loaded
 
     def __deepcopy__(self, memo: Any) -> "Trained":
         """It never changes, so it is its own copy. Pickling goes through `mpd.storage.pickling`."""
@@ -59,6 +65,14 @@ class Trained:
         """The distinct texts that any stage holds, labelled ones first."""
         held = [*(stage.examples for stage in self.stages), *(stage.pool for stage in self.stages)]
         return list(dict.fromkeys(text for rows in held if rows for text in rows.texts))
+
+    @property
+    def seen(self) -> SeenTexts:
+        """The training texts of all stages, whether or not it still holds them."""
+        seen = self.hashes
+        for rows in filter(None, (self.examples, self.pool)):
+            seen |= SeenTexts.of(labelled=rows.texts) if rows.labels else SeenTexts.of(unlabelled=rows.texts)
+        return seen | self.next_stage.seen if self.next_stage else seen
 
     def handing_off(self, margin: float, following: "Trained") -> "Trained":
         """A cascade: this first stage, then `following` for the texts whose margin is below `margin`."""
@@ -79,7 +93,9 @@ class Trained:
 
     def without_rows(self) -> "Trained":
         """With no training rows and no pool, in any stage. It gives the same answers."""
-        return self.map_stages(lambda stage: replace(stage, examples=None, pool=None))
+        return self.map_stages(
+            lambda stage: replace(stage, examples=None, pool=None, calibration=None, hashes=stage.seen)
+        )
 
     def summary(self) -> dict[str, Any]:
         """What the classifier is made of, to show to the user."""

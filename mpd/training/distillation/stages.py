@@ -99,7 +99,8 @@ def with_front(static: Trained, small: Trained, pool: Pool) -> Trained:
 def trials_on(students: Sequence[Trained], rows: Answers) -> Trials:
     scores = [student.predictor.score(rows.texts) for student in students]
     misses = [differing(found.probabilities, rows.probabilities, found.kind) for found in scores]
-    return Trials(np.array([found.margin for found in scores]), np.array(misses))
+    margins = [student.predictor.margins(found) for student, found in zip(students, scores, strict=True)]
+    return Trials(np.array(margins), np.array(misses))
 
 
 def _joined(stages: Sequence[Trained], thresholds: Thresholds) -> Trained:
