@@ -35,6 +35,7 @@ def add_examples(
     *,
     rename: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = (),
     remove: Iterable[Any] = (),
+    drop_limits: bool = False,
 ) -> Trained:
     """Fit the head again with more rows, which may bring new classes. Only new texts are encoded.
 

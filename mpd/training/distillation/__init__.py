@@ -26,6 +26,7 @@ class DistillOptions:
     device: str = "auto"
     threads: int | None = None
     progress: bool = False
+    drop_limits: bool = False  # leave out the teacher's threshold and novelty limit
 
     def __post_init__(self) -> None:
         check_choice("precision", self.precision, PRECISIONS)
