@@ -1,0 +1,150 @@
+"""Finding the texts that a model cannot read, such as emoji or Thai for an English vocabulary.
+
+A character is unread if it becomes the unknown token, or if the vocabulary has no words in its script and can
+only spell it out in single letters or raw bytes. A text is unreadable if most of its letters are unread, or
+if it has nothing but unread symbols and punctuation. Typos, codes and gibberish in a known script are
+readable: novelty measures how strange they are.
+"""
+
+import string
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models
+
+from mpd.prompts.texts import Text
+
+UNREAD_PER_READ = 2  # a text with more unread letters than this for each letter that is read is unreadable
+SAMPLE = 2000  # characters of a text that are examined, from its start
+MIN_PIECES, MIN_SHARE = 100, 0.02  # a vocabulary knows a script if it has this many pieces, or share, in it
+MIN_CJK_PIECES = 1000  # an English vocabulary has a few hundred Chinese characters
+MIN_TRAINING_TEXTS = 3  # in a script, for a classifier to have learned it
+
+_LATIN, _SYMBOLS = "LATIN", "SYMBOLS"
+_NOT_LETTERS = bytes(byte for byte in range(256) if chr(byte) not in string.ascii_letters)
+_CHARACTERS = 1 << 15  # whose properties are cached
+_LONG_WORD = 100  # WordPiece gives the unknown token for any longer word
+
+
+def unreadable(tokenizer: Tokenizer, texts: Sequence[Text], learned: Collection[int] = ()) -> np.ndarray:
+    """`[N]`: whether each text, or either text of a pair, is unreadable for a model with this tokenizer.
+
+    `learned` are a classifier's `training_scripts`. Their characters count as read even if they are spelled
+    out, as long as they are not the unknown token.
+    """
+    found = np.zeros(len(texts), bool)
+    columns = zip(*texts, strict=True) if len(texts) and isinstance(texts[0], tuple) else [texts]
+    for column in columns:
+        for row in [row for row, text in enumerate(column) if not (text.isascii() and " " in text)]:
+            found[row] |= _is_unreadable(column[row][:SAMPLE], tokenizer, learned)
+    return found
+
+
+def training_scripts(texts: Sequence[Text]) -> np.ndarray:
+    """Ids of the scripts in which several of these texts are mostly written. Emoji count as one script."""
+    counts: Counter[str] = Counter()
+    for text in dict.fromkeys(texts):
+        for part in [text] if isinstance(text, str) else text:
+            scripts = Counter(() if part.isascii() else filter(None, map(_script, part[:SAMPLE])))
+            if len(scripts) > 1:
+                del scripts[_SYMBOLS]  # emoji beside words teach nothing about emoji alone
+            counts.update(name for name, count in scripts.items() if 4 * count >= scripts.total())
+    common = (name for name, count in counts.items() if count >= MIN_TRAINING_TEXTS and name != _LATIN)
+    return np.array(sorted(map(_script_id, common)), np.int64)
+
+
+def _is_unreadable(text: str, tokenizer: Tokenizer, learned: Collection[int]) -> bool:
+    if len(text) <= _LONG_WORD and text.isascii() and text.isprintable():
+        return False
+    # Most texts have enough plain ASCII words to be readable whatever their other characters are.
+    plain = "".join([word for word in text.split() if word.isascii() and len(word) <= _LONG_WORD])
+    letters = len(plain.encode().translate(None, _NOT_LETTERS))
+    if letters and UNREAD_PER_READ * letters >= len(text) - len(plain):
+        return False
+    return _vocabulary(tokenizer).cannot_read(text, learned)
+
+
+class _Vocabulary:
+    """What a tokenizer makes of each character. Safe from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._byte_level = isinstance(tokenizer.model, models.BPE) and tokenizer.token_to_id("Ġ") is not None
+        self._reads = lru_cache(maxsize=_CHARACTERS)(self._reads_alone)
+        # No vocabulary has this unassigned code point. Unigram does not name its unknown token otherwise.
+        name = getattr(tokenizer.model, "unk_token", None)
+        probe = tokenizer.model.tokenize("\U000d0000") if isinstance(tokenizer.model, models.Unigram) else []
+        self._unknown = probe[0].id if len(probe) == 1 else tokenizer.token_to_id(name or "")
+
+    def cannot_read(self, text: str, learned: Collection[int]) -> bool:
+        if not text.isascii() and all(map(self._reads, text)) and any(map(str.isalpha, text)):
+            return False
+        # One unknown character can make its whole word unknown, so the text itself is tokenised.
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        unknown = {
+            place
+            for token, span in zip(encoding.ids, encoding.offsets, strict=True)
+            if token == self._unknown
+            for place in range(*span)
+        }
+        letters, symbols = Counter[bool](), Counter[bool]()  # by whether they are read
+        for place, character in enumerate(text):
+            script = _script(character)
+            if script or character.isalnum() or place in unknown:
+                read = place not in unknown and (self._reads(character) or _script_id(script) in learned)
+                (letters if character.isalpha() else symbols)[read] += 1
+        if letters.total():
+            return letters[False] > UNREAD_PER_READ * letters[True]
+        return not symbols[True] and (symbols[False] > 0 or not any(map(_is_punctuation, text)))
+
+    def _reads_alone(self, character: str) -> bool:
+        """False for a letter of a script that it has no words in, and for a symbol that has no token."""
+        if not _script(character):
+            return True
+        encoding = self._tokenizer.encode(character, add_special_tokens=False)
+        if self._unknown in encoding.ids:
+            return False
+        pieces = "".join(self._decoded(piece).lstrip("▁") for piece in encoding.tokens)
+        if not character.isalpha():
+            return bool(pieces) and "\ufffd" not in pieces and "<0x" not in pieces  # neither is raw bytes
+        # The normalizer may have turned it into a letter of another script, such as a plain Latin one.
+        script = _script(pieces[0] if pieces[:1].isalpha() else character)
+        return script == _LATIN or script in self._scripts
+
+    def _decoded(self, piece: str) -> str:
+        return decoders.ByteLevel().decode([piece]) if self._byte_level else piece
+
+    @cached_property
+    def _scripts(self) -> set[str]:
+        """The scripts that it has words in."""
+        pieces = {piece.lstrip("#▁Ġ") for piece in self._tokenizer.get_vocab()}
+        decoded = (self._decoded(piece) for piece in pieces if not piece.isascii())
+        counts = Counter(_script(piece[0]) for piece in decoded if piece[:1].isalpha())
+        return {
+            script
+            for script, count in counts.items()
+            if count >= min(MIN_CJK_PIECES if script == "CJK" else MIN_PIECES, MIN_SHARE * len(pieces))
+        }
+
+
+_vocabulary = lru_cache(maxsize=8)(_Vocabulary)
+
+
+@lru_cache(maxsize=_CHARACTERS)
+def _script(character: str) -> str:
+    """The first word of a letter's Unicode name, such as THAI; SYMBOLS for emoji; or else nothing."""
+    if character.isalpha():
+        return unicodedata.name(character, "UNNAMED").partition(" ")[0]
+    return _SYMBOLS if unicodedata.category(character) in ("So", "Co", "Cn") else ""
+
+
+def _script_id(script: str) -> int:
+    return zlib.crc32(script.encode())
+
+
+def _is_punctuation(character: str) -> bool:
+    return unicodedata.category(character)[0] in "PS"
