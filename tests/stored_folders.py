@@ -1,5 +1,6 @@
 """Classifiers made of the stored folders, for tests that need no training."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,14 @@ from mpd.storage.folder import load_classifier
 from tests import tiny
 
 FORMAT_1 = Path(__file__).parent / "stored" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")
 TEXTS = [*tiny.examples(6, seed=9)[0], "Yes No Topic", "zzz qq 123"]
+
+
+def unpacked(name, folder):
+    """Folders of format 2 are kept packed, since a static student's table is megabytes of zeros."""
+    shutil.unpack_archive(FORMAT_2 / f"{name}.tar.xz", folder, filter="data")
+    return folder
 
 
 def stored(name):
