@@ -1,6 +1,8 @@
 """The flags that every command which reads a table shares."""
 
 import argparse
+import csv
+import re
 from dataclasses import fields
 
 from mpd.tables.options import INPUT_FORMATS, TableOptions
@@ -19,7 +21,7 @@ def add_table_options(parser: argparse.ArgumentParser, labelled: bool = True) ->
             help="the column of labels (default: label); repeat it for a column of 0 and 1 for each class",
         )
         add("--label-separator", metavar="SEP", help="split a cell into several labels at SEP")
-        add("--label-names", metavar="A,B", type=_names, help="names for the labels 0, 1, 2 and so on")
+        add("--label-names", metavar="A,B", type=comma_list, help="names for the labels 0, 1, 2 and so on")
         add("--one-label", action="store_true", help="each text has one label, though it is saved in a list")
         add("--skip-unlabelled", action="store_true", help="leave out the rows whose label is empty")
     add("--rows-path", metavar="A.B", help="where the rows are in a JSON document (default: its one list)")
@@ -32,18 +34,30 @@ def add_table_options(parser: argparse.ArgumentParser, labelled: bool = True) ->
         help="between cells (default: whichever of , ; tab | the header uses)",
     )
     add("--no-quotes", action="store_true", help='" is an ordinary character, and every line is a row')
+    add(
+        "--exact-cells",
+        action="store_true",
+        help="in CSV and TSV, neither add nor remove the ' that keeps a spreadsheet from running a cell",
+    )
     add("--header-row", metavar="N", type=int, help="default: the row that names the text column")
     add(
         "--columns",
         metavar="A,B",
-        type=_names,
+        type=comma_list,
         help="names for the columns of a file that has no header",
     )
     add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the one with the text column)")
 
 
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(","))
+def comma_list(text: str) -> tuple[str, ...]:
+    """Read a flag's value as one row of CSV, so that a name in double quotes may hold a comma."""
+    try:
+        [names] = csv.reader([re.sub(r'"\s+(?=,|$)', '"', text)], skipinitialspace=True, strict=True)
+    except csv.Error:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list on one line, such as '\"Food, drink\",Tobacco'. Check its quotes."
+        ) from None
+    return tuple(name.strip() for name in names or [""])
 
 
 def table_options(args: argparse.Namespace) -> TableOptions:

@@ -11,6 +11,7 @@ from typing import Any
 
 from mpd.errors import MPDError
 from mpd.tables.chunks import Chunk, at_least_one, grouped
+from mpd.tables.formulas import unescape_formula
 from mpd.tables.grids import HEAD_ROWS, Grid, check_title, filled, find_header, no_header
 from mpd.tables.options import TableOptions
 from mpd.tables.sources import MAX_LINE, Source, read_lines
@@ -40,8 +41,9 @@ def read_delimited(source: Source, options: TableOptions, count: int) -> Iterato
             header = next(islice(csv.reader(head, **dialect), index, None))
     if len(header) == 1 and not options.delimiter:  # a comma in a lone column is part of the text
         dialect["delimiter"] = NO_DELIMITER
-    grid = Grid(source, header)
-    chunks = _chunks(grid, chain(head[used:], lines), dialect, above, min(count, grid.most_rows))
+    unescape = not options.exact_cells
+    grid = Grid(source, list(map(unescape_formula, header)) if unescape else header)
+    chunks = _chunks(grid, chain(head[used:], lines), dialect, above, min(count, grid.most_rows), unescape)
     return at_least_one(chunks, grid.of_rows([]))
 
 
@@ -73,23 +75,28 @@ def _find_header(
 
 
 def _chunks(
-    grid: Grid, lines: Iterator[str], dialect: dict[str, Any], above: int, count: int
+    grid: Grid, lines: Iterator[str], dialect: dict[str, Any], above: int, count: int, unescape: bool
 ) -> Iterator[Chunk]:
     """`above` counts the rows that have been read."""
     usual = not dialect["quoting"] and "skipinitialspace" not in dialect
+    delimiter = dialect["delimiter"]
     for run in grouped(lines, len, count):
-        if usual and len(run) >= LONG_RUN and (columns := _regular(run, lines, grid, dialect["delimiter"])):
+        if usual and len(run) >= LONG_RUN and (columns := _regular(run, lines, grid, delimiter, unescape)):
             yield grid.of_columns(list(range(above + 1, above + len(columns[0]) + 1)), columns, {})
             above += len(columns[0])
             continue
         rows = list(_rows(grid.source, chain(run, lines), len(run), dialect, above))
         above += len(rows)
+        if unescape:
+            rows = [(number, list(map(unescape_formula, row))) for number, row in rows]
         # In a lone column, "" is how a missing text is written, and it keeps its place.
         lone = len(grid.header) == 1
         yield grid.of_rows([(number, row) for number, row in rows if (row if lone else "".join(row).strip())])
 
 
-def _regular(run: list[str], lines: Iterator[str], grid: Grid, delimiter: str) -> list[Any] | None:
+def _regular(
+    run: list[str], lines: Iterator[str], grid: Grid, delimiter: str, unescape: bool
+) -> list[Any] | None:
     from mpd.tables.regular_csv import parse_regular
 
     quotes = "".join(run).count('"')
@@ -97,7 +104,7 @@ def _regular(run: list[str], lines: Iterator[str], grid: Grid, delimiter: str) -
         run.append(line)
         if (quotes := quotes + line.count('"')) % 2 == 0:
             break
-    return parse_regular("".join(run), grid.header, delimiter) if delimiter.isascii() else None
+    return parse_regular("".join(run), grid.header, delimiter, unescape) if delimiter.isascii() else None
 
 
 def _rows(

@@ -25,6 +25,7 @@ class TableOptions:
     encoding: str = "utf-8"
     delimiter: str | None = None
     no_quotes: bool = False
+    exact_cells: bool = False
     header_row: int | None = None
     columns: tuple[str, ...] | None = None
     sheet: str | None = None

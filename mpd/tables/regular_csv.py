@@ -6,8 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from mpd.tables.formulas import unescape_formula
 
-def parse_regular(text: str, header: list[str], delimiter: str) -> list[pa.Array] | None:
+
+def parse_regular(text: str, header: list[str], delimiter: str, unescape: bool) -> list[pa.Array] | None:
     """The columns, or None if a quote is out of place or a row is ragged, empty or a repeat of the header."""
     between = f"\\x{{{ord(delimiter):x}}}"
     cell = rf'"(?:[^"\x00]|"")*"|[^"{between}\r\n\x00][^{between}\r\n\x00]*|'
@@ -25,9 +27,19 @@ def parse_regular(text: str, header: list[str], delimiter: str) -> list[pa.Array
     except pa.ArrowInvalid:
         return None
     columns = [column.combine_chunks() for column in table.columns]
+    if unescape and "'" in text:
+        columns = list(map(_unescaped, columns))
     if _has_row(map(pc.utf8_trim_whitespace, columns), [""] * len(header)) or _has_row(columns, header):
         return None
     return columns
+
+
+def _unescaped(column: pa.Array) -> pa.Array:
+    quoted = pc.starts_with(column, "'")
+    if not quoted.true_count:
+        return column
+    cells = list(map(unescape_formula, column.filter(quoted).to_pylist()))
+    return pc.replace_with_mask(column, quoted, pa.array(cells, pa.string()))
 
 
 def _has_row(columns: Iterable[pa.Array], cells: list[str]) -> bool:
