@@ -1,9 +1,10 @@
-"""Which texts are most worth labelling: those that are unsure, typical and unlike each other."""
+"""Active learning: choose the texts to label next, by uncertainty, density and diversity."""
 
 import heapq
 import logging
 from collections.abc import Iterable
 from hashlib import blake2b
+from itertools import compress
 from numbers import Integral
 from typing import Any
 
@@ -11,17 +12,17 @@ import numpy as np
 
 from mpd.encoders import Features
 from mpd.errors import MPDError
-from mpd.evaluation.labelled import training_texts
 from mpd.inference.novelty import topic_vectors
 from mpd.inference.scores import Scores
+from mpd.inference.seen import SeenTexts
 from mpd.inference.trained import Trained
 from mpd.prompts.texts import Text, text_key
 from mpd.training.features import read_features, with_feature_cache
 
 SAMPLE, MAX_SAMPLE = 2000, 20_000  # texts of a pool that the model reads: by default, and at most
 TEXTS_PER_CHOICE, MAX_COUNT = 4, 1000
-CANDIDATES = 3000  # the least sure texts, among which the choice is made; its time grows as their square
-AXES = 32  # along which texts are compared; on the pools of six tasks, 16, 64 and all gained a point less
+CANDIDATES = 3000  # only this many of the most uncertain texts are compared, as that takes quadratic time
+COMPONENTS = 32  # principal components in which texts are compared
 
 log = logging.getLogger("mpd")
 
@@ -35,12 +36,12 @@ def suggest(
 ) -> list[int]:
     """Indices into `texts`, the most useful first. A training row, a repeat or a None is never among them.
 
-    Of a larger pool, only `sample` texts are read. A cascade is asked at its first stage, which is quick.
+    Of a larger pool, only `sample` texts are read. A cascade uses only its first stage, for speed.
     """
     _check_number("The count", count, 1, MAX_COUNT)
     sample = max(SAMPLE, TEXTS_PER_CHOICE * count) if sample is None else sample
     _check_number("The sample", sample, count, MAX_SAMPLE)
-    pool = _sample(texts, training_texts(trained), sample)
+    pool = _sample(texts, trained.seen, sample)
     if not pool:
         raise MPDError("There is no text to suggest: each is empty, or is a training row already.")
     if len(pool) < count:
@@ -53,7 +54,7 @@ def suggest(
 
 
 def choose_for(trained: Trained, features: Features, count: int) -> list[int]:
-    """Rows of `features`, which are those of texts that have no label yet."""
+    """As `choose`, from a classifier and the features of unlabelled texts."""
     head, vectors = trained.predictor.head, topic_vectors(features)
     fused = [
         head.fused(
@@ -61,8 +62,8 @@ def choose_for(trained: Trained, features: Features, count: int) -> list[int]:
         )
         for start in range(0, len(vectors), 512)
     ]
-    taught = trained.examples.features if trained.examples and trained.examples.labels else None
-    labelled = topic_vectors(taught) if taught else None
+    examples = trained.examples
+    labelled = topic_vectors(examples.features) if examples and examples.labels else None
     return choose(vectors, head.probabilities(np.vstack(fused)), head.kind, count, labelled)
 
 
@@ -71,48 +72,62 @@ def choose(
 ) -> list[int]:
     """Up to `count` of N texts, from `vectors[N, H]` and `probabilities[N, C]`, the most useful first.
 
-    A text covers another as far as the two are alike. Each choice is the text that adds the most cover,
-    weighed by how unsure the covered texts are, to that of earlier choices and of `labelled[M, H]`.
+    This is greedy facility location. A text's coverage is its highest cosine similarity to a chosen text or
+    to a row of `labelled[M, H]`. Each step chooses the text that adds most coverage, weighted by uncertainty.
     """
     weights = 1 - Scores([], kind, probabilities, probabilities, np.empty(0)).margin.astype(np.float32)
     rows = np.argsort(-weights, kind="stable")[: max(CANDIDATES, count)]
     weights, centre = weights[rows], vectors.mean(axis=0)
-    axes = _main_axes(centred := vectors[rows] - centre)
+    axes = _principal_axes(centred := vectors[rows] - centre)
     units = _unit(centred @ axes)
-    likeness, cover = units @ units.T, np.zeros(len(rows), np.float32)
+    similarity, coverage = units @ units.T, np.zeros(len(rows), np.float32)
     if labelled is not None and len(labelled):
-        cover = (_unit((labelled[-MAX_SAMPLE:] - centre) @ axes) @ units.T).max(axis=0, initial=0)
-    gains, chosen = weights @ np.maximum(likeness - cover[:, None], 0), []
+        coverage = (_unit((labelled[-MAX_SAMPLE:] - centre) @ axes) @ units.T).max(axis=0, initial=0)
+    gains, chosen = weights @ np.maximum(similarity - coverage[:, None], 0), []
     for _ in range(min(count, len(rows))):
         chosen.append(best := int(gains.argmax()))
-        raised = np.flatnonzero(likeness[best] > cover)
-        before, after = cover[raised, None], likeness[best, raised, None]
-        gains -= weights[raised] @ (np.clip(likeness[raised], before, after) - before)
-        cover[raised], gains[best] = after[:, 0], -np.inf
+        raised = np.flatnonzero(similarity[best] > coverage)
+        before, after = coverage[raised, None], similarity[best, raised, None]
+        gains -= weights[raised] @ (np.clip(similarity[raised], before, after) - before)
+        coverage[raised], gains[best] = after[:, 0], -np.inf
     return rows[chosen].tolist()
 
 
-def _main_axes(centred: np.ndarray) -> np.ndarray:
-    """`[H, AXES]`: nearly the principal components' span, by a few rounds of power iteration."""
-    axes = np.random.default_rng(0).standard_normal((centred.shape[1], AXES), np.float32)
+def _principal_axes(centred: np.ndarray) -> np.ndarray:
+    """`[H, COMPONENTS]`: an approximate basis of the principal subspace, by power iteration."""
+    axes = np.random.default_rng(0).standard_normal((centred.shape[1], COMPONENTS), np.float32)
     for _ in range(4):
         axes = np.linalg.qr(centred.T @ (centred @ axes))[0]
     return axes
 
 
-def _sample(texts: Iterable[Text | None], taught: Iterable[Text], size: int) -> dict[int, Text]:
-    """Distinct new texts, by index. Those with the lowest hashes are a fair sample, and nearly the same one
-    in every round of labelling, so their features are found in the cache."""
-    known, total = set(map(_hash, taught)), 0
+def _sample(texts: Iterable[Text | None], seen: SeenTexts, size: int) -> dict[int, Text]:
+    """A random sample of the distinct texts that are not training rows, by their index in `texts`.
+
+    It takes the texts with the lowest hashes. So each round of labelling draws nearly the same sample, and
+    finds its features in the cache.
+    """
+
+    def lowest(rows: dict[bytes, tuple[int, Text]]) -> dict[bytes, tuple[int, Text]]:
+        known = seen.contains((text for _, text in rows.values()), labelled_only=True)
+        # One more than the sample, to tell whether any text was left out.
+        return dict(heapq.nsmallest(size + 1, compress(rows.items(), ~known)))
+
     kept: dict[bytes, tuple[int, Text]] = {}
+    cutoff, total = None, 0
     for total, text in enumerate(texts, 1):
-        if text is not None and (key := _hash(text)) not in known:
+        if text is None:
+            continue
+        key = _hash(text)
+        if cutoff is None or key < cutoff:
             kept.setdefault(key, (total - 1, text))
         if len(kept) > 4 * size:
-            kept = dict(heapq.nsmallest(size + 1, kept.items()))
+            kept = lowest(kept)
+            cutoff = max(kept) if len(kept) > size else None
+    kept = lowest(kept)
     if len(kept) > size:
         log.info("Choosing among a sample of %d of the %d texts; --sample sets how many.", size, total)
-    return dict(sorted(row for _, row in heapq.nsmallest(size, kept.items())))
+    return dict(sorted(list(kept.values())[:size]))
 
 
 def _hash(text: Text) -> bytes:

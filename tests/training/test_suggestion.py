@@ -38,6 +38,15 @@ def test_any_classifier_suggests_each_new_text_once(kind):
     assert sorted(suggest(trained, texts, 50)) == list(range(12))
 
 
+def test_a_classifier_without_its_rows_suggests_no_training_row(tiny_folder):
+    trained, new = load_classifier(tiny_folder), tiny.examples(4, seed=5)[0]
+    texts = [*trained.examples.texts, *new]
+    assert sorted(texts[index] for index in suggest(trained.without_rows(), texts, 50)) == sorted(new)
+    # Training rows take no place in a small sample either.
+    sampled = {texts[index] for index in suggest(trained.without_rows(), texts, 2, sample=2)}
+    assert sampled == {new[index] for index in suggest(trained, new, 2, sample=2)}
+
+
 def test_a_large_pool_is_sampled_alike_in_any_order(tiny_folder):
     trained, texts = load_classifier(tiny_folder), list(dict.fromkeys(tiny.examples(400, seed=5)[0]))
     chosen = suggest(trained, texts, 20, sample=20)
