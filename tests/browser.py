@@ -41,6 +41,15 @@ class Browser(webdriver.Chrome):
         metrics = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
         self.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
 
+    def on_screen(self, element):
+        """Whether all of the element is in the window, and nothing covers its middle."""
+        script = """
+            const box = arguments[0].getBoundingClientRect();
+            const top = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+            return box.top >= 0 && box.bottom <= innerHeight && arguments[0].contains(top);
+        """
+        return self.execute_script(script, element)
+
     def scrolls_sideways(self):
         return self.execute_script("const e = document.documentElement; return e.scrollWidth > e.clientWidth")
 

@@ -13,7 +13,7 @@ from mpd.prompts.texts import as_texts
 from mpd.storage.folder import load_classifier
 from mpd.tables import read_texts
 
-MAX_TEXTS = 100_000  # drawn from a larger table: far more than one person labels
+MAX_TEXTS = 100_000  # a larger table is sampled; this is far more than one person labels
 
 EXAMPLES = """
   mpd label router inbox.csv --out labels.csv
@@ -27,9 +27,7 @@ def add_parser(commands: Any) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR", help="a classifier, which may be zero-shot; it is not changed")
     add("unlabelled", metavar="UNLABELLED", help="a table of texts")
-    add(
-        "--out", required=True, metavar="FILE", help=".csv, .tsv or .jsonl; a file that is there is continued"
-    )
+    add("--out", required=True, metavar="FILE", help=".csv, .tsv or .jsonl; an existing file is continued")
     add("--port", type=int, default=8100, metavar="N", help="default: %(default)s; 0 takes any free port")
     add_device_options(parser)
     add_table_options(parser, labelled=False)
@@ -42,11 +40,13 @@ def run(args: argparse.Namespace) -> None:
     rows = read_texts(args.unlabelled, table_options(args), sample=MAX_TEXTS).texts
     trained = load_classifier(args.folder, args.device, args.threads)
     texts = as_texts(rows, trained.predictor.pairs)
-    with LabellingPage(trained, texts, Path(args.out), args.port) as page:
+    with LabellingPage(trained, texts, Path(args.out), args.port, args.exact_cells) as page:
         with suppress(KeyboardInterrupt):
             print(f"Label at {page.url} and stop with Ctrl+C. Each label is saved at once.", flush=True)
             while True:
                 time.sleep(3600)
         print(f"\n{args.out} holds {page.labelled:,} labels.", flush=True)
         if page.labelled:
-            print(f"To learn them: {shlex.join(['mpd', 'add', args.folder, args.out])} --out NEW", flush=True)
+            command = ["mpd", "add", args.folder, args.out, "--out", "NEW"]
+            command += ["--skip-unlabelled"] * bool(page.blank_rows) + ["--exact-cells"] * args.exact_cells
+            print(f"To learn them: {shlex.join(command)}", flush=True)

@@ -1,4 +1,4 @@
-"""The thread behind the page. It encodes the pool, retrains as labels arrive, and picks the next texts."""
+"""The background thread that encodes the pool, retrains as labels arrive, and ranks the next texts."""
 
 import logging
 import threading
@@ -27,7 +27,9 @@ log = logging.getLogger("mpd")
 
 
 @dataclass(frozen=True)
-class Advice:
+class Ranking:
+    """The latest classifier, and the texts that it would learn most from."""
+
     predictor: Predictor
     read: int  # the first `read` texts have features
     rows: Sequence[int]  # the texts most worth labelling, the best first
@@ -35,21 +37,24 @@ class Advice:
 
 @dataclass(frozen=True)
 class Estimate:
+    """The cross-validated accuracy, or a note on why there is none."""
+
     accuracy: float | None = None
     interval: Sequence[float] | None = None
     note: str = ""
 
 
 class Learner:
-    """Other threads exchange whole values with this one, so they never wait for it."""
+    """Other threads only swap immutable values with its thread, so they never wait for the model."""
 
     def __init__(self, trained: Trained, texts: list[Text]) -> None:
         predictor = trained.predictor
         self.texts, self.classes, self.multi = texts, predictor.classes, predictor.kind == "multi"
         # With the cache, a retraining finds the labelled texts' features, and a restart finds the pool's.
-        self._base = replace(
-            trained, predictor=replace(predictor, readers=with_feature_cache(predictor.readers))
-        )
+        readers = with_feature_cache(predictor.readers)
+        # The page refuses no text, so no retraining has to prove a threshold again.
+        predictor = replace(predictor, readers=readers, threshold=None, max_novelty=None)
+        self._base = replace(trained, predictor=predictor, promise=None, calibration=None)
         self._trained = self._base
         self._features: Features = {}
         self._read, self._pool = 0, min(len(texts), MAX_READ)
@@ -58,42 +63,42 @@ class Learner:
         self._done: Set[int] = frozenset()
         self._changed, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="mpd-learner", daemon=True)
-        self.advice, self._estimate = Advice(predictor, 0, ()), Estimate()
+        self.ranking, self._estimate = Ranking(predictor, 0, ()), Estimate()
 
     def start(self) -> None:
         if self.texts:
             self._read_slice()
-            self._advise()
-        log.addFilter(self._is_not_mine)
+            self._rank()
+        log.addFilter(self._is_from_another_thread)
         self._thread.start()
 
     def stop(self) -> None:
-        """Wait for the step in progress."""
+        """Stop the thread, once it has finished the step in progress."""
         self._stopped.set()
         self._changed.set()
         self._thread.join()
-        log.removeFilter(self._is_not_mine)
+        log.removeFilter(self._is_from_another_thread)
 
-    def teach(self, labels: Mapping[Text, Any], done: Set[int]) -> None:
-        """All the labels so far, and the rows that are labelled or skipped."""
+    def update(self, labels: Mapping[Text, Any], done: Set[int]) -> None:
+        """Tell the thread all the labels so far, and the rows that are labelled or skipped."""
         self._labels, self._done = labels, done
         self._changed.set()
 
     def probabilities(self, row: int) -> dict[Any, float]:
-        """By class. A text that the model has not read yet has none."""
-        advice = self.advice
-        if row >= advice.read:
+        """Each class's probability for a text, or nothing if the text has not been encoded."""
+        ranking = self.ranking
+        if row >= ranking.read:
             return {}
         features = {name: values[[row]].astype(np.float32) for name, values in self._features.items()}
-        head = advice.predictor.head
+        head = ranking.predictor.head
         [found] = head.probabilities(head.fused(features)).tolist()
-        return dict(zip(advice.predictor.classes, found, strict=True))
+        return dict(zip(ranking.predictor.classes, found, strict=True))
 
     def status(self) -> dict[str, Any]:
         retraining = self._learnt != self._labels and self._thread.is_alive()
         return {
             "pool": self._pool,
-            "read": self.advice.read,
+            "read": self.ranking.read,
             "retraining": retraining,
             **vars(self._estimate),
         }
@@ -114,31 +119,33 @@ class Learner:
                 raise
 
     def _learn(self, labels: Mapping[Text, Any]) -> None:
-        """Train what `mpd add` would make of the folder and the file."""
+        """Train the classifier that `mpd add` would make from the folder and these labels."""
         if labels == self._learnt:
-            return self._advise()
+            return self._rank()
         try:
+            if self._base.examples is None:
+                raise MPDError(self._base.missing_rows or "This classifier holds no training rows.")
             self._trained = (
                 add_examples(self._base, list(labels), list(labels.values())) if labels else self._base
             )
         except MPDError as error:
-            self._advise()
+            self._rank()
             self._estimate = Estimate(note=f"Labels are saved, but the model does not learn them. {error}")
         else:
-            self._advise()
+            self._rank()
             if not self._stopped.is_set():
                 self._estimate = _estimate(self._trained)
         self._learnt = labels
 
-    def _advise(self) -> None:
+    def _rank(self) -> None:
         done = self._done
         rows = [row for row in range(self._read) if row not in done]
         features = {name: values[rows] for name, values in self._features.items()}
         chosen = choose_for(self._trained, features, AHEAD) if rows else []
-        self.advice = Advice(self._trained.predictor, self._read, [rows[index] for index in chosen])
+        self.ranking = Ranking(self._trained.predictor, self._read, [rows[index] for index in chosen])
 
     def _read_more(self, seconds: float) -> None:
-        """For as long as learning took, and then until a label comes or twice as many texts are read."""
+        """Encode texts for at least `seconds`, then until a label arrives or their number has doubled."""
         deadline, goal = time.monotonic() + seconds, 2 * self._read
         while self._read < self._pool and not self._stopped.is_set():
             self._read_slice()
@@ -155,14 +162,12 @@ class Learner:
             self._features[name][rows] = values
         self._read = rows.stop
 
-    def _is_not_mine(self, record: logging.LogRecord) -> bool:
-        """What training says would be printed again at every label."""
+    def _is_from_another_thread(self, record: logging.LogRecord) -> bool:
+        """A log filter. Without it, training's messages would be printed again after every label."""
         return record.thread != self._thread.ident
 
 
 def _estimate(trained: Trained) -> Estimate:
-    if trained.examples is None:
-        return Estimate(note="This classifier holds no training rows, so it can't learn from the labels.")
     try:
         found = check(trained)
     except MPDError:

@@ -5,11 +5,11 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from typing import Self
 
 from mpd.errors import MPDError
-from mpd.evaluation.labelled import training_texts
 from mpd.inference.trained import Trained
 from mpd.prompts.texts import Text, text_key
 from mpd.serving.labelling.label_file import LabelFile
@@ -17,21 +17,23 @@ from mpd.serving.labelling.learner import Learner
 from mpd.serving.labelling.server import PageServer
 from mpd.serving.labelling.worklist import Worklist
 
-# A request needs the interpreter back after each of some forty system calls. While the learner runs Python
-# code, each of those waits this long, and Python's own 5 ms would add up to 200 ms.
+# A request takes the GIL again after each of about forty system calls. While the learner runs Python code,
+# each of those waits for one switch interval, so the default of 5 ms would add up to 200 ms.
 SWITCH_SECONDS = 0.0005
 
 
 class LabellingPage:
-    """It serves the page at `url`, from threads of its own, until it is closed."""
+    """Serves the page at `url`, from background threads, until it is closed."""
 
-    def __init__(self, trained: Trained, texts: Sequence[Text], out: Path, port: int = 0) -> None:
+    def __init__(
+        self, trained: Trained, texts: Sequence[Text], out: Path, port: int = 0, exact_cells: bool = False
+    ) -> None:
         if trained.predictor.kind == "regression":
             raise MPDError(
                 "The labelling page offers classes, and this classifier gives numbers. Use mpd suggest."
             )
         with ExitStack() as stack:
-            file = stack.enter_context(LabelFile(out, trained.predictor.pairs))
+            file = stack.enter_context(LabelFile(out, trained.predictor.pairs, exact_cells))
             learner = Learner(trained, _still_to_label(texts, trained, file))
             self._worklist = Worklist(learner, file)
             server = stack.enter_context(PageServer(self._worklist, port))
@@ -45,8 +47,13 @@ class LabellingPage:
 
     @property
     def labelled(self) -> int:
-        """The count of texts that have a label in the file."""
+        """The number of texts that have a label in the file."""
         return len(self._worklist.labels)
+
+    @property
+    def blank_rows(self) -> int:
+        """The number of texts in the file whose label is empty."""
+        return self._worklist.blank_rows
 
     def close(self) -> None:
         self._running.close()
@@ -62,8 +69,15 @@ class LabellingPage:
 
 
 def _still_to_label(texts: Sequence[Text], trained: Trained, file: LabelFile) -> list[Text]:
-    """Shuffled, so that the first few are a fair sample; in one way, so that a restart finds them cached."""
+    """The distinct texts that have no label yet, in the file or among the training rows.
+
+    They are shuffled, so that the first few are a random sample. The seed is fixed, so that a restart finds
+    their features in the cache.
+    """
     distinct = list({text_key(text): text for text in texts}.items())
     random.Random(0).shuffle(distinct)
-    known = set(map(text_key, [*training_texts(trained), *file.earlier]))
-    return [text for key, text in distinct if key not in known]
+    labelled = {text_key(text) for text, label in file.earlier.items() if label is not None}
+    # A text whose row has an empty label is spelt as in the file, so that its label fills that row in.
+    blank = {text_key(text): text for text, label in file.earlier.items() if label is None}
+    new = [blank.get(key, text) for key, text in distinct if key not in labelled]
+    return list(compress(new, ~trained.seen.contains(new, labelled_only=True)))

@@ -1,4 +1,4 @@
-"""The page's HTTP server. It serves one person on loopback, and nothing to a page from any other site."""
+"""The page's HTTP server. It listens on loopback, and refuses requests from other sites."""
 
 import hmac
 import json
@@ -9,7 +9,7 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.serving.labelling.worklist import Worklist
+from mpd.serving.labelling.worklist import ConflictError, Worklist
 
 HOST = "127.0.0.1"
 MAX_BODY = 1 << 20
@@ -33,9 +33,14 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True  # or an answer's body would wait 40 ms behind its headers
     timeout = 60
 
+    @property
+    def _tab(self) -> str:
+        """A random name that each browser tab gives itself, so that it undoes only its own steps."""
+        return self.headers.get("X-Tab", "")
+
     def do_GET(self) -> None:
         worklist = self.server.worklist
-        routes = {"/next": worklist.next, "/status": worklist.status}
+        routes = {"/next": lambda: worklist.next(self._tab), "/status": worklist.status}
         if refusal := self._refusal(needs_token=self.path in routes):
             self._send(403, {"error": refusal})
         elif self.path in routes:
@@ -49,31 +54,43 @@ class _Handler(BaseHTTPRequestHandler):
         if refusal := self._refusal(needs_token=True):
             return self._send(403, {"error": refusal})
         try:
-            self._send(200, self._change(self._body()))
+            self._send(200, self._answer(self._body()))
+        except ConflictError as error:
+            self._send(409, {"error": str(error), "view": error.view})
         except MPDError as error:
             self._send(422, {"error": str(error)})
         except OSError as error:
-            self._send(507, {"error": f"The label was not saved: {error}. Mend that, and try again."})
+            self._send(507, {"error": f"{error}. Fix that, and try again."})
 
-    def _change(self, body: dict[str, Any]) -> dict[str, Any]:
-        worklist = self.server.worklist
-        match self.path:
-            case "/label":
-                return worklist.label(body.get("row"), body.get("label"))
-            case "/skip":
-                return worklist.skip(body.get("row"))
-            case "/undo":
-                return worklist.undo()
-        raise MPDError("The page posts to /label, /skip and /undo.")
+    def _answer(self, body: dict[str, Any]) -> dict[str, Any]:
+        worklist, tab, row = self.server.worklist, self._tab, body.get("row")
+        match self.path, body:
+            case "/label", _:
+                worklist.label(tab, row, body.get("label"), body.get("saved"))
+            case "/remove", _:
+                worklist.remove(tab, row, body.get("saved"))
+            case "/skip", _:
+                worklist.skip(tab, row)
+            case "/next", _:
+                pass
+            case "/undo", _:
+                return worklist.undo(tab)
+            case "/open", _:
+                return worklist.open(tab, row)
+            case "/history", {"find": str(find), "count": int(count)}:
+                return worklist.history(find, count)
+            case _:
+                raise MPDError("The page makes no such request.")
+        return worklist.next(tab, body.get("resume"))
 
     def _refusal(self, needs_token: bool) -> str | None:
-        # Another site could point a name of its own at this address. Any port will do, for an ssh tunnel.
+        # The check of the host stops DNS rebinding. It allows any port, for an ssh tunnel.
         host = self.headers.get("Host", "")
         if host.partition(":")[0] not in (HOST, "localhost"):
             return f"The page is at {self.server.url}"
         if self.headers.get("Origin", f"http://{host}") != f"http://{host}":
             return "Other sites can't use this page."
-        # Only our own page can read the token, which stands in its source.
+        # Only our own page can read the token, which is in its source.
         token = self.headers.get("X-Token", "").encode()
         if needs_token and not hmac.compare_digest(token, self.server.token.encode()):
             return "This page is from an earlier run of mpd label. Reload it."
@@ -91,11 +108,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, status: int, value: Any, kind: str = "application/json") -> None:
         body = value if isinstance(value, bytes) else json.dumps(value).encode()
-        own = f"'nonce-{self.server.token}'" if isinstance(value, bytes) else "'none'"
+        source = f"'nonce-{self.server.token}'" if isinstance(value, bytes) else "'none'"
         headers = {
             "Content-Type": kind,
             "Content-Length": str(len(body)),
-            "Content-Security-Policy": f"default-src 'none'; script-src {own}; style-src {own}; "
+            "Content-Security-Policy": f"default-src 'none'; script-src {source}; style-src {source}; "
             "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
             "Cross-Origin-Resource-Policy": "same-origin",
             "X-Content-Type-Options": "nosniff",
@@ -111,4 +128,4 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     def log_message(self, format: str, *args: Any) -> None:
-        """The page asks for the status every second, which would flood the terminal."""
+        """Log nothing. The page asks for the status every second, which would flood the terminal."""

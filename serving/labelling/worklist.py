@@ -1,117 +1,212 @@
-"""Which text comes next, and what has been done with the others. Nothing here waits for the model."""
+"""The state behind the page: the labels, the skipped texts and each tab's undo stack."""
 
 import threading
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from mpd.errors import MPDError
 from mpd.prompts.texts import Text, problem
-from mpd.serving.labelling.label_file import LabelFile
+from mpd.serving.labelling.label_file import LabelFile, check_class_name
 from mpd.serving.labelling.learner import Learner
 from mpd.tasks.labels import as_classes, find_classes, label_sets
 
-MAX_NAME = 200  # characters of a new class
-SHOWN = 20_000  # characters of a text
+MAX_NAME = 200  # characters in the name of a new class
+MAX_SHOWN = 20_000  # characters shown of the text that is being labelled
+MAX_LISTED = 200  # characters shown of a text in the list of past labels
+
+
+class ConflictError(MPDError):
+    """A tab tried to change a label that it had not seen. `view` shows the text with that label."""
+
+    def __init__(self, view: dict[str, Any]) -> None:
+        saved = view["saved"]
+        now = "was removed" if saved is None else f"was set to “{', '.join(saved) or 'no class'}”"
+        super().__init__(f"This text's label {now} in the meantime, probably in another tab.")
+        self.view = view
 
 
 @dataclass(frozen=True)
 class Step:
+    """Something that a tab can undo. A label of None means that the text has none."""
+
     row: int
-    label: Any  # None for a skip
+    before: Any = None
+    after: Any = None
+    skipped: bool = False
 
 
-@dataclass
 class Worklist:
-    """Safe from several threads. A `row` is an index into the learner's texts."""
+    """It is thread-safe, and never waits for the model.
 
-    learner: Learner
-    file: LabelFile
-    steps: list[Step] = field(default_factory=list)
-    _lock: threading.RLock = field(default_factory=threading.RLock)
+    A `row` is an index into the learner's texts, followed by the other texts of the label file. A "view" is
+    what the page shows of one text.
+    """
 
-    def __post_init__(self) -> None:
-        self._earlier = dict(
-            zip(
-                self.file.earlier,
-                as_classes(list(self.file.earlier.values()), self.learner.classes),
-                strict=True,
-            )
-        )
-        self._adopt([])
+    def __init__(self, learner: Learner, file: LabelFile) -> None:
+        self._learner, self._file, self._lock = learner, file, threading.RLock()
+        self._texts = list(dict.fromkeys([*learner.texts, *file.earlier]))
+        self._rows = {text: row for row, text in enumerate(self._texts)}
+        labelled = {text: label for text, label in file.earlier.items() if label is not None}
+        spelt = as_classes(list(labelled.values()), learner.classes)
+        self._earlier = file.earlier | dict(zip(labelled, spelt, strict=True))
+        self._changes: dict[Text, Any] = {}  # since the file was opened; None for a label that was removed
+        self._skipped: set[int] = set()
+        self._steps: defaultdict[str, list[Step]] = defaultdict(list)  # by tab
+        self._version = 0  # counts the changes, so that a tab knows when its list of past labels is stale
+        self._refresh()
 
-    def next(self) -> dict[str, Any]:
+    @property
+    def blank_rows(self) -> int:
+        """The number of texts that the file has a row for, with an empty label."""
+        return sum(label is None and text not in self.labels for text, label in self._earlier.items())
+
+    def next(self, tab: str = "", resume: Any = None) -> dict[str, Any]:
+        """The view of the next text. That is the row `resume`, if it is given and still to be labelled."""
         with self._lock:
-            rows = chain(self.learner.advice.rows, range(len(self.learner.texts)))
-            return self._view(next((row for row in rows if row not in self._done), None))
+            first = [resume] if self._is_row(resume) else []
+            rows = chain(first, self._learner.ranking.rows, range(len(self._learner.texts)))
+            return self._view(tab, next((row for row in rows if row not in self._done), None))
 
-    def label(self, row: Any, label: Any) -> dict[str, Any]:
-        """`label` is a class's name, which may be new; for several labels a text, a list of names."""
+    def open(self, tab: str, row: Any) -> dict[str, Any]:
+        """The view of any text, to correct its label."""
         with self._lock:
-            self._save([*self.steps, Step(self._checked_row(row), self._checked_label(label))])
-            return self.next()
+            return self._view(tab, self._checked_row(row))
 
-    def skip(self, row: Any) -> dict[str, Any]:
-        with self._lock:
-            self._adopt([*self.steps, Step(self._checked_row(row), None)])
-            return self.next()
+    def label(self, tab: str, row: Any, label: Any, saved: Any = None) -> None:
+        """Save a class's name, which may be new, or a list of names for a multi-label classifier.
 
-    def undo(self) -> dict[str, Any]:
-        """Take the last label or skip back, and show its text again."""
+        `saved` repeats that field of the tab's view, so that no tab replaces a label that it has not seen.
+        """
         with self._lock:
-            if not self.steps:
+            self._change(tab, self._checked_row(row), self._checked_label(label), saved)
+
+    def remove(self, tab: str, row: Any, saved: Any) -> None:
+        """Delete a text's label. `saved` is as in `label`."""
+        with self._lock:
+            self._change(tab, self._checked_row(row), None, saved)
+
+    def skip(self, tab: str, row: Any) -> None:
+        with self._lock:
+            self._skipped.add(self._checked_row(row))
+            self._steps[tab].append(Step(row, skipped=True))
+            self._refresh()
+
+    def undo(self, tab: str) -> dict[str, Any]:
+        """Revert the tab's last step. Returns that text's view, with the reverted label as `undone`."""
+        with self._lock:
+            if not (steps := self._steps[tab]):
                 raise MPDError("There is nothing to undo.")
-            row = self.steps[-1].row
-            self._save(self.steps[:-1])
-            return self._view(row)
+            step = steps[-1]
+            if step.skipped:
+                self._skipped.discard(step.row)
+                self._refresh()
+            elif self._label_of(step.row) == step.after:
+                self._save(step.row, step.before)
+            else:
+                steps.pop()
+                raise ConflictError(self._view(tab, step.row))
+            steps.pop()
+            return self._view(tab, step.row) | {"undone": _names(step.after)}
+
+    def history(self, find: str, count: int) -> dict[str, Any]:
+        """The file's last `count` rows whose text or label contains `find`, the newest first."""
+        with self._lock:
+            labels = self._earlier | self._changes
+        rows = [
+            (text, _names(label))
+            for text, label in reversed(labels.items())
+            if label is not None or text in self._earlier
+        ]
+        if find := find.strip().casefold():
+            rows = [row for row in rows if find in "\n".join([*_parts(row[0]), *(row[1] or [])]).casefold()]
+        listed = [
+            {"row": self._rows[text], "texts": _shortened(text, MAX_LISTED), "saved": names}
+            for text, names in rows[:count]
+        ]
+        return {"rows": listed, "total": len(rows)}
 
     def status(self) -> dict[str, Any]:
         with self._lock:
-            left = len(self.learner.texts) - len(self._done)
-            return {"labelled": len(self.labels), "left": left, **self.learner.status()}
+            pool = len(self._learner.texts)
+            left = pool - sum(row < pool for row in self._done)
+            counts = {"labelled": len(self.labels), "left": left, "version": self._version}
+            return counts | self._learner.status()
 
-    def _save(self, steps: list[Step]) -> None:
-        self.file.write(self._labels_of(steps))  # if this fails, nothing has changed
-        self._adopt(steps)
+    def _change(self, tab: str, row: int, label: Any, saved: Any) -> None:
+        before = self._label_of(row)
+        if _names(before) != saved:
+            raise ConflictError(self._view(tab, row))
+        if label != before:
+            self._save(row, label)
+            self._steps[tab].append(Step(row, before, label))
 
-    def _adopt(self, steps: list[Step]) -> None:
-        self.steps, self._done = steps, frozenset(step.row for step in steps)
-        self.labels = self._earlier | self._labels_of(steps)
-        self._classes = find_classes([*self.learner.classes, *self.labels.values()])
-        self.learner.teach(self.labels, self._done)
+    def _save(self, row: int, label: Any) -> None:
+        text = self._texts[row]
+        changes = self._changes | {text: label}
+        if text in self._earlier and label == self._earlier[text]:
+            del changes[text]  # so that the row gets its original bytes back
+        self._file.write(changes)  # if this fails, nothing has changed
+        self._changes = changes
+        self._refresh()
 
-    def _labels_of(self, steps: list[Step]) -> dict[Text, Any]:
-        return {self.learner.texts[step.row]: step.label for step in steps if step.label is not None}
+    def _refresh(self) -> None:
+        labels = self._earlier | self._changes
+        self.labels = {text: label for text, label in labels.items() if label is not None}
+        self._done = frozenset(self._skipped.union(map(self._rows.__getitem__, self.labels)))
+        self._classes = find_classes([*self._learner.classes, *self.labels.values()])
+        self._version += 1
+        self._learner.update(self.labels, self._done)
 
-    def _view(self, row: int | None) -> dict[str, Any]:
-        text = () if row is None else self.learner.texts[row]
-        parts = [text] if isinstance(text, str) else text
-        likely = {} if row is None else self.learner.probabilities(row)
-        ranked = sorted(self._classes, key=lambda label: -likely.get(label, 0))
+    def _label_of(self, row: int) -> Any:
+        return self.labels.get(self._texts[row])
+
+    def _view(self, tab: str, row: int | None) -> dict[str, Any]:
+        probabilities = {} if row is None else self._learner.probabilities(row)
+        ranked = sorted(self._classes, key=lambda label: -probabilities.get(label, 0))
         return {
             "row": row,
-            "texts": [part if len(part) <= SHOWN else f"{part[:SHOWN]} […]" for part in parts],
-            "classes": [{"name": str(label), "probability": likely.get(label)} for label in ranked],
-            "multi": self.learner.multi,
-            "can_undo": bool(self.steps),
+            "texts": [] if row is None else _shortened(self._texts[row], MAX_SHOWN),
+            "saved": None if row is None else _names(self._label_of(row)),
+            "classes": [{"name": str(label), "probability": probabilities.get(label)} for label in ranked],
+            "multi": self._learner.multi,
+            "can_undo": bool(self._steps.get(tab)),
             "status": self.status(),
         }
 
+    def _is_row(self, row: Any) -> bool:
+        return type(row) is int and 0 <= row < len(self._texts)
+
     def _checked_row(self, row: Any) -> int:
-        if type(row) is not int or not 0 <= row < len(self.learner.texts):
+        if not self._is_row(row):
             raise MPDError("There is no such text. Reload the page.")
         return row
 
     def _checked_label(self, label: Any) -> Any:
-        if isinstance(label, list) != self.learner.multi:
-            raise MPDError(
-                f"This classifier takes {'a list of labels' if self.learner.multi else 'one label'}."
-            )
+        multi = self._learner.multi
+        if isinstance(label, list) != multi:
+            raise MPDError(f"This classifier takes {'a list of labels' if multi else 'one label'}.")
         [names] = label_sets([label])
         if any(not isinstance(name, str) or problem(name) for name in names):
             raise MPDError("A class needs a name.")
         found = list(dict.fromkeys(as_classes([" ".join(name.split()) for name in names], self._classes)))
-        if any(len(str(name)) > MAX_NAME for name in set(found) - set(self._classes)):
-            raise MPDError(f"The name of a new class has at most {MAX_NAME} characters.")
+        for name in map(str, set(found) - set(self._classes)):
+            if len(name) > MAX_NAME:
+                raise MPDError(f"The name of a new class has at most {MAX_NAME} characters.")
+            check_class_name(name)
         find_classes([*self._classes, *found])  # it refuses what training would refuse
-        return found if self.learner.multi else found[0]
+        return found if multi else found[0]
+
+
+def _names(label: Any) -> list[str] | None:
+    """A label as the page gets it."""
+    return None if label is None else list(map(str, label_sets([label])[0]))
+
+
+def _parts(text: Text) -> list[str]:
+    return [text] if isinstance(text, str) else list(text)
+
+
+def _shortened(text: Text, limit: int) -> list[str]:
+    return [part if len(part) <= limit else f"{part[:limit]} […]" for part in _parts(text)]

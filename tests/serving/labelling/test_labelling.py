@@ -1,8 +1,11 @@
 """The labelling server: its file, its learner, and whom it answers."""
 
+import json
 import os
 import signal
+import stat
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -10,11 +13,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.labelling import mpd_label
+from benchmarks.labelling import PageClient, mpd_label
 from benchmarks.serving.servers import wait_until
 from mpd import MPDClassifier, MPDError, Task
 from mpd.serving.labelling import learner
 from mpd.serving.labelling.label_file import LabelFile
+from mpd.serving.labelling.page import LabellingPage
+from mpd.storage.folder import load_classifier
+from mpd.tables import read_examples
 from tests import tiny
 from tests.serving.labelling.conftest import LABEL_OF, POOL
 
@@ -143,12 +149,125 @@ def test_other_sites_and_bad_requests_are_refused(start, tmp_path):
     assert client.post("label", json=step, headers={"Origin": page.url.rstrip("/")}).status_code == 200
 
 
-def test_a_classifier_without_its_rows_still_suggests(start, tiny_folder, tmp_path):
-    MPDClassifier.load(tiny_folder).save(tmp_path / "bare", keep_examples=False)
-    _, client = start(classifier=MPDClassifier.load(tmp_path / "bare"))
-    label_truly(client, 2)
-    view = settled(client)
-    assert "does not learn" in view["status"]["note"] and view["classes"][0]["probability"] > 1 / 3
+def test_a_classifier_without_its_rows_still_suggests_and_says_what_it_lacks(tiny_folder, tmp_path):
+    whole = load_classifier(tiny_folder)
+    bare = replace(whole.without_rows(), missing_rows="Its rows are in router.data, which is missing.")
+    texts = [*POOL[:5], *whole.examples.texts]
+    with LabellingPage(bare, texts, tmp_path / "labels.csv") as page, PageClient(page.url) as client:
+        status = settled(client)["status"]
+        assert status["left"] == 5 and "router.data" in status["note"]
+        label_truly(client, 2)
+        view = settled(client)
+    assert "router.data" in view["status"]["note"] and view["classes"][0]["probability"] > 1 / 3
+    assert len(rows_of(tmp_path / "labels.csv")) == 2
+
+
+def test_a_classifier_with_limits_learns(tiny_folder, tmp_path):
+    trained = load_classifier(tiny_folder)
+    limited = replace(trained, predictor=replace(trained.predictor, threshold=0.9, max_novelty=0.99))
+    with LabellingPage(limited, POOL, tmp_path / "labels.csv") as page, PageClient(page.url) as client:
+        client.send_step("label", row=0, label="music")
+        view = settled(client)
+    assert view["status"]["accuracy"] is not None
+    assert {one["name"]: one["probability"] for one in view["classes"]}["music"] > 0
+
+
+def test_a_label_from_an_earlier_run_is_corrected_in_place(start, tmp_path):
+    rows = [{"id": 7, "text": text, "label": "food"} for text in POOL[:3]]
+    original = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+    (path := tmp_path / "labels.jsonl").write_text(original)
+    _, client = start(out="labels.jsonl")
+    [found] = client.send_step("history", find=POOL[1].upper(), count=9)["rows"]
+    client.send_step("label", row=found["row"], label="sport", saved=["food"])
+    lines = path.read_text().splitlines()
+    assert lines[::2] == original.splitlines()[::2] and json.loads(lines[1]) == rows[1] | {"label": "sport"}
+    client.send_step("remove", row=found["row"], saved=["sport"])
+    assert path.read_text().splitlines() == lines[::2]
+    assert [client.send_step("undo")["saved"] for _ in range(2)] == [["sport"], ["food"]]
+    assert path.read_text() == original
+
+
+def test_no_tab_replaces_or_undoes_a_label_that_it_has_not_seen(start, tmp_path):
+    _, client = start()
+    one, other = {"X-Tab": "one"}, {"X-Tab": "other"}
+    client.post("label", json={"row": 0, "label": "food"}, headers=one)
+    assert "nothing to undo" in client.post("undo", json={}, headers=other).json()["error"]
+    for route in "label", "remove":
+        reply = client.post(route, json={"row": 0, "label": "sport"}, headers=other)
+        assert reply.status_code == 409 and reply.json()["view"]["saved"] == ["food"]
+    client.post("label", json={"row": 0, "label": "sport", "saved": ["food"]}, headers=other)
+    assert "“sport”" in client.post("undo", json={}, headers=one).json()["error"]
+    assert [label for _, label in rows_of(tmp_path / "labels.csv")] == ["sport"]
+
+
+def test_blank_labels_and_a_class_like_an_excel_error_survive_a_restart(start, tmp_path):
+    (path := tmp_path / "labels.csv").write_text(f"text,label\n{POOL[0]},\n{POOL[1]},#N/A\n\n,\ngone\n")
+    page, client = start([f" {POOL[0]}", POOL[1]])
+    view = client.ask("next")
+    assert view["texts"] == [POOL[0]] and "#N/A" in [one["name"] for one in view["classes"]]
+    assert client.send_step("label", row=view["row"], label="food")["row"] is None
+    assert (page.labelled, page.blank_rows) == (2, 1)
+    assert rows_of(path) == [[POOL[0], "food"], [POOL[1], "#N/A"], ["", ""], ["gone", ""]]
+
+
+def test_mpd_add_reads_every_class_that_the_page_accepts(start, tmp_path):
+    _, client = start()
+    names = ["#N/A", "NaN", "<NA>", "=1+1", "[urgent] mail"]
+    for row, name in enumerate(names):
+        client.send_step("label", row=row, label=name)
+    for name in '["a", "b"]', '{"a": 1}', "[]":
+        assert client.post("label", json={"row": 9, "label": name}).status_code == 422
+    assert [label.lower() for label in read_examples(tmp_path / "labels.csv").labels] == [
+        name.lower() for name in names
+    ]
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "labels.tsv"])
+def test_no_cell_is_a_live_formula_unless_exact_cells_are_asked_for(tmp_path, name):
+    path, old, new = tmp_path / name, '=HYPERLINK("http://x")', "+cmd|a"
+
+    def cells():
+        return pd.read_csv(path, sep="," if "csv" in name else "\t", dtype=str).values.tolist()
+
+    with LabelFile(path, False, exact_cells=True) as file:  # as the first release wrote it
+        file.write({old: "-1", "@anna hello": "=A1"})
+    assert cells() == [[old, "-1"], ["@anna hello", "=A1"]]
+    with LabelFile(path, False) as file:
+        assert file.earlier == {old: "-1", "@anna hello": "=A1"}
+        file.write({new: "-1"})
+    assert cells() == [[f"'{old}", "-1"], ["@anna hello", "'=A1"], [f"'{new}", "-1"]]
+    examples = read_examples(path)
+    assert (examples.texts, examples.labels) == ([old, "@anna hello", new], ["-1", "=A1", "-1"])
+
+
+def test_a_new_file_is_private_and_an_old_one_keeps_its_mode_and_bytes(tmp_path):
+    with LabelFile(path := tmp_path / "labels.csv", False) as file:
+        file.write({"rain": "weather"})
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    path.write_bytes(old := b'\xef\xbb\xbftext,label\r\n"two\nlines","food"\n\ngoal,sport')
+    path.chmod(0o640)
+    with LabelFile(path, False) as file:
+        assert file.earlier == {"two\nlines": "food", "goal": "sport"}
+        file.write({"rain": "weather"})
+    assert path.read_bytes() == old + b"\nrain,weather\r\n" and stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", b'text,label\nrain,weather\n"goal,sport\n', "line 3: a quote is not closed"),
+        ("a.csv", b"text,label\nrain, wind,weather\n", "line 2: the row has more cells"),
+        ("a.csv", b"text,label\ncaf\xe9,food\n", "Save it as UTF-8"),
+        ("a.jsonl", b'{"text": "rain", "label": "weather"}\n{"text"', "line 2: the row is not JSON"),
+        ("a.jsonl", b'{"text": "rain"}\n', "its columns are not text, label"),
+        ("a.jsonl", b'{"text": "a", "text2": "b", "label": "c"}\n', "its columns are not text, label"),
+    ],
+)
+def test_a_broken_file_is_refused_and_left_alone(tmp_path, name, content, cause):
+    (path := tmp_path / name).write_bytes(content)
+    with pytest.raises(MPDError, match=cause), LabelFile(path, False):
+        pass
+    assert path.read_bytes() == content and list(tmp_path.iterdir()) == [path]
 
 
 def test_what_it_cant_work_with_is_refused_and_left_alone(start, tiny_model, from_names, tmp_path):
@@ -167,7 +286,7 @@ def test_what_it_cant_work_with_is_refused_and_left_alone(start, tiny_model, fro
         from_names.label(POOL, tmp_path / "other.csv", port=client.base_url.port)
 
 
-TYPED = st.text(st.sampled_from('a猫 ,;"\t\r\n\\=[\ufeff\u2028\x85'), min_size=1, max_size=8).filter(
+TYPED = st.text(st.sampled_from("a猫 ,;\"\t\r\n\\='[\ufeff\u2028\x85"), min_size=1, max_size=8).filter(
     str.strip
 )
 SEVERAL = st.lists(st.sampled_from(["a, b", 'say "c"', "猫"]), unique=True)
@@ -189,3 +308,8 @@ def test_the_file_gives_back_what_was_written(tmp_path_factory, suffix, labels):
             file.write({text: label})
     with LabelFile(path, pairs) as file:
         assert file.earlier == labels
+        first = next(iter(labels))
+        corrected = labels | {first: ["=x"] if pairs else "=x"}
+        file.write({first: corrected[first]})
+    with LabelFile(path, pairs) as file:
+        assert list(file.earlier.items()) == list(corrected.items())
