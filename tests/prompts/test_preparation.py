@@ -138,8 +138,8 @@ def test_html_gives_the_text_that_a_browser_shows(text):
         "Cancel it.\r\n\r\nOn Mon, 3 Jun 2024, Shop <help@example.com> wrote:\r\n> Your parcel\r\n> is late.",
         "Cancel it.\n\nOn Mon, 3 Jun 2024 at 09:14, The Shop <\nhelp@example.com> wrote:\n\n> Your parcel",
         "Cancel it.\n\nLe 3 juin 2024, Shop a écrit\xa0:\n> Votre colis",
-        "Cancel it.\n\n-----Original Message-----\nFrom: Shop\nSent: Monday\nSubject: Parcel\n\nIt is late.",
-        "Cancel it.\n\nFrom: Shop\nSent: Monday\nTo: Amy\nSubject: Parcel\n\nIt is late.",
+        "Cancel it.\n\n-----Original Message-----\nFrom: Shop\nSent: Monday\nSubject: Re: Box\n\nIt is late.",
+        "Cancel it.\n\nFrom: Shop\nSent: Monday\nTo: Amy\nSubject: RE: Parcel\n\nIt is late.",
         "On 3 June, Shop wrote:\n> Your parcel\n> is late.\n\nCancel it.",
         "> Your parcel is late.\nCancel\n> Keep it?\nit.",
         "<div>Cancel&nbsp;it.</div><div>On 3 June, Shop wrote:<blockquote>It is late.</blockquote></div>",
@@ -149,6 +149,49 @@ def test_html_gives_the_text_that_a_browser_shows(text):
 def test_a_quoted_message_goes_unless_it_is_all_there_is(mail):
     assert STRIPPED(mail) == "Cancel it."
     assert len(PLAIN(mail)) > len("Cancel it.")
+
+
+HEADERS = "From: Amy <amy@example.com>\nDate: Monday\nSubject: {}\nTo: Shop\n\n"
+LONG_NOTE = "I have spoken to this customer twice today, and promised that we would answer soon."
+
+
+@pytest.mark.parametrize("note", ["FYI", "Can you take this?"])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "---------- Forwarded message ---------\n" + HEADERS.format("Re: Parcel") + "It is late.",
+        "Begin forwarded message:\n\n> From: Amy\n> Subject: Parcel\n>\n> It is late.",
+        "Anfang der weitergeleiteten E-Mail:\n\nVon: Amy\nBetreff: Paket\n\nIt is late.",
+        "-----Original Message-----\n" + HEADERS.format("Parcel") + "It is late.",
+        HEADERS.format("Parcel") + "It is late.\n\nOn 3 June, Shop wrote:\n> It is on its way.",
+        "From: amy@example.com\nTo: shop@example.com\n\nIt is late.",
+    ],
+)
+def test_a_forwarded_message_stays(note, forward):
+    assert STRIPPED(f"{note}\n\n{forward}") == f"{note} It is late."
+
+
+@pytest.mark.parametrize(
+    ("note", "subject", "stays"),
+    [
+        (LONG_NOTE, "Parcel", False),
+        (LONG_NOTE, "FW: Parcel", True),
+        (f"See below. {LONG_NOTE}", "Re: x", True),
+    ],
+)
+def test_under_outlooks_headers_the_note_and_subject_tell_a_forward_from_a_reply(note, subject, stays):
+    assert STRIPPED(f"{note}\n\n{HEADERS.format(subject)}It is late.") == note + " It is late." * stays
+
+
+def test_a_long_forward_keeps_its_end():
+    mail = "FYI\n\nBegin forwarded message:\n\n" + HEADERS.format("Parcel") + "late\n" * 1200 + "Refund me."
+    assert STRIPPED(mail) == "FYI " + "late " * 1200 + "Refund me."
+
+
+@pytest.mark.parametrize("date", ["", "Date: 3 June\n"])
+def test_from_and_to_lines_that_are_no_mail_stay(date):
+    booking = f"Hello,\nFrom: Paris\nTo: Rome\n{date}My flight was cancelled."
+    assert STRIPPED(booking) == PLAIN(booking)
 
 
 def test_stripping_leaves_plain_texts_alone():
