@@ -1,5 +1,6 @@
 """The public class. It follows scikit-learn's conventions, and imports scikit-learn only when that asks."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import fields, replace
@@ -17,9 +18,9 @@ from mpd.inference import explain
 from mpd.inference.predictor import in_slices
 from mpd.inference.scores import Scores
 from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text, as_texts
+from mpd.prompts.texts import Text, as_texts, select_texts
 from mpd.storage.folder import load_classifier, save_classifier
-from mpd.tasks.labels import as_classes, as_labels, as_numbers, matrix_classes, target_matrix
+from mpd.tasks.labels import as_classes, as_labels, as_numbers, matrix_classes, refuse_missing, target_matrix
 from mpd.tasks.task import Task, load_task
 from mpd.training.calibration import CONFIDENCE, calibrate
 from mpd.training.checking import check
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
 Rows = tuple[Iterable[Any], Iterable[Any]]  # texts, and their labels
 
 _PARAMETERS = [field.name for field in fields(Settings)]
+
+log = logging.getLogger("mpd")
 
 
 class MPDClassifier:
@@ -65,6 +68,7 @@ class MPDClassifier:
         windows: int = 1,
         demonstrations: int = 0,
         strip: Sequence[str] = (),
+        language: str = "auto",
         device: str = "auto",
         threads: int | None = None,
         progress: bool = False,
@@ -79,10 +83,12 @@ class MPDClassifier:
         *,
         classes: Sequence[Any] | Mapping[Any, str] | None = None,
         unlabelled: Iterable[Any] | None = None,
+        skip_blank: bool = False,
     ) -> Self:
-        """Lists as labels make it multi-label. With no `y`, it is zero-shot, and `X` is unlabelled too.
+        """Train on texts `X` and labels `y`. Lists of labels make it multi-label; no `y` makes it zero-shot.
 
-        `classes` lists the classes' names, or maps each name to a description.
+        `classes` lists the classes' names, or maps each name to a description. `unlabelled` are more texts to
+        learn from. A missing or blank text is an error, unless `skip_blank` leaves its row out.
         """
         names = (
             [] if classes is None else as_labels(list(classes) if isinstance(classes, Mapping) else classes)
@@ -90,11 +96,17 @@ class MPDClassifier:
         descriptions = (
             dict(zip(names, classes.values(), strict=True)) if isinstance(classes, Mapping) else None
         )
-        pool = [] if unlabelled is None else as_texts(unlabelled)
-        y = list(y) if isinstance(y, Iterator) else y
-        labels, columns = (None, None) if y is None else (as_labels(y, names), matrix_classes(y, names))
+        texts, kept = select_texts(X, None, skip_blank)
+        pool, in_pool = select_texts(() if unlabelled is None else unlabelled, None, skip_blank)
+        if blank := kept.count(False) + in_pool.count(False):
+            log.warning("Rows left out, as their text is blank: %d.", blank)
+        labels = columns = None
+        if y is not None:
+            y = list(y) if isinstance(y, Iterator) else y
+            labels, columns = as_labels(y, names, kept), matrix_classes(y, names)
+            refuse_missing(labels, names)
         trained = train(
-            as_texts(X), labels, self._settings, columns or names, unlabelled=pool, descriptions=descriptions
+            texts, labels, self._settings, columns or names, unlabelled=pool, descriptions=descriptions
         )
         self._fitted = replace(trained, matrix=columns is not None)
         return self
@@ -122,10 +134,12 @@ class MPDClassifier:
         *,
         rename: Mapping[Any, Any] | None = None,
         remove: Iterable[Any] = (),
+        drop_limits: bool = False,
     ) -> Self:
         """Learn more rows, and any new classes in them, without encoding the old rows again.
 
-        `rename` maps old names to new ones, and merges two classes if the new name is taken.
+        `rename` maps old names to new ones, and merges two classes if the new name is taken. `drop_limits`
+        lets the result go without the limits that `calibrate` stored, where they can't be proved again.
         """
         if (
             not isinstance(rename, Mapping | None)
@@ -134,7 +148,9 @@ class MPDClassifier:
         ):
             raise MPDError('rename is a dict such as {"old": "new"}, and remove is a list of classes.')
         rows = self._texts(X), self._labels(y), self.progress
-        self._fitted = add_examples(self._trained, *rows, rename=rename or {}, remove=remove)
+        self._fitted = add_examples(
+            self._trained, *rows, rename=rename or {}, remove=remove, drop_limits=drop_limits
+        )
         return self
 
     def distill(
@@ -142,16 +158,19 @@ class MPDClassifier:
         X: Iterable[Any],
         model: str | PathLike[str] = AUTO,
         agreement: float | None = None,
+        *,
+        drop_limits: bool = False,
         **options: Any,
     ) -> Self:
         """A new, faster classifier that answers as this one does; with `agreement`, a cascade.
 
-        `options` are the other flags of `mpd distill`.
+        `drop_limits` is as in `add_examples`, and `options` are the other flags of `mpd distill`.
         """
         from mpd.training.distillation.distill import distill
 
         shared = {name: getattr(self, name) for name in ("seed", "device", "threads", "progress")}
-        student = distill(self._trained, X, DistillOptions(model, agreement, **shared | options))
+        chosen = DistillOptions(model, agreement, drop_limits=drop_limits, **shared | options)
+        student = distill(self._trained, X, chosen)
         return self._holding(student.trained)
 
     def calibrate(
@@ -195,22 +214,28 @@ class MPDClassifier:
         return self._trained.predictor.threshold
 
     def predict(
-        self, X: Iterable[Any], threshold: float | None = None, max_novelty: float | None = None
+        self,
+        X: Iterable[Any],
+        threshold: float | None = None,
+        max_novelty: float | None = None,
+        *,
+        skip_blank: bool = False,
     ) -> np.ndarray:
         """The labels. A text gets None if its confidence is below `threshold` or its novelty over the limit.
 
-        Where a limit is left out, the one that `calibrate` stored applies.
+        Where a limit is left out, the one that `calibrate` stored applies. With no limit, every text gets a
+        class, as scikit-learn expects. With `skip_blank`, a missing or blank text gets None, not an error.
         """
-        scores = self._score(X, self._trained.predictor.check(threshold, max_novelty))
-        labels = scores.labels(threshold, max_novelty)
-        answers_all = all(
-            limit is None for limit in (threshold, max_novelty, scores.threshold, scores.max_novelty)
-        )
-        if answers_all and self._trained.matrix:
+        scores, kept = self._score_filled(X, threshold, max_novelty, skip_blank)
+        limits = threshold, max_novelty, scores.threshold, scores.max_novelty
+        if any(limit is not None for limit in limits):
+            return _array(_with_gaps(scores.labels(threshold, max_novelty), kept))
+        labels = scores.labels(0, 1)
+        if self._trained.matrix and not skip_blank:
             return target_matrix(labels, scores.classes).astype(int)
-        if answers_all and scores.kind == "single":
+        if scores.kind == "single" and all(kept):
             return self.classes_[scores.probabilities.argmax(axis=1)]
-        return _array(labels)
+        return _array(_with_gaps(labels, kept))
 
     def predict_proba(self, X: Iterable[Any]) -> np.ndarray:
         """`[texts, classes]`, in the order of `classes_`."""
@@ -232,10 +257,18 @@ class MPDClassifier:
         threshold: float | None = None,
         top_k: int | None = None,
         max_novelty: float | None = None,
+        *,
+        skip_blank: bool = False,
     ) -> list[dict[str, Any]]:
-        """For each text: `label`, `confidence`, the `top_k` `probabilities`, and whether it was `cut`."""
-        scores = self._score(X, self._trained.predictor.check(threshold, max_novelty))
-        return scores.records(threshold, top_k, max_novelty)
+        """For each text: `label`, `confidence`, the `top_k` `probabilities`, and whether it was `cut`.
+
+        With `skip_blank`, a missing or blank text gets None for its label and confidence, not an error.
+        """
+        scores, kept = self._score_filled(X, threshold, max_novelty, skip_blank)
+        records = _with_gaps(scores.records(threshold, top_k, max_novelty), kept)
+        return [
+            one or {"label": None, "confidence": None, "probabilities": {}, "cut": False} for one in records
+        ]
 
     def explain(
         self, X: Iterable[Any], top_k: int = explain.CLASSES, neighbours: int = explain.NEIGHBOURS
@@ -258,7 +291,9 @@ class MPDClassifier:
         scores = self._score(texts)
         if scores.kind == "regression":
             return evaluate(as_numbers(labels), scores)["pearson"]
-        return accuracy(as_classes(labels, scores.classes), best_guesses(scores))
+        return accuracy(
+            as_classes(labels, scores.classes, self._trained.task.exact_labels), best_guesses(scores)
+        )
 
     def evaluate(
         self,
@@ -287,7 +322,7 @@ class MPDClassifier:
     def save(
         self, folder: str | PathLike[str], *, overwrite: bool = False, keep_examples: bool = True
     ) -> None:
-        """The folder holds the training rows, unless `keep_examples` is false."""
+        """Write a classifier folder. The rows go to `DIR.data` beside it, unless `keep_examples` is false."""
         save_classifier(self._trained, Path(_path(folder)), overwrite, keep_examples)
 
     @classmethod
@@ -361,9 +396,8 @@ class MPDClassifier:
     ) -> tuple[TrainingSet, TrainingSet | None]:
         if dev is not None and not (isinstance(dev, tuple | list) and len(dev) == 2):
             raise MPDError("dev is a pair: (texts, labels).")
-        rows = TrainingSet.of(load_task(self.task), as_texts(X), as_labels(y)).first_shots(
-            self._settings.shots
-        )
+        refuse_missing(labels := as_labels(y))
+        rows = TrainingSet.of(load_task(self.task), as_texts(X), labels).first_shots(self._settings.shots)
         return rows, None if dev is None else rows.dev(as_texts(dev[0]), as_labels(dev[1]))
 
     def _texts(self, X: Iterable[Any]) -> list[Text]:
@@ -371,10 +405,27 @@ class MPDClassifier:
 
     def _labels(self, y: Iterable[Any]) -> list[Any]:
         predictor = self._trained.predictor
-        return as_labels(y, predictor.classes if predictor.kind == "multi" else ())
+        labels = as_labels(y, predictor.classes if predictor.kind == "multi" else ())
+        refuse_missing(labels, predictor.classes)
+        return labels
 
     def _score(self, X: Iterable[Any], novelty: bool = False) -> Scores:
         return self._trained.predictor.score(self._texts(X), self.progress, novelty)
+
+    def _score_filled(
+        self, X: Iterable[Any], threshold: float | None, max_novelty: float | None, skip_blank: bool
+    ) -> tuple[Scores, list[bool]]:
+        """The scores of the texts that are not skipped as blank, and which those are."""
+        predictor = self._trained.predictor
+        novelty = predictor.check(threshold, max_novelty)
+        texts, kept = select_texts(X, predictor.pairs, skip_blank)
+        return predictor.score(texts, self.progress, novelty), kept
+
+
+def _with_gaps(answers: list[Any], kept: list[bool]) -> list[Any]:
+    """The answers in their rows' places, with None for each row that was not kept."""
+    remaining = iter(answers)
+    return [next(remaining) if is_kept else None for is_kept in kept]
 
 
 def _path(path: str | PathLike[str]) -> str:

@@ -32,6 +32,18 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def default_models_folder(tmp_path_factory):
+    return tiny.write_default_models(tmp_path_factory.mktemp("defaults"))
+
+
+@pytest.fixture
+def tiny_defaults(default_models_folder, monkeypatch):
+    """Put tiny models in place of all the default ones, in subprocesses too. Gives their folder."""
+    monkeypatch.setenv("MPD_MODELS", str(default_models_folder))
+    return default_models_folder
+
+
+@pytest.fixture(scope="session")
 def tiny_folder(tiny_model, tmp_path_factory):
     """An int8 classifier of single texts, with the classes food, sport and weather. Don't change it."""
     folder = tmp_path_factory.mktemp("classifiers") / "topics"

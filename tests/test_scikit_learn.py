@@ -46,6 +46,9 @@ class ReadingNumbers(MPDClassifier):
     def _texts(self, X):
         return super()._texts(spelt(X))
 
+    def predict(self, X):
+        return super().predict(spelt(X))
+
     def __sklearn_tags__(self):
         return replace(super().__sklearn_tags__(), input_tags=InputTags())
 

@@ -14,17 +14,22 @@ TOPICS = {
     "sport": ["goal", "match", "runner", "tennis", "coach", "league"],
     "weather": ["rain", "cloud", "storm", "frost", "wind", "sunny"],
 }
+GERMAN = {
+    "food": ["brot", "suppe", "käse", "apfel", "reis", "pfeffer"],
+    "sport": ["tor", "spiel", "läufer", "mannschaft", "schiedsrichter", "und"],
+    "weather": ["regen", "wolke", "sturm", "gewitter", "schnee", "sonnig"],
+}
 WORDS = (
     "It was The topic is about Topic Category All in it A review great bad terrible very happy angry Yes No"
 )
 ARCHITECTURES = ["roberta", "bert", "xlm-roberta", "distilbert", "mpnet", "modernbert", "t5"]
 
 
-def examples(count=8, seed=0):
+def examples(count=8, seed=0, topics=TOPICS):
     """`count` texts of each topic, and their labels."""
     rng = random.Random(seed)
-    labels = [label for _ in range(count) for label in TOPICS]
-    return [" ".join(rng.choices(TOPICS[label], k=rng.randint(5, 9))) for label in labels], labels
+    labels = [label for _ in range(count) for label in topics]
+    return [" ".join(rng.choices(topics[label], k=rng.randint(5, 9))) for label in labels], labels
 
 
 def pair_examples(count=8, seed=0):
@@ -42,9 +47,9 @@ def write_rows(path, texts, labels):
     return path
 
 
-def write_model(kind, folder, width=64, depth=3):
+def write_model(kind, folder, width=64, depth=3, more_words=()):
     """Save a model of an architecture in `folder`. "sentence" is a BERT with no LM head."""
-    tokenizer = _tokenizer("bert" if kind == "sentence" else kind)
+    tokenizer = _tokenizer("bert" if kind == "sentence" else kind, more_words)
     ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
     shape = {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": 4, **ids}
     common = {
@@ -75,8 +80,23 @@ def write_model(kind, folder, width=64, depth=3):
     return folder
 
 
-def _tokenizer(kind):
-    words = [*WORDS.split(), *TOPICS, *(word for topic in TOPICS.values() for word in topic)]
+def write_default_models(root):
+    """Fill a folder for MPD_MODELS. Only the multilingual models know the words of `GERMAN`."""
+    german = [word for topic in GERMAN.values() for word in topic]
+    for name, kind, more_words in (
+        ("roberta-large", "roberta", ()),
+        ("distilroberta-base", "roberta", ()),
+        ("all-mpnet-base-v2", "sentence", ()),
+        ("all-MiniLM-L6-v2", "sentence", ()),
+        ("xlm-roberta-base", "xlm-roberta", german),
+        ("paraphrase-multilingual-MiniLM-L12-v2", "sentence", german),
+    ):
+        write_model(kind, root / name, more_words=more_words)
+    return root
+
+
+def _tokenizer(kind, more_words=()):
+    words = [*more_words, *WORDS.split(), *TOPICS, *(word for topic in TOPICS.values() for word in topic)]
     letters = list(string.ascii_letters + string.digits + string.punctuation + "猫犬")
     names = (
         ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"] if "bert" in kind and "roberta" not in kind else None

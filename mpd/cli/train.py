@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, add_folder_options, print_saved
-from mpd.cli.table_options import add_table_options, table_options
+from mpd.cli.table_options import add_table_options, comma_list, table_options
 from mpd.cli.training_options import add_prompt_options, add_task_options, from_flags, read_task
 from mpd.errors import MPDError
 from mpd.prompts.texts import Text
@@ -41,8 +41,14 @@ def add_parser(commands: Any) -> None:
     add_folder_options(parser)
     add("--unlabelled", metavar="FILE", help=f"texts with no labels to learn from too; {POOL_ROWS} are used")
     add("--descriptions", metavar="FILE", help="a table with the columns label and description")
-    add("--classes", metavar="A,B,...", help="train zero-shot on these names; TRAIN, if given, is unlabelled")
+    add(
+        "--classes",
+        metavar="A,B,...",
+        type=comma_list,
+        help="train zero-shot on these names; TRAIN, if given, is unlabelled",
+    )
     add_task_options(parser)
+    add("--language", default="auto", metavar="CODE", help="of the texts, such as de (default: detected)")
     add("--recipe", choices=RECIPES, default="auto")
     add_prompt_options(parser)
     add("--windows", type=int, default=1, metavar="N", help="read a longer text in up to N windows")
@@ -56,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.train or args.classes or args.descriptions or args.task):
         raise MPDError("Give a table of labelled rows, or name the classes with --classes or --descriptions.")
     with output_folder(Path(args.out), args.overwrite):
-        names = [name.strip() for name in (args.classes or "").split(",") if name.strip()]
+        names = [name for name in args.classes or () if name]
         rows, pool = Examples([], [], []), []
         if args.train and names:
             log.info("With --classes, any labels in %s are not used.", args.train)

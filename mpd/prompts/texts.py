@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import filterfalse, takewhile
 from typing import Any
 
+import numpy as np
+
 from mpd.errors import MPDError
 from mpd.prompts.characters import composed, plain_spacing
 
@@ -24,7 +26,7 @@ def all_sound(texts: Sequence[Any]) -> bool:
 
 
 def _problem(text: object, name: str) -> str | None:
-    if text is None or (isinstance(text, float) and text != text):
+    if _is_missing(text):
         return f"{name} is missing"
     if not isinstance(text, str):
         return f"{name} is of type {type(text).__name__}, not a string"
@@ -37,34 +39,87 @@ def _problem(text: object, name: str) -> str | None:
     return None
 
 
+def column_names(table: Any) -> list[Any]:
+    """The names of a pandas, Polars or Arrow table's columns. Anything else has none."""
+    return list(table.column_names if hasattr(table, "column_names") else getattr(table, "columns", ()))
+
+
+def as_python(values: Any) -> Any:
+    """Convert another library's column, tensor or scalar to Python's own types, and its table to numpy.
+
+    numpy arrays, sparse matrices and Python's own values are returned as they are.
+    """
+    if isinstance(values, np.ndarray) and values.ndim:
+        return values
+    if hasattr(values, "itercolumns"):  # an Arrow table
+        columns = [np.fromiter(column.to_pylist(), object) for column in values.itercolumns()]
+        return np.column_stack(columns) if columns else []
+    if hasattr(values, "columns") and hasattr(values, "to_numpy"):  # a pandas or Polars table
+        return values.to_numpy()
+    for method in "to_pylist", "as_py", "to_list", "tolist":
+        if hasattr(values, method):
+            converted = getattr(values, method)()
+            return np.array(converted) if getattr(values, "ndim", 1) == 2 else converted
+    return values
+
+
 def as_texts(rows: Iterable[Any], pairs: bool | None = None) -> list[Text]:
-    """Checked texts from a list, array, pandas column or table. `pairs` is what the caller needs."""
+    """Checked texts from a list, array, column or table. `pairs` says which kind the caller needs."""
+    return select_texts(rows, pairs, skip_blank=False)[0]
+
+
+def _listed(rows: Iterable[Any]) -> list[Any]:
+    if len(names := column_names(rows)) > 2:
+        raise MPDError(
+            f"Expected a column of texts, or two for pairs, but the table has {len(names)}: "
+            f"{', '.join(map(str, names)):.200}. Select the column of texts."
+        )
+    rows = as_python(rows)
     if isinstance(rows, str | bytes | Mapping):
         raise MPDError(f"Expected a list of texts, not one {type(rows).__name__}. For one text, pass [text].")
-    if not isinstance(rows, Iterable) or getattr(rows, "ndim", 1) == 0:
+    if not isinstance(rows, Iterable):
         raise MPDError(f"Expected a list of texts, not {type(rows).__name__}.")
-    if hasattr(rows, "to_numpy"):  # iterating over a DataFrame would give its column names
-        rows = rows.to_numpy()
-    if all_sound(texts := list(rows)) and not pairs:
-        return texts
-    texts = list(map(_unwrap, texts))
-    for index, text in enumerate(texts):
+    return list(rows)
+
+
+def select_texts(given: Iterable[Any], pairs: bool | None, skip_blank: bool) -> tuple[list[Text], list[bool]]:
+    """As `as_texts`, with a flag for each row: whether it was kept. `skip_blank` leaves out blank texts."""
+    rows = _listed(given)
+    if all_sound(rows) and not pairs:
+        return rows, [True] * len(rows)
+    texts, kept = [], []
+    for index, text in enumerate(map(_unwrap, rows)):
+        kept.append(not (skip_blank and _is_blank(text)))
+        if not kept[-1]:
+            continue
         if reason := problem(text):
-            raise MPDError(f"At index {index}, {reason}.")
+            table = len(column_names(given)) == 2 and not _is_blank(text)
+            hint = " A table's two columns are read as pairs. For single texts, select their column." * table
+            raise MPDError(f"At index {index}, {reason}.{hint}")
         if pairs is None:
             pairs = isinstance(text, tuple)
         if isinstance(text, tuple) != pairs:
             wanted, found = ("pairs of texts", "one text") if pairs else ("single texts", "a pair")
             raise MPDError(f"Expected {wanted}, but index {index} holds {found}.")
-    return texts
+        texts.append(text)
+    return texts, kept
+
+
+def _is_blank(text: object) -> bool:
+    if isinstance(text, tuple):
+        return any(map(_is_blank, text))
+    return _is_missing(text) or (isinstance(text, str) and not text.strip())
+
+
+def _is_missing(text: object) -> bool:
+    """None, NaN, or pandas' NA, which is recognised by name so that pandas need not be imported."""
+    return text is None or (isinstance(text, float) and text != text) or type(text).__name__ == "NAType"
 
 
 def _unwrap(row: Any) -> Any:
-    if isinstance(row, str):
-        return row
-    if hasattr(row, "tolist"):
-        row = row.tolist()
-    if isinstance(row, Sequence) and not isinstance(row, bytes) and len(row) in (1, 2):
+    """A table's row as a text or a pair."""
+    row = row.tolist() if isinstance(row, np.ndarray) else as_python(row)
+    if isinstance(row, Sequence) and not isinstance(row, str | bytes) and len(row) in (1, 2):
         return row[0] if len(row) == 1 else tuple(row)
     return row
 

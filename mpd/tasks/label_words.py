@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.tasks.labels import label_key
 from mpd.tasks.task import Task
 
 _CODE = re.compile(
@@ -44,9 +43,9 @@ def class_names(classes: Sequence[Any]) -> list[str | None]:
 
 def names_as_texts(task: Task, classes: Sequence[Any]) -> list[str | None]:
     """For each class, a text that may stand as one of its rows: its label words, or else its name."""
-    given = {label_key(label): ", ".join(words) for label, words in task.label_words.items()}
+    given = {task.key(label): ", ".join(words) for label, words in task.label_words.items()}
     return [
-        None if str(name).lower() in _CATCH_ALL else given.get(label_key(label)) or name
+        None if str(name).lower() in _CATCH_ALL else given.get(task.key(label)) or name
         for label, name in zip(classes, class_names(classes), strict=True)
     ]
 
@@ -56,11 +55,11 @@ def choose_words(task: Task, classes: Sequence[Any], usual: Mapping[str, str]) -
 
     Among names, a code stands for itself, so that the other classes keep their words.
     """
-    given = {label_key(label): words for label, words in task.label_words.items()}
+    given = {task.key(label): words for label, words in task.label_words.items()}
     names = dict(zip(classes, class_names(classes), strict=True))
-    lacking = [label for label in classes if label_key(label) not in given]
+    lacking = [label for label in classes if task.key(label) not in given]
     codes = [label for label in lacking if names[label] is None]
-    unused = set(given) - set(map(label_key, classes))
+    unused = set(given) - set(map(task.key, classes))
     if given and (codes or (lacking and unused)):
         raise MPDError(
             f"The task has no label words for the label {lacking[0]!r}. It has them for: "
@@ -70,4 +69,4 @@ def choose_words(task: Task, classes: Sequence[Any], usual: Mapping[str, str]) -
         return None
     if all(str(names[label]).lower() in usual for label in lacking):
         names |= {label: usual[str(names[label]).lower()] for label in lacking}
-    return [given.get(label_key(label)) or [names[label] or str(label)] for label in classes]
+    return [given.get(task.key(label)) or [names[label] or str(label)] for label in classes]

@@ -10,40 +10,61 @@ from typing import Any
 import numpy as np
 
 from mpd.errors import MPDError
+from mpd.prompts.texts import as_python, column_names
 
 MAX_CLASSES = 2000
 
 _SEVERAL = list | tuple | set | frozenset | np.ndarray
 _INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u2060\ufeff]")
+_DOTLESS_I = "\u0131"
+_MISSING = "nan", "NaN", "<NA>"  # what `astype(str)` makes of a missing value
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0*)?")
 
 
-def label_key(label: object) -> str:
-    """Two labels are the same if their keys are.
+def label_key(label: object, exact: bool = False) -> str:
+    """Two labels stand for the same class if their keys are equal.
 
-    Letter case, spaces, full-width letters and a final full stop make no difference, and neither does the way
-    in which a whole number was saved: 1, "1" and "1.0". All else does: `C` and `C#`, 1 and -1, "7" and "007".
+    Spaces, invisible characters and the way a whole number was saved (1, "1", "1.0") make no difference.
+    Unless `exact`, neither do letter case, full-width letters and a final full stop. Anything else does:
+    `C` and `C#`, 1 and -1, "7" and "007".
     """
-    key = " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFKC", str(label))).split()).casefold()
+    normal = unicodedata.normalize("NFC" if exact else "NFKC", str(label))
+    key = " ".join(_INVISIBLE.sub("", normal).split())
     if number := _WHOLE_NUMBER.fullmatch(key):
         return number[1]
-    return re.sub(r"(?<=[^. ]) ?\.$", "", key)
+    if exact:
+        return key
+    # Python lowers the Turkish İ to an i with a second dot.
+    return re.sub(r"(?<=[^. ]) ?\.$", "", key.casefold().replace("i\u0307", "i"))
 
 
-def as_classes(labels: Sequence[Any], classes: Sequence[Any] = ()) -> list[Any]:
-    """Labels, or lists of them, spelt as the classes that they stand for.
+def as_classes(labels: Sequence[Any], classes: Sequence[Any] = (), exact: bool = False) -> list[Any]:
+    """Replace each label, in lists too, by the class that it stands for. `exact` is as in `label_key`.
 
-    A label that is none of `classes` gets its commonest spelling, and the classes' type if it can have that.
+    A label that is none of `classes` gets its commonest spelling, converted to the classes' type if possible.
     """
-    exact, known = {label: label for label in classes}, {label_key(label): label for label in classes}
+    counts = Counter(part for row in label_sets(labels) for part in row)
+    dotless = {_turkish_key(label) for label in (*classes, *counts) if _DOTLESS_I in str(label) and not exact}
+
+    def key(label: Any) -> str:
+        """A capital I is read as Turkish if another label has the dotless i in its place."""
+        if dotless and (turkish := _turkish_key(label)) in dotless:
+            return turkish
+        return label_key(label, exact)
+
+    same, by_key = {label: label for label in classes}, {key(label): label for label in classes}
     spelling = {}
-    for label, _ in Counter(part for row in label_sets(labels) for part in row).most_common():
-        if label in exact or label_key(label) in known:
-            spelling[label] = exact.get(label, known.get(label_key(label)))
+    for label, _ in counts.most_common():
+        if label in same or key(label) in by_key:
+            spelling[label] = same.get(label, by_key.get(key(label)))
         else:
             typed = _of_type(label, classes[0]) if len(classes) else label
-            spelling[label] = known[label_key(label)] = exact.get(typed, typed)
+            spelling[label] = by_key[key(label)] = same.get(typed, typed)
     return map_labels(spelling.__getitem__, labels)
+
+
+def _turkish_key(label: Any) -> str:
+    return label_key(unicodedata.normalize("NFC", str(label)).replace("I", _DOTLESS_I))
 
 
 def _of_type(label: Any, like: Any) -> Any:
@@ -71,6 +92,7 @@ def matrix_classes(values: Any, classes: Sequence[Any] = ()) -> list[Any] | None
 
     A DataFrame's columns are named by their titles. Others are `classes`, in order, or else are numbered.
     """
+    titles, values = column_names(values), as_python(values)
     if getattr(values, "ndim", 1) == 2:
         width = values.shape[1]
     elif (
@@ -79,8 +101,8 @@ def matrix_classes(values: Any, classes: Sequence[Any] = ()) -> list[Any] | None
         return None  # among more classes, [0, 1] is a list of two of them
     if width < 2:
         return None
-    if hasattr(values, "columns") and list(values.columns) != list(range(width)):
-        return [_label(title, 0) for title in values.columns]
+    if titles and titles != list(range(width)):
+        return [_label(title, 0) for title in titles]
     if len(classes) and width != len(classes):
         if list(classes) != list(range(len(classes))) or width < len(classes):
             raise MPDError(
@@ -102,27 +124,38 @@ def _indicator_width(rows: Any) -> int:
     return widths.pop() if len(widths) == 1 else 0
 
 
-def as_labels(values: Iterable[Any], classes: Sequence[Any] = ()) -> list[Any]:
-    """Plain Python labels, or lists of them, from a list, array, pandas column or indicator matrix.
+def as_labels(
+    values: Iterable[Any], classes: Sequence[Any] = (), kept: Sequence[bool] | None = None
+) -> list[Any]:
+    """Plain Python labels, or lists of them, from a list, array, tensor, column or indicator matrix.
 
-    `classes` says what a matrix's columns stand for, as in `matrix_classes`.
+    `classes` says what a matrix's columns stand for, as in `matrix_classes`. `kept` has a flag for each
+    text, and the labels of texts that were not kept are left out unchecked.
     """
-    if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
+    given, values = values, as_python(values)
+    if (
+        isinstance(values, str | bytes | dict)
+        or not isinstance(values, Iterable)
+        or not getattr(values, "ndim", 1)
+    ):
         raise MPDError("Expected a list of labels, one for each text.")
     rows: np.ndarray | list[Any]
     if getattr(values, "ndim", 1) == 2:
         matrix = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
         if matrix.shape[1] != 1 and not _indicator_width(matrix.tolist()):
             raise MPDError("A table of labels needs one column, or a column of 0 and 1 for each label.")
-        columns, rows = matrix_classes(values, classes), matrix[:, 0] if matrix.shape[1] == 1 else matrix
+        columns, rows = matrix_classes(given, classes), matrix[:, 0] if matrix.shape[1] == 1 else matrix
     else:
-        rows = list(values)
+        rows = list(map(as_python, values))
         columns = matrix_classes(rows, classes)
+    if kept is not None and len(kept) != len(rows):
+        raise MPDError(f"There are {len(kept)} texts and {len(rows)} labels. Give one label for each text.")
+    numbered = [(index, row) for index, row in enumerate(rows) if kept is None or kept[index]]
     if columns:
-        return [[columns[index] for index in np.flatnonzero(row)] for row in rows]
+        return [[columns[column] for column in np.flatnonzero(row)] for _, row in numbered]
     labels = [
         [_label(part, index) for part in row] if isinstance(row, _SEVERAL) else _label(row, index)
-        for index, row in enumerate(rows)
+        for index, row in numbered
     ]
     refuse_broken_matrix(labels)
     return labels
@@ -139,16 +172,27 @@ def refuse_broken_matrix(labels: list[Any]) -> None:
         )
     if 2 * wide > len(labels):
         odd = labels[marks.index(False)]
-        raise MPDError(f"The labels are lists of 0 and 1, but one is {odd!r:.100}. Mend or remove that row.")
+        raise MPDError(f"The labels are lists of 0 and 1, but one is {odd!r:.100}. Fix or remove that row.")
 
 
 def _label(value: Any, index: int) -> Any:
-    value = value.item() if isinstance(value, np.generic) else value
+    value = as_python(value)
     if not isinstance(value, str | int | float) or (isinstance(value, float) and not math.isfinite(value)):
         raise MPDError(f"At index {index}, the label is {value!r}. Use a string, a number or a boolean.")
     if isinstance(value, str) and not value.strip():
         raise MPDError(f"At index {index}, the label is empty.")
     return value
+
+
+def refuse_missing(labels: Sequence[Any], classes: Sequence[Any] = ()) -> None:
+    """Refuse a missing value that was turned into a string, unless one of `classes` has that name."""
+    for index, row in enumerate(label_sets(labels)):
+        for label in row:
+            if label in _MISSING and label not in classes:
+                raise MPDError(
+                    f"At index {index}, the label is {label!r}, which is a missing value as a string. "
+                    "Leave out the rows that have no label. If it is a real class, name it in fit's classes."
+                )
 
 
 def label_kind(labels: Sequence[Any]) -> str:

@@ -31,6 +31,7 @@ class Task:
     `expand` says whether to add each word's neighbours, and `beta` weighs their scores in the paper's recipe.
     `tidy` makes a pair read as one sentence: the first text loses its full stop, and the second its capital.
     With `regression` the labels are numbers, and `label_words` has the two ends of their range.
+    With `exact_labels`, labels that differ only in letter case, such as `IT` and `it`, are different classes.
     """
 
     templates: Sequence[str] = ()
@@ -39,6 +40,7 @@ class Task:
     beta: float | None = None
     tidy: bool = False
     regression: bool = False
+    exact_labels: bool = False
 
     def __post_init__(self) -> None:
         templates = tuple(_MASK_SPELLINGS.sub(MASK, t) for t in _strings(self.templates, "templates"))
@@ -52,9 +54,9 @@ class Task:
         if not isinstance(self.label_words, Mapping):
             raise MPDError('label_words maps each label to its words, as in: positive = "great".')
         words = {str(k): _strings(v, f"The words of {k!r}") for k, v in self.label_words.items()}
-        if len(set(map(label_key, words))) < len(self.label_words) or not all(words.values()):
+        if len(set(map(self.key, words))) < len(self.label_words) or not all(words.values()):
             raise MPDError("label_words needs one entry a label, each with at least one word.")
-        for name in "expand", "tidy", "regression":
+        for name in "expand", "tidy", "regression", "exact_labels":
             if not isinstance(value := getattr(self, name), bool | None):
                 raise MPDError(f"{name} is true or false, not {value!r}.")
         object.__setattr__(self, "label_words", _ends(words) if self.regression and words else words)
@@ -64,6 +66,10 @@ class Task:
     @property
     def pairs(self) -> bool:
         return any("{text2}" in template for template in self.templates)
+
+    def key(self, label: object) -> str:
+        """Two labels stand for the same class of this task if their keys are equal."""
+        return label_key(label, self.exact_labels)
 
 
 def preset_names() -> list[str]:
@@ -101,7 +107,7 @@ def as_toml(task: Task, remarks: Sequence[str] = ()) -> str:
     for index, template in enumerate(task.templates):
         lines.append(f"    {value(template)}," + (f"  # {remarks[index]}" if remarks else ""))
     lines.append("]")
-    for name in "expand", "beta", "tidy", "regression":
+    for name in "expand", "beta", "tidy", "regression", "exact_labels":
         if getattr(task, name) != getattr(Task, name):
             lines.append(f"{name} = {value(getattr(task, name))}")
     lines += ["", "[label_words]", *(f"{value(k)} = {value(v)}" for k, v in task.label_words.items())]

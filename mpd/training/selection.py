@@ -1,20 +1,22 @@
 """Choosing among templates and encoders, on a sample of the training rows."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from mpd.errors import MPDError
+from mpd.inference.trained import EncodedRows
 from mpd.tasks.defaults import is_opinion
 from mpd.tasks.labels import first_shots, target_matrix
 from mpd.tasks.languages import task_in
+from mpd.training.coverage import UnreadableError, remedy, unreadable_rows
 from mpd.training.head_trainer import HeadTrainer
 from mpd.training.opening import Trainers
-from mpd.training.recipes import Fit
+from mpd.training.recipes import Fit, take
 from mpd.training.recipes.evidence import clearly_better, enough_rows
-from mpd.training.settings import MULTILINGUAL_MODEL
+from mpd.training.settings import MULTILINGUAL_MODEL, default_model
 from mpd.training.training_set import TrainingSet
 
 SAMPLE_ROWS, SAMPLE_SHOTS = 256, 4  # the sample has this many rows, or this many a class if that is more
@@ -55,12 +57,17 @@ class Selection:
             self.sample = first_shots(self.rows.targets, max(SAMPLE_SHOTS, SAMPLE_ROWS // classes))
 
     def chosen(self) -> FittedTrainer:
-        """The trainer to keep, with all the labelled rows."""
-        best = self._sentence_suffices() or (
-            self._in_english() if self.trainers.language == "en" else self._in_another_language()
-        )
+        """The trainer to keep, with all the labelled rows that it can read."""
+        try:
+            best = self._sentence_suffices() or (
+                self._in_english() if self.trainers.language == "en" else self._in_another_language()
+            )
+        except UnreadableError as error:
+            raise MPDError(f"{error} {remedy(self.rows)}") from None
         rest = np.setdiff1d(np.arange(len(self.rows.labels or [])), self.sample)
-        return _extended(best.trainer, self.rows.take(rest), self.settings.progress) if len(rest) else best
+        if len(rest):
+            best = _extended(best.trainer, self.rows.take(rest), self.settings.progress)
+        return _without_unreadable(best)
 
     @cached_property
     def _sentence(self) -> FittedTrainer | None:
@@ -122,15 +129,18 @@ class Selection:
     def _in_another_language(self) -> FittedTrainer:
         rows, language = self.rows, self.trainers.language
         task = task_in(language, rows.task, rows.classes, rows.pairs)
-        try:
-            best = self._read(self.trainers.open(MULTILINGUAL_MODEL, task.templates, task))
-        except MPDError as error:
-            log.warning("Going on without a multilingual model. %s", error)
-            return self._in_english()
-        if alone := self._sentence:
+        detected = self.settings.language == "auto"
+        if detected:
+            try:
+                best = self._read(self.trainers.open(default_model(MULTILINGUAL_MODEL), task.templates, task))
+            except MPDError as error:
+                log.warning("Going on without a multilingual model. %s", error)
+                return self._in_english()
+        else:
+            best = self._read(self.trainers.first(task.templates, task))
+        if best.trainer.readers[0].encoder.spec.masked and (alone := self._sentence):
             best = self._cheapest(best.joined(alone), alone) if self.comparable else best.joined(alone)
-        if self.comparable:
-            english = self._read(self.trainers.first(rows.template_sets[0]))
+        if detected and self.comparable and (english := self._in_english_if_readable()):
             log.info(
                 "Held-out loss: %.3f with multilingual models, %.3f in English.", best.loss, english.loss
             )
@@ -148,12 +158,35 @@ class Selection:
         )
         return alone
 
+    def _in_english_if_readable(self) -> FittedTrainer | None:
+        try:
+            return self._read(self.trainers.first(self.rows.template_sets[0]))
+        except UnreadableError:
+            return None
+
     def _read(self, trainer: HeadTrainer) -> FittedTrainer:
         return _extended(trainer, self.rows.take(self.sample), self.settings.progress)
 
 
 def _extended(trainer: HeadTrainer, rows: TrainingSet, progress: bool) -> FittedTrainer:
     return FittedTrainer(trainer.with_rows(rows.texts, rows.labels or [], progress))
+
+
+def _without_unreadable(chosen: FittedTrainer) -> FittedTrainer:
+    """Unreadable texts all look alike, so one such row would pull every other into its class."""
+    rows = chosen.trainer.examples
+    if not rows.labels or not (unread := unreadable_rows(chosen.trainer.readers, rows.texts)).any():
+        return chosen
+    log.warning(
+        "Rows left out, as the model can't read them: %d, such as %.80r.",
+        unread.sum(),
+        rows.texts[unread.argmax()],
+    )
+    kept = np.flatnonzero(~unread)
+    texts, labels = [rows.texts[row] for row in kept], [rows.labels[row] for row in kept]
+    return FittedTrainer(
+        replace(chosen.trainer, examples=EncodedRows(texts, labels, take(rows.features, kept)))
+    )
 
 
 def _names_work(trainer: HeadTrainer, fit: Fit) -> bool:

@@ -1,9 +1,12 @@
 """What a user may choose about training."""
 
+import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from os import PathLike
+from pathlib import Path
 
 from mpd.encoders.opening import DEVICES, PRECISIONS
 from mpd.errors import MPDError, check_choice
@@ -25,6 +28,16 @@ RECIPES, PASSES = ("auto", "paper"), ("shared", "separate")
 _LEAST = {"shots": 1, "max_length": 1, "windows": 1, "threads": 1, "seed": 0, "demonstrations": 0}
 
 
+def default_model(name: str) -> str:
+    """Where to load a default model from: the folder of its name under `$MPD_MODELS`, or else the hub."""
+    if not (root := os.environ.get("MPD_MODELS")):
+        return name
+    if not Path(root).is_dir():
+        raise MPDError(f"MPD_MODELS is {root}, which is not a folder. Fix it, or unset it to use the hub.")
+    folder = Path(root, Path(name).name)
+    return str(folder) if folder.is_dir() else name
+
+
 @dataclass(frozen=True)
 class Settings:
     task: Task | str | PathLike[str] | None = None
@@ -42,6 +55,7 @@ class Settings:
     threads: int | None = None
     progress: bool = False
     strip: Sequence[str] = ()
+    language: str = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -70,12 +84,22 @@ class Settings:
             check_choice("strip", part, STRIPS)
         if self.demonstrations and self.windows > 1:
             raise MPDError("Demonstrations and windows can't be combined. Leave one of them out.")
+        if self.language != "auto":
+            object.__setattr__(self, "language", _language_code(self.language))
+        if self.default_model:
+            name = DEFAULT_MODEL if self.language in ("auto", "en") else MULTILINGUAL_MODEL
+            object.__setattr__(self, "model", _Unnamed(default_model(name)))
+
+    @property
+    def default_model(self) -> bool:
+        """Whether the user named no model."""
+        return isinstance(self.model, _Unnamed)
 
     @property
     def demonstration_source(self) -> str:
         """The sentence model that finds the nearest rows."""
         return (
-            SMALL_SENTENCE_MODEL
+            default_model(SMALL_SENTENCE_MODEL)
             if self.sentence_model in ("auto", "none", None)
             else str(self.sentence_model)
         )
@@ -85,7 +109,22 @@ class Settings:
         return self.recipe == "auto" and not self.demonstrations and self.sentence_model not in (None, "none")
 
     @property
+    def chooses_model(self) -> bool:
+        """Whether the recipe may choose the masked model, as the user has named neither it nor prompts."""
+        no_prompts = self.task is None or (
+            isinstance(self.task, Task) and replace(self.task, regression=False, exact_labels=False) == Task()
+        )
+        return self.default_model and no_prompts and self.recipe == "auto" and not self.demonstrations
+
+    @property
     def free(self) -> bool:
-        """Whether the recipe may choose the models, as the user has named neither a model nor a task."""
-        plain = self.task in (None, Task(), Task(regression=True))
-        return isinstance(self.model, _Unnamed) and plain and self.takes_sentence_model
+        """Whether the recipe may choose the sentence model as well, or instead."""
+        return self.chooses_model and self.takes_sentence_model
+
+
+def _language_code(language: object) -> str:
+    """The ISO 639-1 code, in lower case and without a region such as that of "pt-BR"."""
+    found = isinstance(language, str) and re.fullmatch(r"([a-z]{2})([-_]\w{2,4})?", language.lower())
+    if not found:
+        raise MPDError(f"language is auto or a two-letter code such as en or de, not {language!r}.")
+    return found[1]

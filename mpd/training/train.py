@@ -13,6 +13,7 @@ from mpd.inference.trained import EncodedRows, Trained
 from mpd.prompts.texts import Text, as_texts, problem
 from mpd.tasks.labels import as_classes
 from mpd.tasks.task import load_task
+from mpd.training.coverage import unreadable_rows
 from mpd.training.features import read_features, with_feature_cache
 from mpd.training.head_trainer import POOL_ROWS, HeadTrainer
 from mpd.training.opening import Opener, Trainers
@@ -57,9 +58,12 @@ def train(
 
     trainers = Trainers(rows, pool, described, replace(settings, task=task), opener)
     chosen = Selection(trainers).chosen()
+    if pool and (unread := unreadable_rows(chosen.trainer.readers, pool)).any():
+        log.warning("Unlabelled texts left out, as the model can't read them: %d.", unread.sum())
+        pool = [pool[row] for row in np.flatnonzero(~unread)]
     if not pool:
         return chosen.trainer.trained(chosen.fit)
-    trainer = replace(chosen.trainer, pool=_encode_pool(chosen.trainer, trainers))
+    trainer = replace(chosen.trainer, pool=_encode_pool(chosen.trainer, pool, trainers))
     return trainer.trained(trainer.fit())
 
 
@@ -76,8 +80,8 @@ def _sample_pool(unlabelled: Sequence[Text], labelled: Sequence[Text], seed: int
     return pool
 
 
-def _encode_pool(trainer: HeadTrainer, trainers: Trainers) -> EncodedRows:
-    pool, progress = trainers.pool, trainers.settings.progress
+def _encode_pool(trainer: HeadTrainer, pool: list[Text], trainers: Trainers) -> EncodedRows:
+    progress = trainers.settings.progress
     features = read_features(with_feature_cache(trainer.readers), pool, trainer.windows, progress)
     learns = trainers.training_set.kind == "single" and not trainer.pairs
     if learns and "pooled" not in features and trainers.guide:
@@ -89,7 +93,11 @@ def _encode_pool(trainer: HeadTrainer, trainers: Trainers) -> EncodedRows:
 
 def _by_class(descriptions: Mapping[Any, str], rows: TrainingSet) -> dict[Any, str]:
     """The descriptions that say something, under the classes' own spellings."""
-    spelt = zip(as_classes(list(descriptions), rows.classes), descriptions.values(), strict=True)
+    spelt = zip(
+        as_classes(list(descriptions), rows.classes, rows.task.exact_labels),
+        descriptions.values(),
+        strict=True,
+    )
     found = {label: text for label, text in spelt if text}
     for label, text in found.items():
         if reason := problem(text) or (not isinstance(text, str) and "it is a pair"):

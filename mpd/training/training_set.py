@@ -20,6 +20,7 @@ from mpd.tasks.labels import (
     as_numbers,
     find_classes,
     first_shots,
+    label_key,
     label_kind,
     label_sets,
     targets_of,
@@ -54,18 +55,21 @@ class TrainingSet:
                 f"The task's templates are for {task_is}, but the rows are {rows_are} (column text2)."
             )
         check_rows(texts, labels)
+        if pairs and labels:
+            _refuse_labels_as_texts(texts, labels)
         task = replace(task, tidy=True) if pairs and not task.templates else task
         if task.regression:
             return cls._regression(task, texts, labels, pairs)
         if labels is None and not (classes or task.label_words):
             raise MPDError("With no labels, name the classes: --classes, or a task with label words.")
         if labels is None:
-            return cls(task, texts, None, find_classes(as_classes(list(classes or task.label_words))), pairs)
+            return cls(
+                task, texts, None, find_classes(_merged(list(classes or task.label_words), task)), pairs
+            )
         _refuse_a_scale(labels)
-        spelt = as_classes(labels)
-        _note_spellings(labels, spelt)
+        spelt = _merged(labels, task)
         found = list(dict.fromkeys(label for row in label_sets(spelt) for label in row))
-        named = list(dict.fromkeys(as_classes(list(classes or ()), found)))
+        named = list(dict.fromkeys(as_classes(list(classes or ()), found, task.exact_labels)))
         every = find_classes([*found, *named])
         if label_kind(spelt) == "multi" and len({frozenset(row) for row in label_sets(spelt)}) == 1:
             raise MPDError(
@@ -165,7 +169,11 @@ class TrainingSet:
     def dev(self, texts: list[Text], labels: list[Any]) -> "TrainingSet":
         """Other rows of the same task."""
         check_rows(texts, labels)
-        labels = as_numbers(labels) if self.task.regression else as_classes(labels, self.classes)
+        labels = (
+            as_numbers(labels)
+            if self.task.regression
+            else as_classes(labels, self.classes, self.task.exact_labels)
+        )
         for found in [] if self.task.regression else label_sets(labels):
             if len(found) != 1 or found[0] not in self.classes:
                 raise MPDError(
@@ -209,11 +217,26 @@ def _refuse_a_scale(labels: list[Any]) -> None:
         )
 
 
-def _note_spellings(labels: list[Any], spelt: list[Any]) -> None:
-    before, after = ({label for row in label_sets(rows) for label in row} for rows in (labels, spelt))
-    if merged := sorted(before - after, key=str):
-        pairs = zip(merged, as_classes(merged, list(after)), strict=True)
-        log.warning("Labels read as one: %s.", _listed([f"{old!r} as {new!r}" for old, new in pairs]))
+def _refuse_labels_as_texts(pairs: list[Text], labels: list[Any]) -> None:
+    """`fit(frame, frame.label)` would otherwise learn to read the answer from each pair."""
+    for side, name in enumerate(("first", "second")):
+        if all(pair[side] == str(label) for pair, label in zip(pairs, labels, strict=True)):
+            raise MPDError(
+                f"The rows have two columns, so they are read as pairs, but the {name} text of each is its "
+                'own label. Give only the column of texts, as in fit(frame["text"], frame["label"]).'
+            )
+
+
+def _merged(labels: list[Any], task: Task) -> list[Any]:
+    """The labels with one spelling for each class. The spellings that were merged are logged."""
+    merged = as_classes(labels, exact=task.exact_labels)
+    before, after = ({label for row in label_sets(rows) for label in row} for rows in (labels, merged))
+    if changed := sorted(before - after, key=str):
+        pairs = list(zip(changed, as_classes(changed, list(after), task.exact_labels), strict=True))
+        separable = any(label_key(old, exact=True) != label_key(new, exact=True) for old, new in pairs)
+        advice = " To keep them apart, add --exact-labels (Task(exact_labels=True))." * separable
+        log.warning("Labels read as one: %s.%s", _listed([f"{a!r} as {b!r}" for a, b in pairs]), advice)
+    return merged
 
 
 def _listed(items: Sequence[Any]) -> str:

@@ -24,11 +24,23 @@ MATRIX = [[1, 0, 0, 1], [0, 0, 0, 0], [0, 0, 1, 1]]  # the second column is empt
         (["2.50", "3"], [0.5, 2.5], [2.5, 3.0]),
         (["TRUE", "0"], [False, True], [True, False]),
         (["a", "A"], ["A", "a"], ["a", "A"]),
+        (["iade", "İADE", "arıza", "ARIZA", "Işık", "IŞIK"], [], ["iade"] * 2 + ["arıza"] * 2 + ["Işık"] * 2),
+        (["SINIR", "SİNİR", "sinir"], ["sınır", "sinir"], ["sınır", "sinir", "sinir"]),
+        (["arıza", "login"], ["ARIZA", "LOGIN"], ["ARIZA", "LOGIN"]),
         (["New", "new.", "new.", ["NEW", "new", "Old"]], ["old"], ["new.", "new.", "new.", ["new.", "old"]]),
     ],
 )
 def test_a_label_is_spelt_as_its_class(labels, classes, expected):
     assert repr(as_classes(labels, classes)) == repr(expected)
+
+
+def test_exact_labels_keep_their_case_but_not_the_way_a_number_was_saved():
+    assert as_classes(["It", "it ", "us", "1.0"], ["IT", "it", "US", "1"], exact=True) == [
+        "It",
+        "it",
+        "us",
+        "1",
+    ]
 
 
 def test_signs_and_digits_tell_classes_apart():

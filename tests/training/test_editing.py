@@ -142,7 +142,7 @@ def test_the_command_renames_and_removes(mpd, tiny_folder, tmp_path):
 def test_training_says_what_it_understood(caplog):
     TrainingSet.of(Task(), ["a", "b", "c", "a "], ["x", "X.", "x", "y"]).describe()
     assert caplog.messages[:2] == [
-        "Labels read as one: 'X.' as 'x'.",
+        "Labels read as one: 'X.' as 'x'. To keep them apart, add --exact-labels (Task(exact_labels=True)).",
         "4 texts, one label each, in 2 classes: x (3), y (1).",
     ]
     assert "'a': x and y" in caplog.messages[2]

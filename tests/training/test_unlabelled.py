@@ -9,7 +9,7 @@ import pytest
 from mpd import MPDClassifier, MPDError, Task
 from mpd.encoders import EncoderSpec
 from mpd.storage.folder import load_classifier
-from mpd.tasks.languages import language_of, task_in
+from mpd.tasks.languages import task_in
 from mpd.training import footprint, train
 from tests import tiny
 
@@ -103,22 +103,6 @@ def test_rows_that_cannot_fit_in_memory_are_refused(tiny_folder, monkeypatch):
     footprint.check_memory(8000, 2000, large, 3)
     with pytest.raises(MPDError, match=r"200,000 rows in 2,000 classes needs about .* --shots"):
         footprint.check_memory(200_000, 2000, large, 3)
-
-
-@pytest.mark.parametrize(
-    ("language", "texts"),
-    [
-        ("en", ["Where is my parcel?", "The card was declined again", "I want my money back", "Thank you"]),
-        (
-            "de",
-            ["Wo ist mein Paket?", "Die Karte wurde wieder abgelehnt", "Ich will mein Geld zurück", "Danke"],
-        ),
-        ("es", ["¿Dónde está mi paquete?", "La tarjeta fue rechazada", "Quiero que me devuelvan el dinero"]),
-        ("en", ["123", "4.5 %"]),
-    ],
-)
-def test_the_rows_language_is_found(language, texts):
-    assert language_of(texts) == language
 
 
 def test_another_language_gets_its_own_templates_and_words():

@@ -1,0 +1,91 @@
+"""Asking a model's tokenizer whether it can read the training texts, before any of them is encoded."""
+
+import json
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from mpd.encoders.source import find_model
+from mpd.errors import MPDError
+from mpd.inference.reader import Reader
+from mpd.prompts.readability import training_scripts, unreadable
+from mpd.prompts.texts import Text
+from mpd.tasks.languages import detect_language
+from mpd.training.settings import (
+    DEFAULT_MODEL,
+    MULTILINGUAL_MODEL,
+    MULTILINGUAL_SENTENCE_MODEL,
+    default_model,
+)
+from mpd.training.training_set import TrainingSet
+
+MAX_UNREADABLE_SHARE = 0.2  # of all rows; up to here they are left out, and past it the model is refused
+
+log = logging.getLogger("mpd")
+
+
+class UnreadableError(MPDError):
+    """A model can't read enough of the training texts to learn the task."""
+
+
+def load_tokenizer(model: str) -> Tokenizer:
+    """A model's tokenizer, without downloading its weights."""
+    if (content := find_model(model).read_json("tokenizer.json")) is None:
+        raise MPDError(f"{model} has no tokenizer.json.")
+    return Tokenizer.from_str(json.dumps(content | {"padding": None, "truncation": None}))
+
+
+def language_of(texts: Sequence[Text]) -> str:
+    """The texts' language, as the default models' tokenizers see it."""
+    try:
+        return detect_language(
+            texts,
+            lambda: load_tokenizer(default_model(DEFAULT_MODEL)),
+            lambda: load_tokenizer(default_model(MULTILINGUAL_MODEL)),
+        )
+    except MPDError as error:
+        log.warning("Can't detect the language, so English is assumed. --language names another. %s", error)
+        return "en"
+
+
+def unreadable_rows(readers: Sequence[Reader], texts: Sequence[Text]) -> np.ndarray:
+    """`[N]`: the texts that none of the readers' models can read, even when trained on these texts."""
+    return np.logical_and.reduce([_unreadable(r.encoder.tokenizer, r.prepared(texts)) for r in readers])
+
+
+def check_readable(reader: Reader, rows: TrainingSet) -> None:
+    """Refuse a model that can't read many of the rows, or most of those of any one class."""
+    if cause := _too_many(unreadable_rows([reader], rows.texts), rows):
+        raise UnreadableError(f"{reader.encoder.spec.model} can't read {cause}.")
+
+
+def remedy(rows: TrainingSet) -> str:
+    """A sentence that names a default model whose tokenizer does read the rows."""
+    for name in MULTILINGUAL_SENTENCE_MODEL, MULTILINGUAL_MODEL, DEFAULT_MODEL:
+        try:
+            tokenizer = load_tokenizer(model := default_model(name))
+        except MPDError:
+            continue
+        if not _unreadable(tokenizer, rows.texts).any():
+            return f"Use --model {model}, which reads them."
+    return "Remove those rows, or use a --model that was trained on such texts."
+
+
+def _unreadable(tokenizer: Tokenizer, texts: Sequence[Text]) -> np.ndarray:
+    return unreadable(tokenizer, texts, training_scripts(texts).tolist())
+
+
+def _too_many(unread: np.ndarray, rows: TrainingSet) -> str | None:
+    """Which rows are unreadable, in words, if they are too many to leave out."""
+    if not unread.any():
+        return None
+    if unread.mean() > MAX_UNREADABLE_SHARE:
+        return f"{unread.sum():,} of the {len(unread):,} texts, such as {rows.texts[unread.argmax()]!r:.80}"
+    if rows.labels and rows.kind != "regression":
+        for label, members in zip(rows.classes, rows.targets.T, strict=True):
+            if 2 * (lost := members & unread).sum() > members.sum():
+                example = rows.texts[lost.argmax()]
+                return f"{lost.sum():,} of the {members.sum():,} texts of {label!r}, such as {example!r:.80}"
+    return None
