@@ -1,14 +1,15 @@
-"""Writing files so that nothing is lost: one writer at a time, beside the target, and then a rename."""
+"""Safe writing: one writer at a time, in a private folder beside the target, and then an atomic rename."""
 
 import os
 import shutil
+import stat
 import tempfile
 import threading
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from mpd.errors import MPDError
 
@@ -17,9 +18,10 @@ _claims: set[tuple[Path, int, int]] = set()  # each with the process and the thr
 
 @contextmanager
 def claimed(target: Path) -> Iterator[Path]:
-    """Be the only writer of `target`, or be refused at once. A thread may claim what it already holds.
+    """Lock `target` for writing, or fail at once if another writer has it. The lock is reentrant.
 
-    It yields a hidden folder beside the target, whose lock the system frees if this process is killed.
+    Yields a hidden, private work folder beside the target, which is removed at the end. If the process is
+    killed, the system frees the lock, and the next writer removes the folder's contents.
     """
     target = target.resolve()
     work, claim = target.parent / f".{target.name}.mpd", (target, os.getpid(), threading.get_ident())
@@ -30,24 +32,29 @@ def claimed(target: Path) -> Iterator[Path]:
         with _writing(target):
             if target.is_dir() and not os.access(target, os.W_OK):
                 raise MPDError(f"{target} is read-only. Choose another folder.")
-            work.mkdir(parents=True, exist_ok=True)
+            make_private_folder(work)
             if not (lock := _try_lock(work)):
                 raise MPDError(f"Another run is writing {target}. Wait for it, or choose another name.")
             stack.callback(_remove, work, lock)
-            _tidy(work, target)  # after a run that was killed
+            _tidy(work, target, everything=True)  # after a run that was killed
+            stack.callback(_tidy, work, target, everything=True)
         _claims.add(claim)
         stack.callback(_claims.remove, claim)
         yield work
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """Yield a path at which to make a file or folder, which then takes the place of `target`."""
+def staged(target: Path, inputs: Iterable[Path | None] = ()) -> Iterator[Path]:
+    """Yield a path at which to make a file or folder, which is then renamed to `target`.
+
+    The result is no more readable than what it replaces, or than any of the `inputs` that it was made from.
+    """
     target = target.resolve()
     with claimed(target) as work, _writing(target):
         new = work / "new"
         try:
             yield new
+            restrict_access(new, target, inputs)
             if new.is_dir() and target.is_dir():
                 target.rename(work / "old")  # a rename can't replace a folder that has files
             new.replace(target)
@@ -55,8 +62,43 @@ def staged(target: Path) -> Iterator[Path]:
             _tidy(work, target)
 
 
+def make_private_folder(folder: Path) -> None:
+    """Create a folder that only its owner can enter, or make an existing one so."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if (mode := folder.stat().st_mode) & 0o077:
+        with suppress(OSError):  # some file systems have no permissions
+            folder.chmod(stat.S_IMODE(mode) & ~0o077)
+
+
+def open_private(path: Path) -> IO[bytes]:
+    """Open a file for writing. If it is new, only its owner can read it."""
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def restrict_access(new: Path, replaced: Path, inputs: Iterable[Path | None] = ()) -> None:
+    """Take away access to `new` from those who can't read the file that it replaces, or one of its inputs."""
+    models = [path.stat() for path in inputs if path and path.is_file()]  # a pipe's mode says nothing
+    if replaced.exists():
+        models.append(replaced.stat())
+        if os.name == "posix":
+            with suppress(OSError):  # only a member of the group may do this
+                os.chown(new, -1, models[-1].st_gid)
+    found = new.stat()
+    mode = stat.S_IMODE(found.st_mode)
+    for model in models:
+        if not model.st_mode & stat.S_IROTH:
+            mode &= ~stat.S_IRWXO
+        if not model.st_mode & (stat.S_IRGRP if model.st_gid == found.st_gid else stat.S_IROTH):
+            mode &= ~stat.S_IRWXG
+    if mode != stat.S_IMODE(found.st_mode):
+        new.chmod(mode)
+
+
 class Scratch:
-    """A temporary folder, `path`, that lasts as long as this object. A later one removes a killed run's."""
+    """A private temporary folder, `path`, that is removed when this object is garbage-collected.
+
+    Creating one also removes the folders that killed processes left behind.
+    """
 
     def __init__(self) -> None:
         with _writing(Path(tempfile.gettempdir())):
@@ -72,7 +114,7 @@ class Scratch:
 
 
 def check_target(folder: Path, overwrite: bool, marker: str) -> None:
-    """Refuse to replace anything but an empty folder or, when asked, one of ours: one that holds `marker`."""
+    """Raise unless `folder` is missing or empty, or `overwrite` is set and it holds the file `marker`."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if not (folder / marker).is_file():
@@ -82,7 +124,7 @@ def check_target(folder: Path, overwrite: bool, marker: str) -> None:
 
 
 def keep_others(old: Path, new: Path, ours: Container[str]) -> None:
-    """Copy whatever a user has put into a folder of ours that is about to be replaced."""
+    """Copy the user's own files, those not named in `ours`, from a folder to its replacement."""
     if old.is_dir():
         shutil.copytree(
             old,
@@ -106,7 +148,7 @@ def _writing(target: Path) -> Iterator[None]:
 
 
 def _try_lock(folder: Path) -> Any:
-    """The folder's lock, or None if another holds it."""
+    """Acquire and return the folder's lock, or return None if it is held."""
     from filelock import FileLock, Timeout  # slow to import, and only writers need it
 
     lock = FileLock(folder / "lock", thread_local=False)
@@ -117,11 +159,11 @@ def _try_lock(folder: Path) -> Any:
     return lock
 
 
-def _tidy(work: Path, target: Path) -> None:
-    """Put the old folder back if the new one never took its place, and clear what is left."""
+def _tidy(work: Path, target: Path, everything: bool = False) -> None:
+    """Restore the old folder if it was never replaced. Delete what `staged` made, or all but the lock."""
     if (work / "old").exists() and not target.exists():
         (work / "old").rename(target)
-    for path in (work / "old", work / "new"):
+    for path in set(work.glob("*")) - {work / "lock"} if everything else (work / "old", work / "new"):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)  # Windows can't delete a file that is mapped
         else:
@@ -129,7 +171,7 @@ def _tidy(work: Path, target: Path) -> None:
 
 
 def _remove(folder: Path, lock: Any, owner: int | None = None) -> None:
-    """Release the folder's lock and remove it, but for an old target that could not be put back."""
+    """Release the folder's lock and remove the folder, unless it holds an old target that wasn't restored."""
     if owner not in (None, os.getpid()):  # a forked child leaves its parent's files alone
         return
     shutil.rmtree(folder / "files", ignore_errors=True)

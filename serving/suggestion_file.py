@@ -12,8 +12,8 @@ from mpd.inference.trained import Trained
 from mpd.prompts.texts import Text
 from mpd.serving.batch.request import input_chunks, texts_and_errors
 from mpd.serving.batch.results import added_schema
-from mpd.tables.chunks import Chunk, plain
-from mpd.tables.options import TableOptions
+from mpd.tables.chunks import Chunk
+from mpd.tables.options import TableOptions, plain
 from mpd.tables.sources import find_sources, is_gzip
 from mpd.tables.survey import survey
 from mpd.tables.writing import Writer, output_format
@@ -50,7 +50,7 @@ def write_suggestions(
             found, errors = texts_and_errors(chunk, options, predictor.pairs)
             yield from (None if error else text for text, error in zip(found, errors, strict=True))
 
-    with staged(out) as new:
+    with staged(out, [one.path for one in sources]) as new:
         rows = _rows_at(chunks(), suggest(trained, texts(chunks()), count, True, sample))
         cached = replace(predictor, readers=with_feature_cache(predictor.readers))
         scores = cached.score([text for text in texts(rows) if text])
@@ -58,7 +58,8 @@ def write_suggestions(
         schema = pa.schema(zip(ADDED, [pa.string(), *answers], strict=True))
         added = pa.table([[None] * len(rows), best_guesses(scores), scores.confidence], schema=schema)
         rows = [_without_added(row) for row in rows]
-        writer, spool = Writer(form, survey(rows), schema, is_gzip(out)), new.with_name("spool")
+        writer = Writer(form, survey(rows), schema, is_gzip(out), options.exact_cells)
+        spool = new.with_name("spool")  # in the private work folder, which is removed at the end
         encoded = (writer.encode(row, added.slice(index, 1)) for index, row in enumerate(rows))
         spool.write_bytes(writer.header() + b"".join(encoded))
         writer.finish(spool, new).replace(new)

@@ -61,11 +61,15 @@ def run(args: argparse.Namespace) -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from mpd.serving.batch.progress import progress_bar
     from mpd.serving.batch.request import Request
+    from mpd.storage.hub import find_folder
+    from mpd.storage.stages import listed_stages, reading
 
+    with reading(folder := find_folder(args.folder)):
+        text_columns = listed_stages(folder)[0].get("text_columns") or ()
     request = Request(
         source=args.input,
         out=args.out,
-        options=table_options(args),
+        options=table_options(args, text_columns),
         output_format=args.output_format,
         threshold=args.threshold,
         max_novelty=args.max_novelty,
@@ -73,24 +77,24 @@ def run(args: argparse.Namespace) -> None:
         overwrite=args.overwrite,
     )
     with progress_bar(args.quiet) as listener:
-        summary = (_on_ray if args.engine == "ray" else _here)(args, request, listener)
+        summary = (_on_ray if args.engine == "ray" else _here)(str(folder), args, request, listener)
     if not args.quiet:
         print(_describe(summary, args), file=sys.stderr)
 
 
-def _here(args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
+def _here(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
     from mpd.serving.batch.local import score_to_file, score_to_stream
     from mpd.storage.folder import load_predictor
 
     if (args.ray_address, args.workers, args.gpus) != (None, None, None):
         raise MPDError("--ray-address, --workers and --gpus need --engine ray.")
-    predictor = load_predictor(args.folder, device=args.device, threads=args.threads)
+    predictor = load_predictor(folder, device=args.device, threads=args.threads)
     if args.out != "-":
         return score_to_file(predictor, request, listener)
     return score_to_stream(predictor, request, sys.stdout.buffer, listener)
 
 
-def _on_ray(args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
+def _on_ray(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
     from mpd.serving.batch.ray_engine import score_on_ray
     from mpd.serving.batch.ray_pool import Pool
 
@@ -101,7 +105,7 @@ def _on_ray(args: argparse.Namespace, request: "Request", listener: "Listener") 
         gpus=args.gpus,
         device=args.device,
     )
-    return score_on_ray(args.folder, request, pool, listener)
+    return score_on_ray(folder, request, pool, listener)
 
 
 def _describe(summary: "Summary", args: argparse.Namespace) -> str:

@@ -3,7 +3,9 @@
 import argparse
 import csv
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from typing import Any
 
 from mpd.tables.options import INPUT_FORMATS, TableOptions
 
@@ -11,7 +13,12 @@ from mpd.tables.options import INPUT_FORMATS, TableOptions
 def add_table_options(parser: argparse.ArgumentParser, labelled: bool = True) -> None:
     about = "A column's NAME may be a dotted path into nested rows, such as data.text."
     add = parser.add_argument_group("reading the table", about).add_argument
-    add("--text-column", metavar="NAME", help="the column of texts (default: text)")
+    add(
+        "--text-column",
+        action="append",
+        metavar="NAME",
+        help="the column of texts (default: text); repeat it to join several, such as a title and a body",
+    )
     add("--text2-column", metavar="NAME", help="the second text of a pair (default: text2, if present)")
     if labelled:
         add(
@@ -22,11 +29,13 @@ def add_table_options(parser: argparse.ArgumentParser, labelled: bool = True) ->
         )
         add("--label-separator", metavar="SEP", help="split a cell into several labels at SEP")
         add("--label-names", metavar="A,B", type=comma_list, help="names for the labels 0, 1, 2 and so on")
+        add("--label-numbers", action="store_true", help="use a ClassLabel column's numbers, not its names")
+        add("--empty-label", metavar="CLASS", help="the class of the rows that have no label")
         add("--one-label", action="store_true", help="each text has one label, though it is saved in a list")
         add("--skip-unlabelled", action="store_true", help="leave out the rows whose label is empty")
     add("--rows-path", metavar="A.B", help="where the rows are in a JSON document (default: its one list)")
     add("--input-format", choices=INPUT_FORMATS, help="default: from the file's name")
-    add("--encoding", metavar="NAME", help="such as cp1252 or utf-16 (default: utf-8)")
+    add("--encoding", metavar="NAME", help="the encoding that the file was saved in (default: utf-8)")
     add(
         "--delimiter",
         metavar="CHAR",
@@ -60,7 +69,14 @@ def comma_list(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in names or [""])
 
 
-def table_options(args: argparse.Namespace) -> TableOptions:
+def table_options(
+    args: argparse.Namespace, text_columns: Sequence[str] = (), classes: Iterable[Any] = ()
+) -> TableOptions:
+    """Collect the flags. `text_columns` and `classes` are those of the classifier that the table is for."""
     given = {field.name: getattr(args, field.name, None) for field in fields(TableOptions)}
-    given["label_flags"] = hasattr(args, "label_column")
+    given |= {"label_flags": hasattr(args, "label_column"), "classes": tuple(classes)}
+    if getattr(args, "regression", False):
+        given["label_numbers"] = True
+    if text_columns and not given["text_column"]:
+        given |= {"text_column": tuple(text_columns), "from_classifier": True}
     return TableOptions(**{name: value for name, value in given.items() if value is not None})

@@ -2,14 +2,14 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from mpd.errors import MPDError
 from mpd.tables.hints import ROWS, likely_flags
 from mpd.tables.nested import follow
-from mpd.tables.options import TableOptions
+from mpd.tables.options import TableOptions, plain
 from mpd.tables.sources import Source
 
 CHUNK_ROWS = 4096
@@ -47,11 +47,23 @@ class Chunk:
         """The columns that the user may mean by `name`, whatever their letter case and spaces."""
         return [key for key in self.columns if plain(name) in (plain(self.titles.get(key, key)), plain(key))]
 
+    def has(self, name: str, flag: str = "--text-column") -> bool:
+        """Whether `name` is a column, or a dotted path that finds something."""
+        return bool(self.find(name)) or any(cell is not None for cell in self.values(name, flag))
+
+    def repeated(self, name: str) -> list[str]:
+        """The keys of the columns whose header is `name`, if the header repeats it. Otherwise none."""
+        keys = [key for key in self.find(name) if plain(self.titles.get(key, key)) == plain(name)]
+        keys = [key for key in keys if self.titles.get(key, key) == name] or keys
+        return keys if len(keys) > 1 and len({self.titles.get(key, key) for key in keys}) == 1 else []
+
     def require(self, name: str, flag: str, options: TableOptions | None = None) -> None:
-        """With `options`, the refusal guesses the right columns."""
-        if self.find(name) or any(cell is not None for cell in self.values(name, flag)):
+        """Raise if there is no such column. With `options`, the message suggests the likely flags."""
+        if self.has(name, flag):
             return
-        head = {key: as_values(column[:ROWS]) for key, column in self.columns.items()}
+        head: dict[str, list[Any]] = {}
+        for key, column in self.columns.items():
+            head.setdefault(self.titles.get(key, key), []).extend(as_values(column[:ROWS]))
         guess = likely_flags(head, options) if options else ""
         raise no_column(self.source.name, name, flag, self.columns, guess)
 
@@ -77,9 +89,24 @@ class Chunk:
             )
         return as_values(self.columns[keys[0]]) if keys else [None] * len(self)
 
-    def texts(self, name: str, name2: str | None) -> list[Any]:
-        """The texts, or pairs if there is a second column. Cells that are not text are passed on."""
-        first = self._texts(name, "--text-column")
+    def text_columns(self, options: TableOptions) -> tuple[str, ...]:
+        """The columns to read. A file such as `mpd label` writes has them joined already, as `text`."""
+        others = (name for name in options.text_columns if plain(name) != "text")
+        if options.from_classifier and self.has("text") and not any(map(self.has, others)):
+            return ("text",)
+        return options.text_columns
+
+    def require_texts(self, options: TableOptions, pairs: bool) -> None:
+        for name in self.text_columns(options):
+            self.require(name, "--text-column", options)
+        if pairs:
+            self.require(options.text2_column or "text2", "--text2-column")
+
+    def texts(self, options: TableOptions, pairs: bool) -> list[Any]:
+        """Each row's text, or pair of texts. A cell that is not text is returned as it is."""
+        fields = [self._texts(name, "--text-column") for name in self.text_columns(options)]
+        first = fields[0] if len(fields) == 1 else list(map(join_fields, zip(*fields, strict=True)))
+        name2 = (options.text2_column or "text2") if pairs else None
         return first if name2 is None else list(zip(first, self._texts(name2, "--text2-column"), strict=True))
 
     def _texts(self, name: str, flag: str) -> list[Any]:
@@ -100,15 +127,20 @@ def as_values(column: Any) -> list[Any]:
     return python_values(column)
 
 
+def join_fields(fields: Sequence[Any]) -> Any:
+    """Join a row's text columns with newlines, leaving out the blank ones."""
+    present = [cell for cell in fields if cell is not None]
+    for cell in present:
+        if not isinstance(cell, str):
+            return cell  # so that the row is reported as having a text of the wrong type
+    return "\n".join(cell for cell in present if cell.strip())
+
+
 def _as_text(value: Any) -> Any:
     # A review that reads 10 is a number to a spreadsheet, and pandas writes NaN for a missing one.
     if type(value) in (int, float):
         return str(value) if value == value else None
     return None if isinstance(value, str) and value in EXCEL_ERRORS else value
-
-
-def plain(name: str) -> str:
-    return " ".join(name.split()).casefold()
 
 
 def utf8(text: str) -> bytes:

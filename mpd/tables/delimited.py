@@ -5,20 +5,26 @@ that never closes. Arrow's takes over for long runs of regular rows.
 """
 
 import csv
+import logging
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from typing import Any
 
 from mpd.errors import MPDError
 from mpd.tables.chunks import Chunk, at_least_one, grouped
 from mpd.tables.formulas import unescape_formula
-from mpd.tables.grids import HEAD_ROWS, Grid, check_title, filled, find_header, no_header
+from mpd.tables.grids import HEAD_ROWS, Grid, check_title, filled, find_header, no_header, survey_header
 from mpd.tables.options import TableOptions
 from mpd.tables.sources import MAX_LINE, Source, read_lines
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # ASCII's unit separator, which no typed text holds
 LONG_RUN = 50  # lines, from which Arrow is worth calling
+# Arrow reserves room for the whole run in every column, so a wide table would take gigabytes.
+MAX_RESERVED = 500_000_000  # characters in a run, times its columns
+FENCE = "```"
+
+log = logging.getLogger("mpd")
 
 
 def read_delimited(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
@@ -27,6 +33,7 @@ def read_delimited(source: Source, options: TableOptions, count: int) -> Iterato
     head = list(islice(lines, HEAD_ROWS + (options.header_row or 0)))
     dialect: dict[str, Any] = {"quoting": csv.QUOTE_NONE if options.no_quotes else csv.QUOTE_MINIMAL}
     usual = "," if source.format == "csv" else "\t"
+    fenced = False  # whether the table is in a Markdown code block, as chat assistants write it
     if options.columns:
         header, above, used = list(options.columns), options.header_row or 0, options.header_row or 0
         dialect["delimiter"] = options.delimiter or _fitting_delimiter(
@@ -34,17 +41,36 @@ def read_delimited(source: Source, options: TableOptions, count: int) -> Iterato
         )
     else:
         dialect["delimiter"], index = _find_header(source, head, usual, dialect, options)
-        reader = csv.reader(head, **dialect)
-        header, above, used = next(islice(reader, index, None)), index + 1, reader.line_num
+        header = next(islice(csv.reader(head, **dialect), index, None))
         if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):  # typed as: a, b, "c, d"
             dialect["skipinitialspace"] = True
-            header = next(islice(csv.reader(head, **dialect), index, None))
+        reader = csv.reader(head, **dialect)
+        rows, ends = zip(*((row, reader.line_num) for row in islice(reader, index + 3)), strict=True)
+        header, more_headers = survey_header(rows[index], rows[index + 1 :])
+        above, used = index + 1 + more_headers, ends[index + more_headers]
+        fenced = sum(line.startswith(FENCE) for line in head[: ends[index - 1] if index else 0]) % 2 == 1
     if len(header) == 1 and not options.delimiter:  # a comma in a lone column is part of the text
         dialect["delimiter"] = NO_DELIMITER
     unescape = not options.exact_cells
     grid = Grid(source, list(map(unescape_formula, header)) if unescape else header)
-    chunks = _chunks(grid, chain(head[used:], lines), dialect, above, min(count, grid.most_rows), unescape)
+    body: Iterator[str] = chain(head[used:], lines)
+    if fenced:
+        body = _up_to_fence(source, body, dialect)
+    chunks = _chunks(grid, body, dialect, above, min(count, grid.most_rows), unescape)
     return at_least_one(chunks, grid.of_rows([]))
+
+
+def _up_to_fence(source: Source, lines: Iterator[str], dialect: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines before the fence that closes a Markdown code block. A quoted cell may hold a fence."""
+    lines, copies = tee(lines)
+    reader, done = csv.reader(copies, **dialect), 0
+    for _ in reader:
+        row_lines, done = list(islice(lines, reader.line_num - done)), reader.line_num
+        if row_lines[0].strip() == FENCE:
+            if rest := sum(bool(line.strip()) for line in lines):
+                log.warning("%s: lines left out after the closing %s: %d.", source.name, FENCE, rest)
+            return
+        yield from row_lines
 
 
 def _fitting_delimiter(head: list[str], width: int, usual: str, dialect: dict[str, Any]) -> str:
@@ -63,6 +89,8 @@ def _find_header(
     for delimiter in options.delimiter or usual + DELIMITERS.replace(usual, ""):
         grids[delimiter] = list(csv.reader(head, delimiter=delimiter, **dialect))
         spaced = list(csv.reader(head, delimiter=delimiter, skipinitialspace=True, **dialect))
+        if not options.exact_cells:
+            spaced = [list(map(unescape_formula, row)) for row in spaced]
         if (index := find_header(spaced, options)) is not None and index < len(grids[delimiter]):
             found[delimiter] = index
     if not found:
@@ -104,7 +132,9 @@ def _regular(
         run.append(line)
         if (quotes := quotes + line.count('"')) % 2 == 0:
             break
-    return parse_regular("".join(run), grid.header, delimiter, unescape) if delimiter.isascii() else None
+    if len(text := "".join(run)) * len(grid.header) > MAX_RESERVED or not delimiter.isascii():
+        return None
+    return parse_regular(text, grid.header, delimiter, unescape)
 
 
 def _rows(

@@ -10,10 +10,10 @@ from typing import Any
 
 from mpd.errors import MPDError
 from mpd.prompts.texts import problem
-from mpd.tables.chunks import cell_text, plain
+from mpd.tables.chunks import cell_text
 from mpd.tables.class_folders import with_classes
 from mpd.tables.label_cells import from_indicators, join_columns, warn_of_joined
-from mpd.tables.options import TableOptions
+from mpd.tables.options import TableOptions, plain
 from mpd.tables.rows import LeftOut, Row, RowReader
 from mpd.tables.sources import find_sources
 from mpd.tasks.labels import as_classes, label_kind, label_sets, map_labels
@@ -58,7 +58,10 @@ def read_examples(
         if row.problem:
             raise MPDError(f"{row.place}: {row.problem[:200]}\nMend or remove the row.")
         if not keep_bad_texts and (reason := problem(row.text)):
-            raise MPDError(f"{row.place}: {reason}. Fill it in, or remove the row.")
+            if not _is_blank(row.text):
+                raise MPDError(f"{row.place}: {reason}. Fix or remove the row.")
+            reader.left_out.add("with no text to read", row.place)
+            continue
         if len(rows) == most:
             raise MPDError(f"{name} has over {most:,} rows, which is the limit. Take a sample.")
         rows.append(row)
@@ -103,6 +106,12 @@ def read_descriptions(source: str | os.PathLike[str], options: TableOptions = DE
     return descriptions
 
 
+def _is_blank(text: Any) -> bool:
+    if isinstance(text, tuple):
+        return any(map(_is_blank, text))
+    return text is None or (isinstance(text, str) and not text.strip())
+
+
 def _check_limit(limit: int | None) -> None:
     if limit is not None and limit < 1:
         raise MPDError(f"--limit must be 1 or more, not {limit}.")
@@ -135,7 +144,8 @@ def _sampled(rows: Iterable[Row], size: int, uniform: Callable[[], float]) -> li
 def _labelled(rows: list[Row], reader: RowReader) -> tuple[list[Row], list[Any], list[Any] | None]:
     """The rows that have labels, those labels, and the classes of an indicator matrix."""
     options, names = reader.options, reader.options.label_names or ()
-    rows = [row for row in rows if _is_labelled(row, reader)]
+    if options.empty_label is None:
+        rows = [row for row in rows if _is_labelled(row, reader)]
     if not rows:
         return [], [], None
     if len(options.label_columns) > 1:
@@ -145,6 +155,9 @@ def _labelled(rows: list[Row], reader: RowReader) -> tuple[list[Row], list[Any],
         labels, classes = from_indicators(
             [[] if row.labels[0] is None else row.labels[0] for row in rows], names
         )
+    if options.empty_label is not None:
+        labels = [options.empty_label if label == [] else label for label in labels]
+        classes = classes and list(dict.fromkeys([*classes, options.empty_label]))
     # Where a column mixes strings and numbers, as a worksheet's may, all become strings.
     if any(isinstance(label, str) for row in label_sets(labels) for label in row):
         labels = map_labels(cell_text, labels)
@@ -155,11 +168,16 @@ def _labelled(rows: list[Row], reader: RowReader) -> tuple[list[Row], list[Any],
     labels = label_sets(labels)
     at_most_one = all(len(row) < 2 for row in labels)
     # A path gives a list wherever it passes through one, which says nothing about the task.
-    if options.one_label or (at_most_one and reader.through_path and not classes):
+    if options.one_label or (at_most_one and (options.empty_label or (reader.through_path and not classes))):
         return *_one_each(rows, labels, reader.left_out), None
     if classes and not names and len(options.label_columns) == 1:
         reader.advice += "\nThe lists of 0 and 1 mark numbered classes. To name those, add --label-names."
-    if at_most_one:
+    if len(tags := {label for row in labels for label in row}) == 1 and not classes:
+        reader.advice += (
+            f"\nThe only label is {tags.pop()!r}, and training needs two classes. To put the other rows "
+            "in a second class, add --empty-label other."
+        )
+    elif at_most_one:
         reader.advice += (
             "\nNo row has two labels, but lists and label columns allow a text any number of them, or none. "
             "For exactly one label a text, add --one-label."

@@ -1,13 +1,14 @@
 """What CSV files and worksheets share: a header somewhere near the top, then rows of cells."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import count as counting
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import CHUNK_SIZE, Chunk, cell_text, check_width, no_column, plain
+from mpd.tables.chunks import CHUNK_SIZE, Chunk, cell_text, check_width, no_column
 from mpd.tables.hints import likely_columns, likely_flags
-from mpd.tables.options import TableOptions
+from mpd.tables.options import TableOptions, plain
 from mpd.tables.sources import Source
 
 HEAD_ROWS = 100  # how far down a header is looked for
@@ -19,7 +20,7 @@ def filled(row: Sequence[Any]) -> int:
 
 def find_header(head: Sequence[Sequence[Any]], options: TableOptions) -> int | None:
     """The index of the first row that names the text column, among the first rows of a file."""
-    wanted = {plain(options.text_column), plain(options.text_column.partition(".")[0])} - {""}
+    wanted = options.header_names
     for index, row in enumerate(head):
         if options.header_row in (None, index + 1) and any(plain(cell_text(cell)) in wanted for cell in row):
             return index
@@ -33,9 +34,28 @@ def check_title(where: str, head: Sequence[Sequence[Any]], header: int, options:
     above = [filled(row) for row in head[:header]]
     if above[-1] >= filled(head[header]) or sum(width >= max(filled(head[header]), 3) for width in above):
         raise MPDError(
-            f"{where}: row {header + 1} holds {options.text_column!r}, but those above look like data.\n"
+            f"{where}: row {header + 1} holds {options.text_columns[0]!r}, but those above look like data.\n"
             f"If it is the header, add --header-row {header + 1}. If not, name the column with --text-column."
         )
+
+
+def survey_header(header: list[str], below: Sequence[Sequence[Any]]) -> tuple[list[str], int]:
+    """Return the columns' names, and how many of the rows `below` the header are further header rows.
+
+    Qualtrics adds a row of questions and a row of ImportIds. SurveyMonkey adds a row of answer types and
+    options, and names a question only above its first option.
+    """
+    rows = [[cell_text(cell) for cell in row if cell not in (None, "")] for row in below[:2]]
+    for count, row in enumerate(rows, 1):
+        if row and all(re.match(r"""\{["']ImportId["']:""", cell) for cell in row):
+            return header, count
+    if rows and len(header) > 1 and "Open-Ended Response" in rows[0] and below[0][0] in (None, ""):
+        names = header + [""] * (len(below[0]) - len(header))
+        for at in range(1, len(below[0])):
+            if not names[at] and below[0][at]:
+                names[at] = names[at - 1]
+        return names, 1
+    return header, 0
 
 
 def no_header(where: str, head: Sequence[Sequence[Any]], options: TableOptions) -> MPDError:
@@ -44,13 +64,16 @@ def no_header(where: str, head: Sequence[Sequence[Any]], options: TableOptions) 
     rows = [list(map(cell_text, row)) for row in head[(options.header_row or 1) - 1 :] if filled(row)] or [[]]
     start = 0 if options.header_row else next((at for at, row in enumerate(rows) if filled(row) > 1), 0)
     first, *below = rows[start:]
-    columns = {name: [row[at] for row in below if at < len(row)] for at, name in enumerate(first)}
+    first, more_headers = survey_header(first, below)
+    columns: dict[str, list[str]] = {}
+    for at, name in enumerate(first):
+        columns.setdefault(name, []).extend(row[at] for row in below[more_headers:] if at < len(row))
     if any(name and name in cells for name, cells in columns.items()):  # the first row is like the others
         guess = likely_columns(rows[start:])
     else:
         guess = likely_flags(columns, options)
     more = ", or use --columns if there is no header, or --input-format or --encoding if those are wrong"
-    return no_column(where, options.text_column, "--text-column", first, guess, more)
+    return no_column(where, options.text_columns[0], "--text-column", columns, guess, more)
 
 
 class Grid:

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mpd.tables.nested import is_indicator, leaves, parsed
-from mpd.tables.options import TableOptions
+from mpd.tables.nested import follow, is_indicator, leaves, parsed
+from mpd.tables.options import TableOptions, plain
 
 ROWS = 200  # looked at
 LABEL_NAMES = re.compile(
@@ -16,6 +16,7 @@ LABEL_NAMES = re.compile(
 )
 NOT_LABELS = re.compile(r"predict|suggest|draft|option|user|annotator|(^|[._])ids?$|_at$", re.IGNORECASE)
 PAIRS = [("premise", "hypothesis"), *((f"{name}1", f"{name}2") for name in ("sentence", "question", "text"))]
+CHAT_ENDS = (["user", "assistant"], ["human", "gpt"])
 MARKS = {"0", "1", "0.0", "1.0", "true", "false", "yes", "no", "y", "n", "x"}
 
 Leaves = dict[str, list[list[Any]]]  # by path, the values of each row that has some
@@ -23,12 +24,14 @@ Leaves = dict[str, list[list[Any]]]  # by path, the values of each row that has 
 
 def likely_flags(columns: Mapping[str, Sequence[Any]], options: TableOptions) -> str:
     """The flags that would read the columns that look like texts and labels. Empty if there is no guess."""
-    found, text_column, label_column = _leaves(columns), options.text_column, options.label_columns[0]
+    if chat := _chat_flags(columns):
+        return " ".join(chat[: 1 + options.label_flags])
+    found, text_column, label_column = _leaves(columns), options.text_columns[0], options.label_columns[0]
     text = text_column if text_column in found else _likely_text(found)
     pair = next((pair for pair in PAIRS if text in pair and set(pair) <= found.keys()), ())
     text = pair[0] if pair else text
     labels = [] if label_column in found or not options.label_flags else _likely_labels(found, text)
-    flags = [f"--text-column {shlex.quote(text)}"] if text and text.casefold() != text_column else []
+    flags = [f"--text-column {shlex.quote(text)}"] if text and plain(text) != plain(text_column) else []
     flags += [f"--text2-column {second}" for second in pair[1:] if second != "text2"]
     flags += [f"--label-column {shlex.quote(name)}" for name in labels if name.casefold() != label_column]
     if len(labels) == 1 and "." not in labels[0] and _one_in_a_list(columns[labels[0]], found[labels[0]]):
@@ -44,6 +47,19 @@ def likely_columns(rows: Sequence[Sequence[Any]]) -> str:
     others = [name for name in names if name != text]
     roles = {text: "text"} | dict.fromkeys((_likely_labels(found, text) or others)[:1], "label")
     return "--columns " + ",".join(roles.get(name, name) for name in names)
+
+
+def _chat_flags(columns: Mapping[str, Sequence[Any]]) -> list[str]:
+    """For chats in OpenAI's or ShareGPT's form: the flags for the last question, and for the reply to it."""
+    for name, cells in columns.items():
+        for speaker, content in (("role", "content"), ("from", "value")):
+            chats = [follow(cell, [speaker]) for cell in cells[:ROWS]]
+            if chats and all(isinstance(chat, list) and chat[-2:] in CHAT_ENDS for chat in chats):
+                lengths = set(map(len, chats))
+                end = lengths.pop() if len(lengths) == 1 else 0  # if they differ, count from the end
+                question, reply = (shlex.quote(f"{name}.{end - back}.{content}") for back in (2, 1))
+                return [f"--text-column {question}", f"--label-column {reply}"]
+    return []
 
 
 def _leaves(columns: Mapping[str, Sequence[Any]]) -> Leaves:

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import plain
-from mpd.tables.options import TableOptions
+from mpd.tables.options import TableOptions, plain
 
 SEARCH_DEPTH = 8
 
@@ -23,7 +22,7 @@ def find_rows(where: str, document: Any, options: TableOptions) -> list[Any]:
     lists = [(path, rows) for path, rows in lists if _has_text(rows[0], options)] or lists
     if len(lists) != 1:
         raise MPDError(
-            f'{where} does not hold one list of rows, like [{{"{options.text_column}": "..."}}]. '
+            f'{where} does not hold one list of rows, like [{{"{options.text_name}": "..."}}]. '
             f"Save it so, or check --text-column.{_choices(document)}"
         )
     [(path, rows)] = lists
@@ -31,14 +30,14 @@ def find_rows(where: str, document: Any, options: TableOptions) -> list[Any]:
         for key, cell in rows[0].items():
             if isinstance(cell, list) and cell and isinstance(cell[0], str):
                 raise MPDError(
-                    f"The rows of {where} have no {options.text_column!r}. Use --text-column.\n"
+                    f"The rows of {where} have no {options.text_name!r}. Use --text-column.\n"
                     f"If {key!r} lists each row's texts, add --rows-path {shlex.quote(f'{path}.{key}')}."
                 )
     return _with_header(rows, options)
 
 
 def _has_text(row: Any, options: TableOptions) -> bool:
-    names = {plain(options.text_column), plain(options.text_column.partition(".")[0])}
+    names = options.header_names
     return isinstance(row, dict | list) and any(isinstance(key, str) and plain(key) in names for key in row)
 
 
@@ -79,7 +78,7 @@ def _rows_at(value: Any, steps: Sequence[str], outer: dict[str, Any], options: T
     """A row also gets the plain values of the listed objects around it, and as its label the key at a `*`."""
     if not steps:
         for row in _as_rows(value, options) or []:
-            row = {options.text_column: row} if isinstance(row, str) else row
+            row = {options.text_name: row} if isinstance(row, str) else row
             yield outer | row if isinstance(row, dict) else row
     elif isinstance(value, list):
         for item in value:

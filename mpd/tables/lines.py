@@ -1,13 +1,15 @@
 """Reading plain text: a text on each line, with or without fastText's labels, or a text in each file."""
 
+import csv
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import Chunk, at_least_one, grouped, plain
-from mpd.tables.options import TableOptions
+from mpd.tables.chunks import Chunk, at_least_one, grouped
+from mpd.tables.hints import ROWS, likely_columns
+from mpd.tables.options import TableOptions, plain
 from mpd.tables.sources import MAX_LINE, Source, read_lines
 
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*(?:, )?")
@@ -16,16 +18,21 @@ FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*(?:, )?")
 def read_txt(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
     """Every line up to the last text is a row, an empty one too, so that results line up with the file."""
     lines = read_lines(source, options)
-    head = list(islice(lines, 1))
-    cells = [plain(cell).strip('"') for line in head for cell in re.split("[\t,;]", line)]
-    if options.input_format is None and plain(options.text_column) in cells:
+    head = list(islice(lines, ROWS))
+    cells = [plain(cell).strip('"') for line in head[:1] for cell in re.split("[\t,;]", line)]
+    if options.input_format is None and options.header_names.intersection(cells):
         raise MPDError(
             f"{source.name} starts with what looks like a header. If it is a table, add --input-format tsv "
             "(or csv). If every line is a text, add --input-format txt."
         )
+    if options.input_format is None and source.label is None and (rows := _as_table(head)):
+        raise MPDError(
+            f"{source.name} looks like a table with no header. If every line is a text, add "
+            f"--input-format txt.\nIf it is a table, add: {likely_columns(rows)}"
+        )
     groups = grouped(_up_to_last_text(chain(head, lines)), lambda row: len(row[1]), count)
     chunks = (_chunk(source, group, options) for group in groups)
-    return at_least_one(chunks, Chunk(source, [], {options.text_column: []}))
+    return at_least_one(chunks, Chunk(source, [], {options.text_name: []}))
 
 
 def read_document(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
@@ -34,7 +41,24 @@ def read_document(source: Source, options: TableOptions, count: int) -> Iterator
         parts.append(line)
         if (size := size + len(line)) > MAX_LINE:
             raise MPDError(f"{source.name} has over {MAX_LINE:,} characters, which is too long for one text.")
-    yield Chunk(source, [1], {"file": [source.name], options.text_column: ["".join(parts).strip()]})
+    yield Chunk(source, [1], {"file": [source.name], options.text_name: ["".join(parts).strip()]})
+
+
+def _as_table(head: list[str]) -> list[list[str]]:
+    """Return the cells of lines that all split alike, or nothing if they look like plain texts.
+
+    Prose has commas too, so with any delimiter but a tab, the first or last column must repeat its values.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    lines = [line.strip() for line in head if line.strip() and "__label__" not in line]
+    for delimiter in "\t;|,":
+        rows = [next(csv.reader([line], delimiter=delimiter)) for line in lines]
+        if len(widths := set(map(len, rows))) == 1 and widths != {1}:
+            ends = [[row[at] for row in rows if row[at][:1].strip()] for at in (0, -1)]
+            repeats = all(ends) and any(len(set(cells)) < len(cells) == len(rows) for cells in ends)
+            if delimiter == "\t" or repeats:
+                return rows
+    return []
 
 
 def _up_to_last_text(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -51,5 +75,5 @@ def _chunk(source: Source, numbered: list[tuple[int, str]], options: TableOption
     if "__label__" in "".join(lines):
         labels = map(FASTTEXT_LABEL.findall, lines)
         meant[options.label_columns[0]] = [found[0] if len(found) == 1 else found or None for found in labels]
-        meant[options.text_column] = [FASTTEXT_LABEL.sub("", line).strip() for line in lines]
-    return Chunk(source, [number for number, _ in numbered], {options.text_column: lines}, meant=meant)
+        meant[options.text_name] = [FASTTEXT_LABEL.sub("", line).strip() for line in lines]
+    return Chunk(source, [number for number, _ in numbered], {options.text_name: lines}, meant=meant)

@@ -49,8 +49,8 @@ def follow(value: Any, steps: Sequence[str]) -> Any:
         return None if is_rejected(value) else follow(value.get(step), steps[1:])
     if not isinstance(value, list):
         return None
-    if step.isdecimal():
-        return follow(value[int(step)], steps[1:]) if int(step) < len(value) else None
+    if step.removeprefix("-").isdecimal():
+        return follow(value[int(step)], steps[1:]) if -len(value) <= int(step) < len(value) else None
     found = [end for item in value if (end := follow(item, steps)) is not None]
     return list(flat(found)) if found else None
 

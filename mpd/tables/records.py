@@ -59,7 +59,7 @@ def _record(number: int, value: Any, written: str, options: TableOptions) -> Rec
     if isinstance(value, dict):
         return Record(number, value, written)
     if value is None or isinstance(value, str):
-        cells = {options.text_column: value}
+        cells = {options.text_name: value}
         return Record(number, cells, json.dumps(cells, ensure_ascii=False))
     if isinstance(value, list) and options.columns and len(value) <= len(options.columns):
         cells = dict(zip(options.columns, value, strict=False))
@@ -103,7 +103,7 @@ def _chunks(source: Source, records: Iterable[Record], options: TableOptions, co
         chunk = Chunk(
             source, [r.number for r in group], columns, problems, objects=[r.written for r in group]
         )
-        if empty and 0 in problems and not chunk.find(options.text_column):
+        if empty and 0 in problems and not any(map(chunk.find, options.header_names)):
             if isinstance(group[0].value, list) and group[0].value:
                 flag = likely_columns([r.value for r in group[:ROWS] if isinstance(r.value, list)])
                 raise MPDError(
@@ -113,4 +113,4 @@ def _chunks(source: Source, records: Iterable[Record], options: TableOptions, co
         empty = False
         yield chunk
     if empty:
-        yield Chunk(source, [], {options.text_column: []})
+        yield Chunk(source, [], {options.text_name: []})

@@ -1,19 +1,22 @@
 """A table's rows one by one, as texts and labels, with a record of where those were found."""
 
-import shlex
+import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import Chunk, plain
+from mpd.tables.chunks import Chunk, as_values
 from mpd.tables.hints import likely_columns
 from mpd.tables.label_cells import cell_labels
 from mpd.tables.nested import REJECTED, follow
-from mpd.tables.options import TableOptions
+from mpd.tables.options import TableOptions, plain
 from mpd.tables.reading import read_chunks
 from mpd.tables.sources import Source
+from mpd.tasks.labels import as_number, matrix_classes
+
+log = logging.getLogger("mpd")
 
 
 class Row(NamedTuple):
@@ -49,6 +52,7 @@ class RowReader:
     advice: str = ""
     through_path: bool = False  # the labels lie inside a cell, at a dotted path
     empty_means_none: bool = False  # an empty cell says that no label applies, and not that none was given
+    class_names: dict[str, Sequence[str]] = field(default_factory=dict)  # of this file's ClassLabel columns
     left_out: LeftOut = field(default_factory=LeftOut)
 
     def rows(self, sources: Iterable[Source]) -> Iterator[Row]:
@@ -63,28 +67,70 @@ class RowReader:
     def _check_columns(self, chunk: Chunk) -> None:
         options, source = self.options, chunk.source
         second = options.text2_column or "text2"
-        chunk.require(options.text_column, "--text-column", options)
         if self.pairs is None:  # a template for pairs, with the second column left blank, has none
             self.pairs = bool(options.text2_column) or any(chunk.values(second, "--text2-column"))
-        if self.pairs:
-            chunk.require(second, "--text2-column")
+        chunk.require_texts(options, self.pairs)
         self.text_origin = {"txt": "the lines", "document": "whole files"}.get(
             "csv" if options.columns else source.format,
-            f"{options.text_column!r}" + f" and {second!r}" * self.pairs,
+            " + ".join(map(repr, chunk.text_columns(options))) + f" and {second!r}" * self.pairs,
         )
         self.label_origin = ", ".join(map(repr, options.label_columns))
-        if self.labelled is False or (self.labelled is None and options.label_columns == ("label",)):
+        if self.labelled is False:
+            return
+        self.class_names = {
+            name: self._class_names(chunk, name, names)
+            for name in options.label_columns
+            if (names := _class_label_names(chunk, name))
+        }
+        self.skip_unlabelled |= bool(self.class_names)  # ClassLabel marks an unlabelled row with -1
+        if self.labelled is None and options.label_columns == ("label",):
             return
         if source.format in ("txt", "document") and not chunk.meant and not options.columns:
             raise _no_labels(chunk, options)
         for name in options.label_columns:
             chunk.require(name, "--label-column", options)
         if chunk.meant:
-            self.label_origin = "__label__" if options.text_column in chunk.meant else "the names on disk"
+            self.label_origin = "__label__" if options.text_name in chunk.meant else "the names on disk"
         if source.format == "document" and not options.input_format:
             self.advice = "\nIf each line is a text of its own, add --input-format txt."
-        elif not options.label_names:
-            self.advice = _names_for_numbers(chunk, options.label_columns[0])
+        elif repeats := chunk.repeated(name := options.label_columns[0]):
+            self.label_origin += f" ({len(repeats)} columns of that name)"
+        elif self.class_names.get(name):
+            self.label_origin += ", by the file's names for them"
+        elif chunk.find(f"{name}_text") and not options.label_names:  # as in SetFit's data sets
+            self.advice = f"\nTo give the classes their names, add --label-column {name}_text."
+
+    def _class_names(self, chunk: Chunk, column: str, names: list[str]) -> Sequence[str]:
+        """Return the names to put in place of a ClassLabel column's numbers. If none, the numbers stay."""
+        options = self.options
+        if options.label_numbers:
+            return ()
+        if len(options.label_columns) > 1 and len(names) == 2:  # a yes or a no for the column's class
+            return ()
+        if len(chunk) > 1 and matrix_classes(chunk.values(column, "--label-column")):
+            return ()
+        if given := options.label_names:
+            if list(given) == names or sorted(given) != sorted(names):
+                return ()
+            log.warning("%s has --label-names in another order. Its own is used.", chunk.source.name)
+        elif _are_numbered(options.classes, names):
+            log.warning(
+                "The classes are numbers, so the labels of %s are matched by number: %s.",
+                *(chunk.source.name, ", ".join(f"{n} is {name}" for n, name in enumerate(names[:20]))),
+            )
+            return ()
+        return names
+
+    def _label_cells(self, chunk: Chunk, column: str) -> list[Any]:
+        if repeats := chunk.repeated(column):  # Jira writes a column for each of a row's labels
+            rows = zip(*(as_values(chunk.columns[key]) for key in repeats), strict=True)
+            return list(map(list, rows))
+        cells = chunk.values(column, "--label-column")
+        if (names := self.class_names.get(column)) is None:
+            return cells
+        if given := names and self.options.label_names:  # renumber, as --label-names is applied later
+            return _decode_class_labels(chunk, cells, [given.index(name) for name in names])
+        return _decode_class_labels(chunk, cells, names)
 
     def _rows_of(self, chunk: Chunk) -> Iterator[Row]:
         options, second = self.options, self.options.text2_column or "text2"
@@ -92,16 +138,17 @@ class RowReader:
             raise MPDError(
                 f"{chunk.source.name} has pairs, but the rows before them don't. Keep to one kind."
             )
-        texts = chunk.texts(options.text_column, second if self.pairs else None)
+        texts = chunk.texts(options, bool(self.pairs))
         names = () if self.labelled is False else options.label_columns
-        columns = [chunk.values(name, "--label-column") for name in names]
+        columns = [self._label_cells(chunk, name) for name in names]
         rejected = _rejected(chunk, names) if names else {}
         self.through_path |= any("." in name for name in names)
         # In a file that mpd suggest wrote, an empty cell is one that has not been filled in yet.
         unfilled = options.skip_unlabelled or (self.skip_unlabelled and chunk.find("prediction"))
-        self.empty_means_none = bool(options.label_separator or len(names) > 1) and not unfilled
+        several = len(names) > 1 or any(map(chunk.repeated, names))
+        self.empty_means_none = bool(options.label_separator or several) and not unfilled
         lines = (
-            chunk.columns[options.text_column]
+            chunk.columns[options.text_name]
             if names and chunk.meant and chunk.source.format == "txt"
             else None
         )
@@ -130,25 +177,50 @@ def _rejected(chunk: Chunk, label_columns: Iterable[str]) -> dict[int, str]:
 
 
 def _no_labels(chunk: Chunk, options: TableOptions) -> MPDError:
-    lines = [line for line in chunk.columns[options.text_column] if line]
+    lines = [line for line in chunk.columns[options.text_name] if line]
     for delimiter in "\t;|,":
         widths = {line.count(delimiter) for line in lines}
         if chunk.source.format == "txt" and len(widths) == 1 and widths != {0}:
             flag = likely_columns([line.split(delimiter) for line in lines])
             return MPDError(f"{chunk.source.name} has no header. If it is a table, add: {flag}")
     return MPDError(
-        f"{chunk.source.name} holds texts with no labels. Give a table, lines with fastText's __label__, or "
-        "a folder for each class.\nIf it is a table with no header, name its columns: --columns text,label"
+        f"{chunk.source.name} holds texts with no labels. Give a table, or a folder for each class. If each "
+        "line starts with its label and a space, put __label__ before each line, as fastText does.\n"
+        "If it is a table with no header, name its columns: --columns text,label"
     )
 
 
-def _names_for_numbers(chunk: Chunk, name: str) -> str:
-    """Hugging Face datasets keep the names of numbered labels beside them, or in the file's metadata."""
-    if chunk.find(f"{name}_text"):
-        return f"\nTo give the classes their names, add --label-column {name}_text."
-    features = (chunk.metadata or {}).get(b"huggingface", b"").decode(errors="replace")
-    feature = follow(features, ["info", "features", name])
+def _class_label_names(chunk: Chunk, column: str) -> list[str]:
+    """Return the names of a Hugging Face ClassLabel column, which are in the Parquet file's metadata."""
+    if not (metadata := (chunk.metadata or {}).get(b"huggingface")):
+        return []
+    feature = follow(metadata.decode(errors="replace"), ["info", "features"])
+    for step in chunk.find(column)[:1] or column.split("."):
+        if not step.isdecimal() or not (inner := follow(feature, ["feature"])):
+            inner = follow(feature, [step]) or follow(feature, ["feature", step])  # a list wraps its items
+        feature = inner
     names = follow(feature, ["names"]) or follow(feature, ["feature", "names"])
-    if not isinstance(names, list):
-        return ""
-    return f"\nTo give the classes their names, add --label-names {shlex.quote(','.join(map(str, names)))}."
+    return list(map(str, names)) if isinstance(names, list) else []
+
+
+def _decode_class_labels(chunk: Chunk, cells: list[Any], names: Sequence[Any]) -> list[Any]:
+    """Replace ClassLabel numbers by `names`, if there are any. A negative number means no label."""
+
+    def decode(number: Any) -> Any:
+        if type(number) is not int:
+            return number
+        if names and number >= len(names):
+            raise MPDError(
+                f"{chunk.source.name} has the label {number}, but names only the labels 0 to "
+                f"{len(names) - 1}. Fix the file, or add --label-numbers."
+            )
+        return None if number < 0 else names[number] if names else number
+
+    return [list(map(decode, cell)) if isinstance(cell, list) else decode(cell) for cell in cells]
+
+
+def _are_numbered(classes: Sequence[Any], names: Sequence[str]) -> bool:
+    """Whether `classes` are a ClassLabel's numbers, and not its `names`, which may be numerals too."""
+    if not classes or None in map(as_number, classes):
+        return False
+    return not (set(classes) <= set(names) or set(names) <= set(classes))

@@ -25,6 +25,25 @@ SUFFIXES = {name: name for name in INPUT_FORMATS if name != "document"} | {
     "xlsm": "xlsx",
 }
 
+ARCHIVES = {".zip", ".7z", ".rar", ".tar", ".tgz", ".bz2", ".xz", ".zst"}
+# Formats that no --input-format can read.
+OTHER_FORMATS = {
+    *(".yml", ".yaml", ".toml", ".arff", ".xml", ".html", ".pdf", ".doc", ".docx", ".xls", ".xlsb", ".ods"),
+    *(
+        ".numbers",
+        ".sav",
+        ".dta",
+        ".rds",
+        ".pkl",
+        ".pickle",
+        ".arrow",
+        ".feather",
+        ".avro",
+        ".orc",
+        ".sqlite",
+    ),
+}
+
 
 @dataclass(frozen=True)
 class Source:
@@ -45,7 +64,11 @@ def is_gzip(path: Path) -> bool:
 
 
 def format_of(path: Path) -> str | None:
-    return SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix[1:])
+    return SUFFIXES.get(_suffix(path)[1:])
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def find_sources(source: str | os.PathLike[str], options: TableOptions) -> list[Source]:
@@ -73,10 +96,17 @@ def find_sources(source: str | os.PathLike[str], options: TableOptions) -> list[
 
 def _source(path: Path, folder: Path, options: TableOptions) -> Source:
     form = options.input_format or format_of(path)
+    if _suffix(path) in ARCHIVES and form != "xlsx":
+        raise MPDError(f"{path} is an archive. Unzip it, and give the file or folder that it holds.")
+    if form is None and _suffix(path) in OTHER_FORMATS:
+        raise MPDError(
+            f"mpd does not read {_suffix(path)} files such as {path}. Convert it to CSV, with a header and "
+            "a row for each text."
+        )
     if form is None:
         raise MPDError(
             f"{path} is not named like a format that mpd reads ({', '.join(SUFFIXES)}).\n"
-            "Say which it is with --input-format. For fastText's lines, that is --input-format txt."
+            "If it is one of them, add --input-format (txt for fastText's lines). If not, convert it to CSV."
         )
     parts = [part.split("=", 1) for part in path.parent.relative_to(folder).parts if "=" in part]
     return Source(str(path), path, form, tuple((unquote(key), unquote(value)) for key, value in parts))
@@ -123,6 +153,6 @@ def read_lines(source: Source, options: TableOptions, limit: int = MAX_LINE) -> 
                 yield line
         except UnicodeError:
             raise MPDError(
-                f"{source.name} is not {options.encoding} text. Name its encoding, such as --encoding cp1252 "
-                "(Excel's CSV) or --encoding utf-16 (Excel's Unicode Text)."
+                f'{source.name} is not {options.encoding} text. Save it as UTF-8 (in Excel, "CSV UTF-8").\n'
+                "Or name the code page that it was saved in with --encoding. A wrong one garbles the texts."
             ) from None

@@ -11,6 +11,7 @@ from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
@@ -18,6 +19,7 @@ from openpyxl.cell import WriteOnlyCell
 from mpd.errors import MPDError
 from mpd.tables.cells import as_texts
 from mpd.tables.chunks import MAX_COLUMNS, Chunk, as_values, cell_text, utf8
+from mpd.tables.formulas import escape_formula
 
 MAX_ROWS = 1_048_575  # below the header
 MAX_CELL = 32_767
@@ -66,7 +68,8 @@ def write_workbook(spool: Path, path: Path) -> None:
     sheet.freeze_panes = "A2"
     packed = io.BytesIO()
     try:
-        with spool.open("rb") as lines:
+        # openpyxl builds the sheet in a temporary file. Beside the spool, it is removed after a kill too.
+        with spool.open("rb") as lines, patch.object(tempfile, "tempdir", str(spool.parent)):
             for line in lines:
                 for row in json.loads(line):
                     sheet.append([_cell(sheet, value) for value in row])
@@ -76,7 +79,7 @@ def write_workbook(spool: Path, path: Path) -> None:
             sheet.close()
         if "IO_" not in str(error):  # how lxml, which openpyxl uses if it is there, reports a failed write
             raise
-        raise OSError(f"the worksheet can't be built in {tempfile.gettempdir()} ({error})") from None
+        raise OSError(f"the worksheet can't be built in {spool.parent} ({error})") from None
     path.write_bytes(packed.getbuffer())
 
 
@@ -109,9 +112,10 @@ def _cell(sheet: Any, value: Any) -> Any:
     if isinstance(value, list):
         kind, time = value
         return datetime.timedelta(seconds=time) if kind == "timedelta" else TIMES[kind].fromisoformat(time)
-    if isinstance(value, str) and value.startswith(("=", "#")):  # openpyxl would make a formula or an error
+    if isinstance(value, str) and (value.startswith(("=", "#")) or escape_formula(value) != value):
         value = WriteOnlyCell(sheet, value)
-        value.data_type = "s"
+        value.data_type = "s"  # or openpyxl would make it a formula or an error
+        value.quotePrefix = True  # or Excel would, once the cell is edited
     elif isinstance(value, float) and float(f"{value:.16g}") != value:  # openpyxl writes only 16 digits
         value = WriteOnlyCell(sheet, repr(value))
         value.data_type = "n"

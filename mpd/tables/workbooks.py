@@ -12,9 +12,9 @@ from typing import IO, Any
 import openpyxl
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import Chunk, at_least_one, cell_text, grouped, plain
-from mpd.tables.grids import HEAD_ROWS, Grid, check_title, filled, find_header, no_header
-from mpd.tables.options import TableOptions
+from mpd.tables.chunks import Chunk, at_least_one, cell_text, grouped
+from mpd.tables.grids import HEAD_ROWS, Grid, check_title, filled, find_header, no_header, survey_header
+from mpd.tables.options import TableOptions, plain
 from mpd.tables.sources import Source
 
 MAX_UNPACKED = 1_000_000_000  # bytes of XML; a workbook's strings are all held in memory
@@ -71,6 +71,8 @@ def _read_sheet(source: Source, sheet: Any, options: TableOptions, count: int) -
         check_title(where, head, index, options)
         header, above = list(map(cell_text, head[index])), index + 1
         header += [""] * (max(map(len, head[index:])) - len(header))  # columns of notes often have no name
+        header, more_headers = survey_header(header, head[above:])
+        above += more_headers
     rows = (row for row in islice(enumerate(_rows(sheet), 1), above, None) if filled(row[1]))
     grid = Grid(source, header)
     groups = grouped(rows, lambda row: len(str(row)), min(count, grid.most_rows))

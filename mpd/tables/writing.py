@@ -20,12 +20,14 @@ import pyarrow.parquet as pq
 from mpd.errors import MPDError
 from mpd.tables.cells import as_arrow, as_json, as_texts
 from mpd.tables.chunks import Chunk, json_text, utf8
+from mpd.tables.formulas import FORMULA_START, HARMLESS
 from mpd.tables.options import OUTPUT_FORMATS
 from mpd.tables.sources import format_of, is_gzip
 from mpd.tables.survey import Survey
 
 TEXT_FORMATS = ("csv", "tsv", "jsonl")
 ROW_GROUP_BYTES = 4_000_000
+PLAIN_TYPES = {pa.bool_(), pa.int8(), pa.int32(), pa.int64(), pa.float32(), pa.float64()}  # never need quotes
 
 
 def output_format(target: Path, asked: str | None) -> str:
@@ -43,6 +45,7 @@ class Writer:
     surveyed: Survey
     added: pa.Schema  # the columns that follow the input's
     gzip: bool = False
+    exact_cells: bool = False  # if set, formulas in CSV and TSV are not escaped
 
     def header(self) -> bytes:
         titles = [self.surveyed.titles.get(name, name) for name in self.surveyed.schema.names]
@@ -77,7 +80,8 @@ class Writer:
             from mpd.tables.workbook_writing import spool_rows
 
             return spool_rows([*columns, *added])
-        return self._packed(_delimited(columns, added, "\t" if self.format == "tsv" else ","))
+        delimiter = "\t" if self.format == "tsv" else ","
+        return self._packed(_delimited(columns, added, delimiter, escape=not self.exact_cells))
 
     def _packed(self, data: bytes) -> bytes:
         # A gzip file may be many members, one after another.
@@ -114,15 +118,32 @@ def _columns(chunk: Chunk, surveyed: Survey) -> list[Any]:
     return [chunk.columns.get(name, [None] * len(chunk)) for name in surveyed.schema.names]
 
 
-def _delimited(columns: Sequence[Any], added: Sequence[pa.ChunkedArray], delimiter: str) -> bytes:
-    cells = [_quoted(as_texts(column), delimiter) for column in columns]
+def _delimited(
+    columns: Sequence[Any], added: Sequence[pa.ChunkedArray], delimiter: str, escape: bool
+) -> bytes:
+    def encode(column: Any) -> pa.Array:
+        texts = as_texts(column)
+        if not isinstance(column, list) and column.type in PLAIN_TYPES:
+            return texts
+        return _quoted(_escape_formulas(texts) if escape else texts, delimiter)
+
+    cells = list(map(encode, columns))
     for are_scores, run in groupby(added, lambda column: column.type == pa.float32()):
         if are_scores:
             cells.append(_score_cells(list(run), delimiter))
         else:
-            cells += [_quoted(as_texts(column), delimiter) for column in run]
+            cells += map(encode, run)
     lines = pc.binary_join_element_wise(*cells, delimiter, null_handling="replace")
     return b"\n".join([*lines.cast(pa.binary()).to_pylist(), b""])
+
+
+def _escape_formulas(texts: pa.Array) -> pa.Array:
+    """`escape_formula` for a whole column."""
+    formulas = pc.match_substring_regex(texts, f"^{FORMULA_START}")
+    if not pc.any(formulas).as_py():
+        return texts
+    formulas = pc.and_not(formulas, pc.match_substring_regex(texts, f"^{HARMLESS}$"))
+    return pc.if_else(formulas, pc.binary_join_element_wise("'", texts, ""), texts)
 
 
 def _quoted(texts: pa.Array, delimiter: str) -> pa.Array:

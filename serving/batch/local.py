@@ -10,7 +10,14 @@ import pyarrow as pa
 from mpd.errors import MPDError
 from mpd.inference.predictor import Predictor
 from mpd.serving.batch.outputs import Output, Spool
-from mpd.serving.batch.request import SILENT, Listener, Request, input_chunks, texts_and_errors
+from mpd.serving.batch.request import (
+    SILENT,
+    Listener,
+    Request,
+    input_chunks,
+    require_scored_rows,
+    texts_and_errors,
+)
 from mpd.serving.batch.results import Summary
 from mpd.serving.batch.slices import Scorer, SortedChunk
 from mpd.serving.batch.threads import ahead, behind
@@ -42,12 +49,13 @@ def score_to_file(predictor: Predictor, request: Request, listener: Listener = S
         else:
             resume_point = ResumePoint(identity, _layout(sources, scorer, request, form), {})
             work.start()
-        writer = Writer(form, resume_point.surveyed, scorer.schema, is_gzip(out))
+        writer = Writer(form, resume_point.surveyed, scorer.schema, is_gzip(out), request.options.exact_cells)
         with Spool.opened(work, resume_point, writer) as spool:
             chunks = islice(_chunks(sources, scorer, request), spool.chunks, None)
             _pump(chunks, scorer, request, spool, listener, resume_point.surveyed.rows, resume_point.scores)
             resume_point = spool.save()
         check_unchanged(work, sources, stamps)
+        work.require_scored_rows(spool.summary)
         work.publish(writer.finish(spool.path, work.files / "finished"), resume_point, request.overwrite)
         return spool.summary
 
@@ -68,9 +76,11 @@ def score_to_stream(
     else:
         surveyed = _layout(sources, scorer, request, form)
         total = surveyed.rows
-    output = Output(stream, Writer(form, surveyed, scorer.schema), Summary())
+    writer = Writer(form, surveyed, scorer.schema, exact_cells=request.options.exact_cells)
+    output = Output(stream, writer, Summary())
     stream.write(output.writer.header())
     _pump(chunks, scorer, request, output, listener, total)
+    require_scored_rows(output.summary)
     return output.summary
 
 

@@ -10,6 +10,7 @@ from typing import IO
 
 import pyarrow as pa
 
+from mpd.files import open_private
 from mpd.serving.batch.results import Summary
 from mpd.serving.batch.workspace import NOTHING, ResumePoint, Workspace
 from mpd.tables.chunks import Chunk
@@ -52,7 +53,7 @@ class Spool(Output):
     @contextmanager
     def opened(cls, work: Workspace, resume_point: ResumePoint, writer: Writer) -> Iterator["Spool"]:
         path, state = work.files / "rows", resume_point.state
-        with path.open("r+b" if state else "wb") as file:
+        with path.open("r+b") if state else open_private(path) as file:
             file.seek(file.truncate(state.get("bytes", 0)))
             if not state:
                 file.write(writer.header())

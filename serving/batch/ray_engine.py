@@ -100,6 +100,7 @@ def score_on_ray(folder: str, request: Request, pool: Pool, listener: Listener =
                 f"The shards hold {summary.rows:,} rows, not {plan.surveyed.rows:,}. Every machine must see "
                 f"the same input. Put that right, delete {work.folder} and run the command again."
             )
+        work.require_scored_rows(summary)
         _check_out(request)
         work.publish(shards, resume_point, request.overwrite)
         return summary

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from mpd.errors import MPDError
 from mpd.prompts.texts import all_sound, problem
-from mpd.tables.chunks import CHUNK_ROWS, Chunk, plain
-from mpd.tables.options import TableOptions
+from mpd.serving.batch.results import Summary
+from mpd.tables.chunks import CHUNK_ROWS, Chunk
+from mpd.tables.options import TableOptions, plain
 from mpd.tables.reading import read_chunks
 from mpd.tables.sources import Source
 
@@ -59,9 +60,7 @@ def input_chunks(
         chunks = read_chunks(source, options, count)
         first = next(chunks)
         if len(first):
-            first.require(options.text_column, "--text-column", options)
-            if pairs:
-                first.require(options.text2_column or "text2", "--text2-column")
+            first.require_texts(options, pairs)
         for chunk in chain([first], chunks):
             if taken := [name for name in chunk.columns if plain(name) in new]:
                 raise MPDError(
@@ -71,9 +70,18 @@ def input_chunks(
             yield chunk
 
 
+def require_scored_rows(summary: Summary) -> None:
+    """Raise if the input has rows and every one of them failed."""
+    if summary.rows and summary.failed == summary.rows:
+        raise MPDError(
+            f"No row could be scored, of {summary.rows:,}. The first is {summary.failures[0]}.\n"
+            "Check that --text-column names the column of texts."
+        )
+
+
 def texts_and_errors(chunk: Chunk, options: TableOptions, pairs: bool) -> tuple[list[Any], list[str | None]]:
     """Each row's text, and why it can't be scored, if it can't."""
-    texts = chunk.texts(options.text_column, (options.text2_column or "text2") if pairs else None)
+    texts = chunk.texts(options, pairs)
     errors: list[str | None] = [None] * len(texts) if all_sound(texts) else list(map(problem, texts))
     for index, reason in chunk.problems.items():
         errors[index] = reason

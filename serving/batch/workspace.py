@@ -15,11 +15,13 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from mpd.errors import MPDError
-from mpd.serving.batch.request import Listener, Request
+from mpd.files import make_private_folder, open_private, restrict_access
+from mpd.serving.batch.request import Listener, Request, require_scored_rows
+from mpd.serving.batch.results import Summary
 from mpd.tables.sources import Source, open_bytes
 from mpd.tables.survey import Survey
 
-FORMAT = 2  # of unfinished work. It changes whenever a file may be read, or cut into chunks, differently.
+FORMAT = 3  # of unfinished work. Raise it whenever rows may be read, chunked or written differently.
 VERSION = "version of mpd"
 NOTHING = pa.table({})
 
@@ -36,6 +38,7 @@ class ResumePoint:
 class Workspace:
     target: Path
     folder: Path
+    inputs: list[Path | None]
 
     @property
     def files(self) -> Path:
@@ -68,7 +71,15 @@ class Workspace:
         """Drop any earlier work, the resume point first."""
         (self.files / "checkpoint").unlink(missing_ok=True)
         shutil.rmtree(self.files, ignore_errors=True)
-        self.files.mkdir()
+        make_private_folder(self.files)
+
+    def require_scored_rows(self, summary: Summary) -> None:
+        """Raise if every row failed, and then keep nothing to resume."""
+        try:
+            require_scored_rows(summary)
+        except MPDError:
+            (self.files / "checkpoint").unlink()
+            raise
 
     def save(self, resume_point: ResumePoint) -> None:
         surveyed = resume_point.surveyed
@@ -78,7 +89,7 @@ class Workspace:
             "layout": [surveyed.schema.serialize().hex().decode(), surveyed.titles, surveyed.rows],
         }
         table = resume_point.scores.combine_chunks().replace_schema_metadata({"mpd": json.dumps(record)})
-        with (self.files / "next").open("wb") as file, pa.ipc.new_stream(file, table.schema) as stream:
+        with open_private(self.files / "next") as file, pa.ipc.new_stream(file, table.schema) as stream:
             stream.write_table(table)
         move(self.files / "next", self.files / "checkpoint")
 
@@ -87,6 +98,13 @@ class Workspace:
         self.check_target(overwrite)  # something may have appeared since the start
         if self.target.exists():
             shutil.copymode(self.target, finished)
+        elif finished.is_file():  # it was private while unfinished, and now gets the mode of any new file
+            (usual := self.files / "empty").touch()
+            shutil.copymode(usual, finished)
+        restrict_access(finished, self.target, self.inputs)
+        if finished.is_dir():
+            for shard in finished.iterdir():
+                restrict_access(shard, finished)
         self.save(replace(resume_point, state=resume_point.state | {"published": stamp(finished)}))
         if self.target.is_dir():
             self.target.rename(self.files / "replaced")
@@ -107,8 +125,8 @@ class Workspace:
     def copy_of(self, source: Source, number: int) -> Source:
         """A pipe's bytes as a file, which can be checked, counted and recognised like any other."""
         path = self.folder / "_piped" / str(number)
-        path.parent.mkdir(exist_ok=True)
-        with open_bytes(source) as pipe, path.open("wb") as file:
+        make_private_folder(path.parent)
+        with open_bytes(source) as pipe, open_private(path) as file:
             shutil.copyfileobj(pipe, file)
         return replace(source, path=path)
 
@@ -118,12 +136,12 @@ def workspace(request: Request, sources: list[Source]) -> Iterator[Workspace]:
     """Hold the target's lock. The folder is removed at the end, unless a failure left work to go on with."""
     target = Path(request.out).expanduser().resolve()
     _check_apart(target, request, sources)
-    work = Workspace(target, target.with_name(target.name + ".partial"))
+    work = Workspace(target, target.with_name(target.name + ".partial"), [source.path for source in sources])
     lock = FileLock(work.folder / "_lock", blocking=False)
     try:
         if not (work.files / "checkpoint").exists():
             work.check_target(request.overwrite)
-        work.folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(work.folder)
         with lock:
             try:
                 yield work

@@ -216,3 +216,12 @@ def test_each_worker_fits_on_one_machine():
 def test_workers_that_could_never_start_are_refused(pool):
     with pytest.raises(MPDError, match="too few"):
         pool.sized([{"CPU": 2}], False)
+
+
+def test_scoring_on_ray_fails_if_every_row_does(tiny_folder, tmp_path, cluster):
+    flags, environment, _ = cluster
+    (source := tmp_path / "in.csv").write_text("id,text\n1,\n2, \n")
+    command = score_command(tiny_folder, source, tmp_path / "out", *flags)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "No row could be scored, of 2" in done.stderr
+    assert os.listdir(tmp_path) == ["in.csv"]

@@ -83,7 +83,7 @@ def test_any_format_to_any_other(score, tiny_folder, tmp_path, source, out):
     FRAME.to_csv("in.csv", index=False, lineterminator="\r\n")
     FRAME.to_json("in.jsonl", orient="records", lines=True)
     FRAME.to_parquet("in.parquet")
-    score(f"in.{source}", f"out.{out}")
+    score(f"in.{source}", f"out.{out}", "--exact-cells")
     frame, classifier = READERS[out](f"out.{out}"), MPDClassifier.load(tiny_folder)
     assert list(frame) == ["note", "text", *ADDED]
     assert (frame["note"].tolist(), frame["text"].tolist()) == (NOTES, TEXTS)
@@ -410,7 +410,7 @@ def test_pipes(tiny_folder, tmp_path):
     subprocess.run([*command, str(tmp_path / "out.csv")], input=data, check=True)
     piped = subprocess.run([*command, "-"], input=data, check=True, capture_output=True).stdout
     assert piped == (tmp_path / "out.csv").read_bytes()
-    assert READERS["csv"](io.BytesIO(piped))["note"].tolist() == NOTES
+    assert READERS["csv"](io.BytesIO(piped))["note"].tolist() == [note.replace("=", "'=") for note in NOTES]
 
 
 def test_an_endless_pipe_streams_and_stops_with_its_reader(tiny_folder):

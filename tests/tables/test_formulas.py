@@ -1,10 +1,16 @@
 import csv
+import io
 import random
 
+import pyarrow as pa
 import pytest
 
 from mpd.tables import TableOptions, read_examples
+from mpd.tables.chunks import Chunk
 from mpd.tables.formulas import escape_formula, unescape_formula
+from mpd.tables.sources import Source
+from mpd.tables.survey import survey
+from mpd.tables.writing import Writer
 
 FORMULAS = [
     '=HYPERLINK("http://example.com","x")',
@@ -52,3 +58,13 @@ def test_the_csv_reader_undoes_escaping_unless_cells_are_exact(tmp_path, count):
         csv.writer(file).writerows([("text", "id"), *((cell, 1) for cell in escaped)])
     assert read_examples(path, labelled=False, keep_bad_texts=True).texts == cells
     assert read_examples(path, TableOptions(exact_cells=True), False, keep_bad_texts=True).texts == escaped
+
+
+def test_the_writer_escapes_whole_columns_as_single_cells_are_escaped():
+    cells = FORMULAS + PLAIN + random_cells(20_000, seed=1)
+    chunk = Chunk(Source("in.jsonl", None, "jsonl"), list(range(len(cells))), {"text": cells})
+    added = pa.table({"prediction": cells})
+    written = Writer("csv", survey([chunk]), added.schema).encode(chunk, added).decode()
+    assert list(csv.reader(io.StringIO(written, newline=""))) == [
+        [escape_formula(cell)] * 2 for cell in cells
+    ]

@@ -9,8 +9,6 @@ from collections import Counter
 import numpy as np
 import openpyxl
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -245,12 +243,9 @@ def test_names_that_hold_signs_raise_no_warning(tmp_path, caplog):
 
 
 def test_numbered_labels_point_to_their_names(tmp_path):
-    features = {"info": {"features": {"label": {"names": NAMES, "_type": "ClassLabel"}}}}
-    table = pa.table({"text": TEXTS, "label": [0, 1, 2, 0]}, metadata={"huggingface": json.dumps(features)})
-    pq.write_table(table, tmp_path / "a.parquet")
-    for path in (tmp_path / "a.parquet", save(tmp_path, "a.csv", csv(label=[0, 1, 2, 0], label_text=ONE))):
-        flags = read_examples(path).summary.partition("add ")[2][:-1]
-        assert read_examples(path, options(flags)).labels == ONE
+    path = save(tmp_path, "a.csv", csv(label=[0, 1, 2, 0], label_text=ONE))
+    flags = read_examples(path).summary.partition("add ")[2][:-1]
+    assert read_examples(path, options(flags)).labels == ONE
 
 
 def test_a_folder_for_each_class_is_read_as_scikit_learn_reads_it(tmp_path):

@@ -124,16 +124,14 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(tmp_path, name):
     [
         ("a.csv", "", "is empty"),
         ("a.csv", "text,label\n", "has no rows"),
-        ("a.csv", "text,label\nfine,x\n\n ,y\n", r"a.csv, row 4: the text is empty"),
+        ("a.csv", "text,label\n\n ,y\n", r"no rows to use.* 1 with no text .*a.csv, row 3"),
         ("a.csv", 'text,label\n"two\nlines",x\nfine\n', r"a.csv, row 3: the label is empty"),
         ("a.csv", "text,label\nnot, quoted,x\n", r"row 2: the row has more cells"),
         ("a.csv", 'text,label\nfine,x\n"never closed,x\nlost,y\n', r"row 3: a quote is not closed"),
         ("a.csv", "text,label,text\na,x,b\n", "2 columns called 'text'"),
         ("a.csv", "id,type,body\n1,text,hello\n2,image,cat\n", "look like data"),
-        ("a.csv", "text,text2,label\na,b,x\na,,x\n", "row 3: the second text is empty"),
-        ("a.csv", "text,label\ncafé,x\n".encode("cp1252"), "--encoding cp1252"),
+        ("a.csv", "text,label\ncafé,x\n".encode("cp1252"), "(?s)Save it as UTF-8.*--encoding"),
         ("a.csv.gz", gzip.compress(CSV.encode())[:-12], "can't be read"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": null, "label": 1}', "line 2: the text is missing"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "lab', "line 2: the line is not valid JSON"),
         ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: the label is empty"),
         ("a.jsonl", '{"text": ["a"], "label": 1}', "line 1: the text is of type list"),
@@ -287,7 +285,11 @@ def test_arrow_and_python_read_csv_alike(tmp_path_factory, pieces):
         with patch("mpd.tables.delimited.LONG_RUN", long_run):
             chunks = read_chunks(find_sources(path, TableOptions())[0], TableOptions(), count=3)
             try:
-                return [row for c in chunks for row in zip(c.numbers, c.texts("text", "b"), strict=True)]
+                return [
+                    row
+                    for c in chunks
+                    for row in zip(c.numbers, c.texts(TableOptions(text2_column="b"), True), strict=True)
+                ]
             except MPDError as error:
                 return str(error)
 
