@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.inference.scores import Scores, check_refusal, needs_novelty
+from mpd.inference.scores import Scores, check_refusal, flat_probability, needs_novelty
 from mpd.network.calls import Address, ServerError, key_headers
 from mpd.network.kserve import GrpcModel, HttpModel
 from mpd.network.tensors import Tensors
@@ -63,7 +63,7 @@ class Client:
     ) -> list[Any]:
         """The labels; None where the confidence is below `threshold`, or the novelty above `max_novelty`.
 
-        Both default to what the served folder stores.
+        Both default to what the served folder stores. A text that the model cannot read gets None too.
         """
         return self._score(texts, threshold, max_novelty).labels(threshold, max_novelty)
 
@@ -80,7 +80,8 @@ class Client:
     ) -> list[dict[str, Any]]:
         """For each text: `label`, `confidence`, `probabilities` (the `top_k` highest) and `cut`.
 
-        Where a `max_novelty` applies there is also `novelty`, and from a cascade, `stage`.
+        Where a `max_novelty` applies there is also `novelty`, from a cascade `stage`, and for a text that
+        the model cannot read, `reason`.
         """
         return self._score(texts, threshold, max_novelty).records(threshold, top_k, max_novelty)
 
@@ -105,6 +106,7 @@ class Client:
         if "stage" in model.outputs:
             found["stage"] = np.empty(len(texts), np.int64)
 
+        unlabelled = np.empty(len(texts), bool)
         for rows in _split(texts, min(self._batch_size, model.max_batch_size)):
             try:
                 outputs = self._infer(texts[rows], {"novelty": True} if novelty else {})
@@ -119,12 +121,16 @@ class Client:
                 model = new
             for name, values in found.items():
                 values[rows] = outputs[name].reshape(values[rows].shape)
+            unlabelled[rows] = outputs["label"].ravel() == b""
+        # No output marks an unreadable text, but no other has an empty label and exactly flat probabilities.
+        flat = (found["probabilities"] == flat_probability(model.kind, len(model.classes))).all(axis=1)
         return Scores(
             model.classes,
             model.kind,
             fused=np.full_like(found["probabilities"], np.nan),  # a server does not send them
             threshold=model.threshold,
             max_novelty=model.max_novelty,
+            unreadable=unlabelled & flat,
             **found,
         )
 

@@ -4,13 +4,16 @@ A text looks familiar when its vector lies near the mean of a group of training 
 classes, halved while they are large, since one class is often several ways of saying a thing.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from mpd.encoders import Features
+from mpd.inference.rarity import Rarity
+from mpd.prompts.readability import training_scripts
+from mpd.prompts.texts import Text
 
 # On CLINC150's dev rows at 16 shots, whole classes gave an AUROC of 98.7 and halves 98.9. The cosine gave
 # 98.4, the nearest row 97.7, and whitening lost up to a point.
@@ -22,13 +25,25 @@ _STEPS = 2048  # in a unit of length. Products of such whole numbers add up exac
 _POWER_ROUNDS = 8  # to find the direction in which a group is widest
 
 
+def _absent() -> np.ndarray:
+    """An optional array is empty, not None, so that every field can be saved."""
+    return np.zeros(0, np.int32)
+
+
 @dataclass(frozen=True)
 class Familiar:
     means: np.ndarray  # [K, H], in `_STEPS`
     reference: np.ndarray  # [R], ascending: familiar texts' squared distances to means made without them
+    scripts: np.ndarray = field(default_factory=_absent)  # the `training_scripts`
+    token_costs: np.ndarray = field(default_factory=_absent)  # [V], of a student's `rarity`
+    rarity_limit: np.ndarray = field(default_factory=_absent)  # [1]
+
+    @property
+    def rarity(self) -> Rarity | None:
+        return Rarity(self.token_costs, float(self.rarity_limit[0])) if len(self.token_costs) else None
 
     @classmethod
-    def fit(cls, features: Features, targets: np.ndarray) -> "Familiar":
+    def fit(cls, features: Features, targets: np.ndarray, texts: Sequence[Text] = ()) -> "Familiar":
         members = _members(targets)
         rows = _sample(members)
         vectors, members = _on_sphere(topic_vectors(features)[rows]), members[rows]
@@ -37,7 +52,7 @@ class Familiar:
             _distances(vectors[folds == fold], _means(vectors[folds != fold], members[folds != fold]))
             for fold in np.unique(folds)
         ]
-        return cls(_means(vectors, members), np.sort(np.concatenate(reference)))
+        return cls(_means(vectors, members), np.sort(np.concatenate(reference)), training_scripts(texts))
 
 
 class Novelty:
@@ -47,15 +62,20 @@ class Novelty:
         self._familiar = familiar
 
     @classmethod
-    def fit(cls, features: Features, targets: np.ndarray) -> "Novelty":
+    def fit(cls, features: Features, targets: np.ndarray, texts: Sequence[Text] = ()) -> "Novelty":
         """From the features of two or more familiar texts, and their labels or probabilities `[N, C]`."""
-        return cls(partial(Familiar.fit, features, targets))
+        return cls(partial(Familiar.fit, features, targets, texts))
 
     @property
     def familiar(self) -> Familiar:
         if callable(familiar := self._familiar):
             self._familiar = familiar = familiar()
         return familiar
+
+    @property
+    def rarity(self) -> Rarity | None:
+        """Only a student has one. It is never fitted lazily, so asking for it fits nothing."""
+        return None if callable(self._familiar) else self._familiar.rarity
 
     def __call__(self, vectors: np.ndarray) -> np.ndarray:
         """`[N]`, from the texts' `topic_vectors`."""

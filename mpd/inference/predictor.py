@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpd.encoders import Features
+from mpd.encoders.static import ARCHITECTURE
 from mpd.errors import MPDError
 from mpd.heads.head import Head
 from mpd.inference import reader
 from mpd.inference.novelty import Novelty, topic_vectors
+from mpd.inference.rarity import Rarity, dampen, flattened
 from mpd.inference.reader import Job, Reader
 from mpd.inference.scores import Scores, check_refusal, needs_novelty
 from mpd.inference.static import ShortCut
@@ -67,6 +69,11 @@ class Predictor:
     def has_novelty(self) -> bool:
         return all(stage.novelty for stage in self.stages)
 
+    @property
+    def learned_scripts(self) -> np.ndarray:
+        """The scripts of its training texts, which it reads even if its vocabulary only spells them out."""
+        return self.novelty.familiar.scripts if self.novelty else np.zeros(0, np.int64)
+
     def check(self, threshold: float | None = None, max_novelty: float | None = None) -> bool:
         """Refuse limits that it can't apply, before any text is read. Returns whether they need novelty."""
         check_refusal(self.kind, threshold, max_novelty)
@@ -78,20 +85,23 @@ class Predictor:
     def score(self, texts: Sequence[Text], progress: bool = False, novelty: bool = False) -> Scores:
         """Any number of texts, in their order. Novelty is measured if it is asked for, or has a limit."""
         if len(texts) >= _FEW and (short_cut := self.short_cut(novelty)):
-            return self._hand_on(self._as_scores(*short_cut.score(texts), None), texts, progress)
+            return self._hand_on(self._as_scores(texts, *short_cut.score(texts), None), texts, progress)
         if 0 < len(texts) <= BLOCK and not progress:
             return self.run(self.prepare(texts), novelty)
         fused, cut = np.empty((len(texts), len(self.classes)), np.float32), np.empty(len(texts), bool)
         novelties = np.empty(len(texts)) if self._measures_novelty(novelty) else None
+        excess = np.empty(len(texts))
         for rows, job in in_slices(self.prepare, texts, "Scoring" if progress else None):
+            excess[rows] = self._excess_rarity(job)
             (fused[rows], found), cut[rows] = self._read(job, novelties is not None), job.cut
             if novelties is not None:
                 novelties[rows] = found
-        return self._hand_on(self._scores(fused, novelties, cut), texts, progress)
+        return self._hand_on(self._scores(texts, fused, novelties, cut, excess), texts, progress)
 
     def run(self, job: Job, novelty: bool = False) -> Scores:
         """As `score`, for texts that have been prepared."""
-        scores = self._scores(*self._read(job, self._measures_novelty(novelty)), job.cut)
+        read = self._read(job, self._measures_novelty(novelty))
+        scores = self._scores(job.texts, *read, job.cut, self._excess_rarity(job))
         return self._hand_on(scores, job.texts, False)
 
     def answer(self, job: Job, features: Features, novelty: bool = False) -> Scores:
@@ -100,8 +110,15 @@ class Predictor:
         return self.finish(job, self.head.fused(features), vectors)
 
     def margins(self, scores: Scores) -> np.ndarray:
-        """`[N]`: what a cascade compares with its threshold for this stage, from this stage's scores."""
-        return scores.margin
+        """`[N]`: what a cascade compares with its threshold for this stage, from this stage's scores.
+
+        It is -1 for a text that is unreadable or has rare tokens, so that every threshold hands it on.
+        """
+        margins = scores.margin
+        for strange in (scores.unreadable, scores.rare):
+            if strange is not None:
+                margins[strange] = -1
+        return margins
 
     def unsure(self, scores: Scores) -> np.ndarray:
         """The rows of this stage's scores that the next must answer. `Scores.merged` takes its answers in."""
@@ -109,7 +126,7 @@ class Predictor:
 
     def finish(self, job: Job, fused: np.ndarray, vectors: np.ndarray | None = None) -> Scores:
         """As `answer`, from each row's fused scores and, if novelty is wanted, its `topic_vectors`."""
-        return self._scores(*self._by_text(job, fused, vectors), job.cut)
+        return self._scores(job.texts, *self._by_text(job, fused, vectors), job.cut, self._excess_rarity(job))
 
     def short_cut(self, novelty: bool = False) -> ShortCut | None:
         """A static student's, if it can do all that is asked."""
@@ -117,7 +134,25 @@ class Predictor:
 
     @cached_property
     def _short_cut(self) -> ShortCut | None:
-        return ShortCut.of(self.readers, self.head)
+        return ShortCut.of(self.readers, self.head, self._rarity)
+
+    @cached_property
+    def _rarity(self) -> Rarity | None:
+        return self.novelty.rarity if self.novelty else None
+
+    def _excess_rarity(self, job: Job) -> np.ndarray:
+        """`[N]`: as `Rarity.excess`, or 0 for a classifier that is no student."""
+        if not self._rarity:
+            return np.zeros(len(job))
+        return job.by_text(self._rarity.excess(*flattened(job.prompts[0])))
+
+    def _unreadable(self, texts: Sequence[Text]) -> np.ndarray:
+        """`[N]`: whether none of its models can read the text."""
+        found = self.readers[0].unreadable(texts)
+        if len(rows := np.flatnonzero(found)):  # only now, as finding the scripts may fit the novelty
+            doubtful, learned = [texts[row] for row in rows.tolist()], self.learned_scripts.tolist()
+            found[rows] = np.all([one.unreadable(doubtful, learned) for one in self.readers], axis=0)
+        return found
 
     def _measures_novelty(self, asked: bool) -> bool:
         wanted = asked or needs_novelty(self.max_novelty)
@@ -156,15 +191,31 @@ class Predictor:
         novelties = self.novelty(job.by_text(vectors)) if self.novelty and vectors is not None else None
         return job.by_text(fused), novelties
 
-    def _scores(self, fused: np.ndarray, novelties: np.ndarray | None, cut: np.ndarray) -> Scores:
-        return self._as_scores(fused, self.head.probabilities(fused), cut, novelties)
+    def _scores(
+        self,
+        texts: Sequence[Text],
+        fused: np.ndarray,
+        novelties: np.ndarray | None,
+        cut: np.ndarray,
+        excess: np.ndarray,
+    ) -> Scores:
+        if self._rarity and self.readers[0].encoder.spec.architecture == ARCHITECTURE:
+            dampen(fused, excess)
+        return self._as_scores(texts, fused, self.head.probabilities(fused), cut, excess > 0, novelties)
 
     def _as_scores(
-        self, fused: np.ndarray, probabilities: np.ndarray, cut: np.ndarray, novelties: np.ndarray | None
+        self,
+        texts: Sequence[Text],
+        fused: np.ndarray,
+        probabilities: np.ndarray,
+        cut: np.ndarray,
+        rare: np.ndarray,
+        novelties: np.ndarray | None,
     ) -> Scores:
         stage = np.ones(len(fused), np.int64) if self.handoff else None
         arrays = fused, probabilities, cut, novelties, stage
-        return Scores(self.classes, self.kind, *arrays, self.threshold, self.max_novelty)
+        scores = Scores(self.classes, self.kind, *arrays, self.threshold, self.max_novelty, rare=rare)
+        return scores.without_evidence(self._unreadable(texts))
 
     def _hand_on(self, scores: Scores, texts: Sequence[Text], progress: bool) -> Scores:
         if not self.handoff or not len(rows := self.unsure(scores)):

@@ -1,7 +1,7 @@
 """From texts to features: an encoder with its layouts, and the job of tokenised texts that it reads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -13,6 +13,7 @@ from mpd.inference.demonstrations import Demonstrations
 from mpd.prompts import Prompts
 from mpd.prompts.layout import Layout, lay_out
 from mpd.prompts.preparation import Preparation
+from mpd.prompts.readability import unreadable
 from mpd.prompts.texts import Text, tidied
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN, build_prompts, fit_texts, unpadded
 from mpd.prompts.words import spellings_of
@@ -73,12 +74,22 @@ class Reader:
         (slots,), cut = fit_texts(self._ready(texts), self.encoder.tokenizer, self.layouts, self.max_length)
         return *unpadded(self.layouts[0], slots), cut
 
+    def unreadable(self, texts: Sequence[Text], learned: Collection[int] = ()) -> np.ndarray:
+        """`[N]`: whether the model can't read each text, once markup and quotes are stripped."""
+        if self.preparation.strip:
+            texts = [
+                text if isinstance(text, str) and text.isascii() else self.preparation(text) for text in texts
+            ]
+        return unreadable(self.encoder.tokenizer, texts, learned)
+
     def _ready(self, texts: Sequence[Text]) -> list[Text]:
         """As `prepared`, but for what makes no difference to the tokens."""
         plain = cast(Sequence[str], texts)
         quick = isinstance(texts[0], str) and self._prepares_only_odd_texts
-        if not quick or any(map("".join(plain).__contains__, _MISREAD)):
+        if not quick or any(map((joined := "".join(plain)).__contains__, _MISREAD)):
             return self.prepared(texts)
+        if joined.isascii():
+            return list(texts)
         return [text if text.isascii() else self.preparation(text) for text in plain]
 
     def unit_vectors(self, texts: Sequence[Text]) -> np.ndarray:

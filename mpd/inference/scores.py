@@ -8,12 +8,19 @@ import numpy as np
 
 from mpd.errors import MPDError
 
+UNREADABLE = (
+    "The model cannot read this text: its vocabulary lacks most of the characters, as happens with emoji or "
+    "another alphabet."
+)
+ROW_ARRAYS = "fused", "probabilities", "cut", "novelty", "stage", "unreadable", "rare"  # a row for each text
+
 
 @dataclass(frozen=True)
 class Scores:
     """Where a method takes `threshold` or `max_novelty`, None means the value that the classifier stores.
 
-    A threshold of 0, or a `max_novelty` of 1, refuses nothing.
+    A threshold of 0, or a `max_novelty` of 1, turns that limit off. An unreadable text has flat
+    probabilities, and is refused unless the caller turns both off.
     """
 
     classes: list[Any]
@@ -25,6 +32,8 @@ class Scores:
     stage: np.ndarray | None = None  # [N], the stage of a cascade that answered, counted from 1
     threshold: float | None = None
     max_novelty: float | None = None
+    unreadable: np.ndarray | None = None  # [N], whether the model could not read the text
+    rare: np.ndarray | None = None  # [N], from a student: whether the text's tokens are unlike its pool's
 
     @property
     def confidence(self) -> np.ndarray:
@@ -46,8 +55,10 @@ class Scores:
         return top[:, -1] - top[:, -2]
 
     def refused(self, threshold: float | None = None, max_novelty: float | None = None) -> np.ndarray:
-        """`[N]`: whether the confidence is below `threshold`, or the novelty above `max_novelty`."""
+        """`[N]`: whether the text is unreadable, below `threshold` in confidence, or above `max_novelty`."""
         check_refusal(self.kind, threshold, max_novelty)
+        if threshold == 0 and max_novelty == 1:
+            return np.zeros(len(self.probabilities), bool)
         threshold = self.threshold if threshold is None else threshold
         max_novelty = self.max_novelty if max_novelty is None else max_novelty
         refused = self.confidence < threshold if threshold else np.zeros(len(self.probabilities), bool)
@@ -55,7 +66,7 @@ class Scores:
             if self.novelty is None:
                 raise MPDError("These scores have no novelty. Score the texts with novelty=True.")
             refused |= self.novelty > max_novelty
-        return refused
+        return refused if self.unreadable is None else refused | self.unreadable
 
     def labels(self, threshold: float | None = None, max_novelty: float | None = None) -> list[Any]:
         """A label, list of labels or number for each text; None for a text that is refused."""
@@ -85,6 +96,8 @@ class Scores:
             if values is not None:
                 for record, value in zip(records, values.tolist(), strict=True):
                     record[name] = value
+        for row in [] if self.unreadable is None else np.flatnonzero(self.unreadable).tolist():
+            records[row]["reason"] = UNREADABLE
         return records
 
     def merged(self, rows: np.ndarray, later: "Scores") -> "Scores":
@@ -92,11 +105,22 @@ class Scores:
         stage = np.ones(len(self.probabilities), np.int64)
         stage[rows] += 1 if later.stage is None else later.stage
         arrays: dict[str, Any] = {}
-        for name in ("fused", "probabilities", "cut", "novelty"):
-            if (values := getattr(self, name)) is not None:
+        for name in ROW_ARRAYS:
+            if name != "stage" and (values := getattr(self, name)) is not None:
                 arrays[name] = values.copy()
-                arrays[name][rows] = getattr(later, name)
+                arrays[name][rows] = False if getattr(later, name) is None else getattr(later, name)
         return replace(self, stage=stage, **arrays)
+
+    def without_evidence(self, unreadable: np.ndarray) -> "Scores":
+        """Mark the `unreadable[N]` texts, and give them flat probabilities and a novelty of 1."""
+        arrays: dict[str, Any] = {}
+        if unreadable.any():
+            flat = {"fused": 0, "probabilities": flat_probability(self.kind, len(self.classes)), "novelty": 1}
+            for name, value in flat.items():
+                if (values := getattr(self, name)) is not None:
+                    arrays[name] = values.copy()
+                    arrays[name][unreadable] = value
+        return replace(self, unreadable=unreadable, **arrays)
 
     def _by_class(self, top_k: int | None) -> list[dict[Any, float]]:
         if top_k is None:
@@ -107,6 +131,11 @@ class Scores:
         names = np.array(self.classes, object)[order].tolist()
         values = np.take_along_axis(self.probabilities, order, axis=1).tolist()
         return [dict(zip(*row, strict=True)) for row in zip(names, values, strict=True)]
+
+
+def flat_probability(kind: str, classes: int) -> np.float32:
+    """Of each class, for an unreadable text. Multi-label is just under 0.5, so that no label is given."""
+    return np.nextafter(np.float32(0.5), np.float32(0)) if kind == "multi" else np.float32(1 / classes)
 
 
 def needs_novelty(max_novelty: float | None) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from mpd.encoders.static import Columns, StaticEncoder
 from mpd.heads.head import Head
 from mpd.heads.linear import Diagonal
+from mpd.inference.rarity import Rarity, dampen
 from mpd.inference.reader import Reader
 from mpd.prompts.texts import Text
 
@@ -23,24 +24,29 @@ class ShortCut:
     head: Head
     diagonal: Diagonal
     threads: int
+    rarity: Rarity | None
 
     @classmethod
-    def of(cls, readers: Sequence[Reader], head: Head) -> "ShortCut | None":
+    def of(cls, readers: Sequence[Reader], head: Head, rarity: Rarity | None = None) -> "ShortCut | None":
         """None for any classifier but a static student."""
         reader, encoder = readers[0], readers[0].encoder
         if not isinstance(encoder, StaticEncoder) or not (diagonal := Diagonal.of(head)):
             return None
         columns = encoder.columns(len(head.biases))
-        return cls(reader, columns, head, diagonal, encoder.threads) if columns else None
+        return cls(reader, columns, head, diagonal, encoder.threads, rarity) if columns else None
 
-    def score(self, texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each text's fused scores, its probabilities, and whether it was cut."""
+    def score(self, texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Each text's fused scores and probabilities, whether it was cut, and whether it has rare tokens."""
         fused, probabilities = (np.empty((len(texts), len(self.head.biases)), np.float32) for _ in range(2))
-        cut = np.empty(len(texts), bool)
+        cut, rare = np.zeros((2, len(texts)), bool)
 
         def fill(rows: slice) -> None:
             ids, lengths, cut[rows] = self.reader.unpadded(texts[rows])
             fused[rows] = self.diagonal.fused(self.columns.encode(ids, lengths))
+            if self.rarity:
+                excess = self.rarity.excess(ids, lengths)
+                rare[rows] = excess > 0
+                dampen(fused[rows], excess)
             probabilities[rows] = self.head.probabilities(fused[rows])
 
         if len(texts) <= BLOCK:
@@ -50,4 +56,4 @@ class ShortCut:
             size = ceil(len(texts) / blocks)
             with ThreadPoolExecutor(self.threads) as pool:
                 list(pool.map(fill, (slice(start, start + size) for start in range(0, len(texts), size))))
-        return fused, probabilities, cut
+        return fused, probabilities, cut, rare

@@ -22,7 +22,7 @@ UNREAD_PER_READ = 2  # a text with more unread letters than this for each letter
 SAMPLE = 2000  # characters of a text that are examined, from its start
 MIN_PIECES, MIN_SHARE = 100, 0.02  # a vocabulary knows a script if it has this many pieces, or share, in it
 MIN_CJK_PIECES = 1000  # an English vocabulary has a few hundred Chinese characters
-MIN_TRAINING_TEXTS = 3  # in a script, for a classifier to have learned it
+MIN_TRAINING_TEXTS, MIN_TRAINING_SHARE = 3, 0.02  # in a script, for a classifier to have learned it
 
 _LATIN, _SYMBOLS = "LATIN", "SYMBOLS"
 _NOT_LETTERS = bytes(byte for byte in range(256) if chr(byte) not in string.ascii_letters)
@@ -53,7 +53,8 @@ def training_scripts(texts: Sequence[Text]) -> np.ndarray:
             if len(scripts) > 1:
                 del scripts[_SYMBOLS]  # emoji beside words teach nothing about emoji alone
             counts.update(name for name, count in scripts.items() if 4 * count >= scripts.total())
-    common = (name for name, count in counts.items() if count >= MIN_TRAINING_TEXTS and name != _LATIN)
+    enough = max(MIN_TRAINING_TEXTS, MIN_TRAINING_SHARE * len(texts))
+    common = (name for name, count in counts.items() if count >= enough and name != _LATIN)
     return np.array(sorted(map(_script_id, common)), np.int64)
 
 

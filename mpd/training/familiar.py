@@ -18,4 +18,4 @@ def with_novelty(predictor: Predictor, texts: Sequence[Text], targets: np.ndarra
     count = max(FEWEST_ROWS, ROWS_PER_CLASS * targets.shape[1])
     rows = np.random.default_rng(0).permutation(len(texts))[:count]
     features = read_features(predictor.readers, [texts[row] for row in rows], predictor.windows, False)
-    return replace(predictor, novelty=Novelty.fit(features, targets[rows]))
+    return replace(predictor, novelty=Novelty.fit(features, targets[rows], texts))

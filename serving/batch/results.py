@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mpd.inference.scores import Scores
+from mpd.inference.scores import UNREADABLE, Scores, flat_probability
 from mpd.tables.cells import as_texts
 from mpd.tables.chunks import cell_text
 
@@ -53,9 +53,26 @@ def scores_table(
 
 
 def spread(scores: pa.Table, rows: np.ndarray, errors: list[str | None], schema: pa.Schema) -> pa.Table:
-    """The added columns for rows that point into `scores`. A failed row, at -1, holds only its error."""
+    """The added columns for rows that point into `scores`. A failed row, at -1, holds only its error.
+
+    An unreadable text has not failed, but its error column says why it has no prediction.
+    """
+    if (unreadable := _unreadable(scores)).any():
+        marked = np.append(unreadable, False)[rows].tolist()
+        errors = [UNREADABLE if mark else error for mark, error in zip(marked, errors, strict=True)]
     taken = scores.take(pa.array(rows, mask=rows < 0))
     return pa.table([*taken.columns, as_texts(errors)], schema=schema)
+
+
+def _unreadable(scores: pa.Table) -> np.ndarray:
+    """The rows of a `scores_table` that have no prediction, and the confidence of flat probabilities."""
+    prediction, confidence, *_ = scores.columns
+    if not prediction.null_count:
+        return np.zeros(len(scores), bool)
+    prefix = scores.column_names[0].removesuffix("prediction")
+    classes = sum(name.startswith(f"{prefix}p_") for name in scores.column_names) or 2  # a regression's ends
+    flat = 0.5 if pa.types.is_list(prediction.type) else flat_probability("single", classes)
+    return prediction.is_null().to_numpy() & (confidence.to_numpy() == flat)
 
 
 @dataclass
@@ -64,18 +81,21 @@ class Summary:
     cut: int = 0
     failed: int = 0
     abstained: int = 0
+    unreadable: int = 0  # of those that it abstained on
     classes: dict[str, int] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)  # the first few, with their places
     stages: dict[str, int] = field(default_factory=dict)  # of a cascade: the rows that each answered
 
     def add(self, added: pa.Table, place: Callable[[int], str]) -> None:
         prediction, *_, cut, error = added.columns
-        failed = len(error) - error.null_count
+        failures = pc.not_equal(error, UNREADABLE).fill_null(False).to_numpy()
+        failed = int(failures.sum())
+        self.unreadable += len(error) - error.null_count - failed
         self.rows += len(added)
         self.cut += pc.sum(cut, min_count=0).as_py()
         self.failed += failed
         self.abstained += prediction.null_count - failed
-        for index in np.flatnonzero(error.is_valid())[: EXAMPLES - len(self.failures)]:
+        for index in np.flatnonzero(failures)[: EXAMPLES - len(self.failures)]:
             self.failures.append(f"{place(int(index))}: {error[int(index)].as_py()[:100]!r}")
         if not pa.types.is_float32(prediction.type):  # a regression has no classes to count
             labels = pc.list_flatten(prediction) if pa.types.is_list(prediction.type) else prediction

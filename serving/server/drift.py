@@ -38,7 +38,7 @@ class Drift:
         self._by_class = {name: np.zeros(len(self._labels)) for name in by_class}
         self._buckets = {name: np.zeros(len(BUCKETS)) for name in histograms}
         self._sums = dict.fromkeys(histograms, 0.0)
-        self._refused = {"threshold": 0, "novelty": 0}
+        self._refused = {"threshold": 0, "novelty": 0, "unreadable": 0}
         self._stages = np.zeros(len(predictor.stages) if predictor.handoff else 0)
         self._pending: defaultdict[Asked, list[Scores]] = defaultdict(list)
         self._pending_texts = 0
@@ -70,16 +70,19 @@ class Drift:
             self._count(joined(parts), asked)
 
     def _count(self, scores: Scores, asked: Asked) -> None:
-        refused, novel = (
-            scores.refused(asked.threshold, asked.max_novelty),
-            scores.refused(0, asked.max_novelty),
-        )
+        refused = scores.refused(asked.threshold, asked.max_novelty)
+        unreadable = refused & (False if scores.unreadable is None else scores.unreadable)
+        novel = refused & scores.refused(0, asked.max_novelty) & ~unreadable
+        self._refused["unreadable"] += int(unreadable.sum())
         self._refused["novelty"] += int(novel.sum())
-        self._refused["threshold"] += int((refused & ~novel).sum())
+        self._refused["threshold"] += int((refused & ~novel & ~unreadable).sum())
         if scores.kind == "multi":
             rows, classes = np.nonzero(scores.probabilities >= 0.5)
         else:
             rows, classes = np.arange(len(refused)), scores.probabilities.argmax(axis=1)
+        if scores.unreadable is not None:  # no class was chosen for these
+            readable = ~scores.unreadable[rows]
+            rows, classes = rows[readable], classes[readable]
         measures = [scores.confidence, *([] if scores.novelty is None else [scores.novelty])]
         for sums, values in zip(
             self._by_class.values(), [np.ones(len(refused)), refused, *measures], strict=True
@@ -100,7 +103,7 @@ class DriftCollector:
 
     def collect(self) -> Iterator[Metric]:
         counters = _BY_CLASS | {
-            "mpd_refused": "Texts given no label: for their novelty, or else by the threshold.",
+            "mpd_refused": "Texts given no label, by reason: unreadable, novelty or threshold.",
             "mpd_stage_texts": "Texts answered by each stage of a cascade.",
         }
         families: dict[str, Metric] = {

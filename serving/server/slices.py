@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mpd.inference.scores import Scores
+from mpd.inference.scores import ROW_ARRAYS, Scores
 
 SLICE = 2**14  # characters to tokenise, or numbers to write: a few milliseconds of either
 QUICK = 2**12  # the same, in about a millisecond, which is less than a trip to a thread can take
-_ARRAYS = "fused", "probabilities", "cut", "novelty", "stage"
 
 
 def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
@@ -25,11 +24,11 @@ def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
 
 
 def take(scores: Scores, rows: slice | Sequence[int]) -> Scores:
-    arrays: dict[str, Any] = {n: v[rows] for n in _ARRAYS if (v := getattr(scores, n)) is not None}
+    arrays: dict[str, Any] = {n: v[rows] for n in ROW_ARRAYS if (v := getattr(scores, n)) is not None}
     return replace(scores, **arrays)
 
 
 def joined(parts: Sequence[Scores]) -> Scores:
-    names = [name for name in _ARRAYS if getattr(parts[0], name) is not None]
+    names = [name for name in ROW_ARRAYS if getattr(parts[0], name) is not None]
     arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
     return replace(parts[0], **arrays)

@@ -13,7 +13,9 @@ from mpd.export.cache import locate_encoder
 from mpd.export.static import StaticTable, export_static
 from mpd.heads.linear import linear_head
 from mpd.inference import static
+from mpd.inference.novelty import Familiar, Novelty
 from mpd.inference.predictor import Handoff, Predictor
+from mpd.inference.rarity import Rarity
 from mpd.inference.reader import Reader
 from mpd.prompts.templates import sentence_template
 from mpd.serving.batch.local import score_to_file
@@ -45,7 +47,7 @@ def student(tiny_model, tmp_path):
 
 def assert_same_bits(predictor, texts):
     found, expected = predictor.score(texts), predictor.run(predictor.prepare(texts))
-    for name in "fused", "probabilities", "cut":
+    for name in "fused", "probabilities", "cut", "unreadable", "rare":
         assert np.array_equal(getattr(found, name), getattr(expected, name)), name
 
 
@@ -83,3 +85,32 @@ def test_a_file_is_scored_by_the_short_cut_and_its_unsure_rows_are_handed_on(stu
     found, expected = pq.read_table(tmp_path / "out.parquet").to_pydict(), cascade.run(cascade.prepare(texts))
     assert found["stage"] == expected.stage.tolist() and set(found["stage"]) == {1, 2}
     assert np.array_equal(np.array([found[f"p_{name}"] for name in CLASSES]).T, expected.probabilities)
+
+
+def with_rarity(predictor):
+    """As a student whose pool had only the tiny topics' words."""
+    reader, texts = predictor.readers[0], TEXTS[:300]
+    training, held_out = reader.prompts(texts[:250])[0], reader.prompts(texts[250:])[0][0]
+    rarity = Rarity.fit(training, held_out, reader.encoder.tokenizer, reader.encoder.spec.special.unknown)
+    familiar = Familiar(
+        np.ones((1, WIDTH)), np.zeros(1), token_costs=rarity.costs, rarity_limit=[rarity.limit]
+    )
+    return replace(predictor, novelty=Novelty(familiar))
+
+
+@pytest.mark.parametrize("kind", ["single", "multi"])
+def test_rare_tokens_lower_the_confidence_and_change_no_label(student, kind):
+    strange = ["asdf qwer zxcv", "Wo ist mein Paket geblieben?", "rain " + "😡 " * 400, "xq " * 300]
+    plain, texts = student(kind), [*strange, *tiny.examples(20, seed=3)[0]]
+    before, after = plain.score(texts), (guarded := with_rarity(plain)).score(texts)
+    assert after.labels() == before.labels()
+    assert before.confidence[:4].max() > 0.9 and after.confidence[:4].max() < 0.6
+    assert np.array_equal(after.probabilities[4:], before.probabilities[4:])
+    assert (guarded.margins(after) == -1).tolist() == [True] * 4 + [False] * 60
+    assert_same_bits(guarded, [*texts, *ODD, "😡", "Мой заказ"])
+    assert np.array_equal(guarded.score(texts, progress=True, novelty=True).fused, after.fused)
+
+
+def test_a_cascade_hands_on_texts_with_rare_tokens(student, tiny_folder):
+    cascade = replace(with_rarity(student()), handoff=Handoff(0, load_predictor(tiny_folder)))
+    assert cascade.score(["Wo ist mein Paket geblieben?", *TEXTS[:40]]).stage.tolist() == [2] + [1] * 40

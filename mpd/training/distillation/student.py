@@ -8,7 +8,9 @@ import numpy as np
 
 from mpd.encoders import Encoder
 from mpd.heads.head import Head
-from mpd.inference.predictor import Predictor
+from mpd.inference.novelty import Novelty
+from mpd.inference.predictor import BLOCK, Predictor
+from mpd.inference.rarity import Rarity
 from mpd.inference.reader import Reader
 from mpd.inference.trained import Trained
 from mpd.tasks.task import Task
@@ -36,6 +38,7 @@ def as_student(
     taught = teacher.predictor
     predictor = Predictor([reader], head, taught.classes, taught.pairs, taught.windows)
     predictor = with_novelty(predictor, pool.teaching.texts, pool.teaching.probabilities)
+    predictor = _with_rarity(predictor, taught, pool)
     choices = {
         "teacher": taught.readers[0].encoder.spec.model,
         "taught_rows": len(pool.teaching),
@@ -44,6 +47,22 @@ def as_student(
     }
     task = Task(templates, regression=teacher.task.regression)
     return Trained(predictor, task, "auto", teacher.seed, None, choices, checkpoints, teacher.matrix)
+
+
+def _with_rarity(student: Predictor, teacher: Predictor, pool: Pool) -> Predictor:
+    """Add the pool's token frequencies, and the teacher's scripts: it can't teach what it can't read."""
+    reader, texts = student.readers[0], [*pool.teaching.texts, *pool.unread]
+    blocks = (reader.prompts(texts[start : start + BLOCK])[0][0] for start in range(0, len(texts), BLOCK))
+    held_out, encoder = reader.prompts(pool.choosing.texts)[0][0], reader.encoder
+    rarity = Rarity.fit(blocks, held_out, encoder.tokenizer, encoder.spec.special.unknown)
+    assert student.novelty
+    familiar = replace(
+        student.novelty.familiar,
+        scripts=teacher.learned_scripts,
+        token_costs=rarity.costs,
+        rarity_limit=np.array([rarity.limit]),
+    )
+    return replace(student, novelty=Novelty(familiar))
 
 
 def closeness(student: Predictor, rows: Answers) -> dict[str, float]:
