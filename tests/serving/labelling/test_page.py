@@ -217,11 +217,11 @@ def test_typing_a_name_without_the_slash_only_searches(browser, visit, shop):
 
 
 def test_a_digit_is_no_shortcut_where_a_name_starts_with_one(browser, visit, tiny_model):
-    saved = visit(POOL[5:7], MPDClassifier(model=tiny_model("sentence")).fit(POOL[:5], [1, 2, 3, 4, 5]))
-    press(browser, "4")
+    saved = visit(POOL[3:6], MPDClassifier(model=tiny_model("sentence")).fit(POOL[:3], [-1, 0, 1]))
+    press(browser, "1")
     assert saved() == [] and not browser.texts("#choices kbd")
-    press(browser, Keys.ENTER)
-    assert [row["label"] for row in saved()] == [4]
+    press(browser, Keys.ENTER, "-1", Keys.ENTER)
+    assert [row["label"] for row in saved()] == [1, -1]
 
 
 def test_near_matches_come_first_and_a_new_class_is_confirmed(browser, visit, shop):
