@@ -37,8 +37,8 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     from mpd.serving.labelling.page import LabellingPage
 
-    rows = read_texts(args.unlabelled, table_options(args), sample=MAX_TEXTS).texts
     trained = load_classifier(args.folder, args.device, args.threads)
+    rows = read_texts(args.unlabelled, table_options(args, trained.text_columns), sample=MAX_TEXTS).texts
     texts = as_texts(rows, trained.predictor.pairs)
     with LabellingPage(trained, texts, Path(args.out), args.port, args.exact_cells) as page:
         with suppress(KeyboardInterrupt):

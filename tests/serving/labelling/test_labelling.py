@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import stat
 import threading
@@ -75,6 +76,18 @@ def test_a_kill_loses_no_label_and_a_restart_carries_on(tiny_folder, mpd, tiny_m
         process.send_signal(signal.SIGINT)
         assert "holds 12 labels" in process.stdout.read() and process.wait() == 0
     assert "3 classes" in mpd("train", "labels.csv", "--model", tiny_model(), "--out", "new")
+
+
+def test_the_command_that_it_prints_learns_its_file(tiny_folder, mpd):
+    Path("pool.csv").write_text("text\n=rain+wind\n")
+    Path("labels.csv").write_text("text,label\nsome other text,\n")
+    with mpd_label(tiny_folder, "pool.csv", "--out", "labels.csv", "--exact-cells") as (process, client):
+        client.send_step("label", row=0, label="weather")
+        process.send_signal(signal.SIGINT)
+        command = shlex.split(process.stdout.read().partition("To learn them: mpd")[2])
+    assert rows_of("labels.csv") == [["some other text", ""], ["=rain+wind", "weather"]]
+    mpd(*command)
+    assert load_classifier("NEW").examples.texts[-1] == "=rain+wind"
 
 
 def test_labels_go_on_while_the_learner_is_held_up(start, monkeypatch):
