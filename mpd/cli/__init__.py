@@ -7,8 +7,9 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from mpd.cli.printing import safe_terminal
 from mpd.errors import MPDError
 
 COMMANDS = (
@@ -18,7 +19,20 @@ COMMANDS = (
 )
 
 
+class _StoreOnce(argparse.Action):
+    """Refuses a second value for a flag that takes one, where argparse would drop the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if vars(namespace).setdefault("_given", {}).setdefault(self.dest, values) != values:
+            parser.error(f"{option_string} is given twice, with different values. It takes one.")
+        setattr(namespace, self.dest, values)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _StoreOnce)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\nSee: {self.prog} --help\n")
 
@@ -32,6 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows is in cp1252, which has no emoji
         sys.stdout.reconfigure(errors="backslashreplace")
+    with safe_terminal():
+        return _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
     log, handler = logging.getLogger("mpd"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.WARNING if getattr(args, "quiet", False) else logging.INFO)

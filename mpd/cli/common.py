@@ -2,10 +2,12 @@
 
 import argparse
 import json
+from pathlib import Path
 from typing import Any
 
 from mpd.encoders.opening import DEVICES
 from mpd.inference.trained import Trained
+from mpd.storage.rows import data_folder
 
 SHOWN = 8  # items of a long list
 
@@ -31,7 +33,9 @@ def add_folder_options(parser: argparse.ArgumentParser, examples: bool = True) -
     parser.add_argument("--out", required=True, metavar="DIR", help="the classifier folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a classifier that is there")
     if examples:
-        parser.add_argument("--no-examples", action="store_true", help="leave the training rows out of it")
+        parser.add_argument(
+            "--no-examples", action="store_true", help="do not keep the training rows in DIR.data, beside it"
+        )
 
 
 def print_json(value: Any) -> None:
@@ -53,4 +57,5 @@ def print_saved(trained: Trained, args: argparse.Namespace) -> None:
     kinds = {"training rows": trained.examples, "unlabelled texts": trained.pool}
     held = [f"{len(rows.texts):,} {kind}" for kind, rows in kinds.items() if rows and rows.texts]
     if held and not args.no_examples:
-        print(f"It holds the {' and '.join(held)}; --no-examples leaves them out.")
+        data = data_folder(Path(args.out)).name
+        print(f"Its {' and '.join(held)} are in {data}, beside it. Keep that private.")

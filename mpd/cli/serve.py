@@ -9,6 +9,7 @@ from typing import Any
 from mpd.cli.common import add_command, add_device_options
 from mpd.errors import MPDError, require
 from mpd.serving.server.limits import Limits
+from mpd.storage.rows import without_data_folders
 
 EXAMPLES = """
   mpd serve sentiment
@@ -87,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
     from mpd.serving.server.running import serve
     from mpd.serving.server.service import Service
 
-    folders = model_names(args.folders)
+    folders = model_names(without_data_folders(args.folders))
     for folder in folders.values():
         check_folder(folder)
     if not 0 <= args.watch <= 86_400:

@@ -7,6 +7,7 @@ from typing import Any
 from mpd.cli.common import add_command
 from mpd.serving.contract import model_names
 from mpd.serving.nvidia.repository import Options, write_models
+from mpd.storage.rows import without_data_folders
 
 EXAMPLES = """
   mpd triton sentiment router --out models
@@ -35,7 +36,7 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = Options(args.device, args.threads, args.max_batch_size, args.max_queue, args.max_characters)
-    folders = model_names(args.folders)
+    folders = model_names(without_data_folders(args.folders))
     write_models(folders, Path(args.out), options, args.overwrite)
     print(f"Wrote {', '.join(folders)} to {args.out}. Triton's Python needs mpd, with numpy below 2.")
     print(f"Serve with: tritonserver --model-repository {args.out}")

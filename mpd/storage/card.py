@@ -43,12 +43,12 @@ def _sealed(text: str) -> str:
 
 
 def _metadata(trained: Trained) -> str:
-    specs = [reader.encoder.spec for stage in trained.predictor.stages for reader in stage.readers]
+    specs = [reader.encoder.spec for stage in trained.predictor.stages[::-1] for reader in stage.readers]
     # The hub refuses a base model that is a local folder. Its own models' revisions have 40 digits.
     models = [spec.model for spec in specs if len(spec.revision) == 40 and _HUB_NAME.fullmatch(spec.model)]
     lines = ["library_name: multi-prompt-decoder", "pipeline_tag: text-classification", "tags: [mpd, onnx]"]
     if models:
-        lines.append(f"base_model: {json.dumps(list(dict.fromkeys(models)))}")
+        lines.append(f"base_model: {json.dumps(models[0])}")  # the hub takes several for a merge
     return "\n".join(["---", *lines, "---"])
 
 
@@ -109,14 +109,10 @@ def _training(trained: Trained, number: int | None) -> str:
         for name, value in facts.items()
         if value != []
     ]
-    held = [
-        f"{len(rows.texts):,} {'labelled' if rows.labels else 'unlabelled'} texts"
-        for rows in (trained.examples, trained.pool)
-        if rows and rows.texts
-    ]
-    if shown := trained.predictor.readers[0].demonstrations:
-        held.append(f"{len(shown.texts):,} demonstrations")
-    lines.append(f"- Training texts kept in this folder: {' and '.join(held) or 'none'}")
+    shown = trained.predictor.readers[0].demonstrations
+    lines.append(
+        f"- Training texts in this folder: {f'{len(shown.texts):,} demonstrations' if shown else 'none'}"
+    )
     return "\n".join([f"### Stage {number}\n", *lines] if number else lines)
 
 

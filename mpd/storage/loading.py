@@ -3,8 +3,10 @@
 import json
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,15 +18,16 @@ from mpd.encoders.cuda import CPU_ONLY
 from mpd.encoders.held import HeldFile
 from mpd.encoders.opening import choose_device, is_url, open_encoder
 from mpd.errors import MPDError
+from mpd.files import Scratch
 from mpd.inference.demonstrations import Demonstrations
 from mpd.inference.novelty import Familiar, Novelty
 from mpd.inference.predictor import Predictor
 from mpd.inference.reader import Reader
+from mpd.inference.seen import SeenTexts
 from mpd.inference.trained import EncodedRows, Trained, novelty_of
 from mpd.prompts.layout import Layout
 from mpd.prompts.preparation import Preparation
-from mpd.prompts.texts import Text
-from mpd.storage import names
+from mpd.storage import names, rows
 from mpd.storage.head_arrays import unflatten
 from mpd.storage.hub import find_folder
 from mpd.storage.stages import Stage, listed_stages, reading
@@ -33,28 +36,75 @@ from mpd.tasks.task import Task
 log = logging.getLogger("mpd")
 
 
+_replaced: ContextVar[Path | None] = ContextVar("replaced", default=None)
+
+
+@contextmanager
+def being_replaced(folder: Path) -> Iterator[None]:
+    """Inside, `folder` is loaded from a private copy, as Windows can't rename a folder with open files."""
+    token = _replaced.set(folder.resolve())
+    try:
+        yield
+    finally:
+        _replaced.reset(token)
+
+
 def load_classifier(
     folder: str | PathLike[str], device: str = "auto", threads: int | None = None, encoder: str | None = None
 ) -> Trained:
-    """From a folder, or a repository on the Hugging Face hub.
+    """Load a folder or a repository on the Hugging Face hub, with the rows in `DIR.data` if they are there.
 
     `encoder` is another URL or folder at which to find the very encoder that the head was trained on.
     """
     path = find_folder(folder, remote_encoder=encoder is not None)
+    if path.resolve() == _replaced.get() and path.is_dir():
+        trained = load_copy(path, device, threads, encoder)
+    else:
+        trained = load_folder(path, rows.data_folder(path), device, threads, encoder)
+    if device == "auto" and _leaves_a_gpu_idle(trained):
+        log.info("%s runs on the CPU. For the GPU, run: mpd export %s --precision fp16", folder, folder)
+    return trained
+
+
+def load_copy(folder: Path, device: str, threads: int | None, encoder: str | None = None) -> Trained:
+    """Load a private copy of the folder, which lasts as long as the classifier."""
+    scratch = Scratch()
+    with reading(folder):
+        copy = shutil.copytree(
+            folder,
+            scratch.path / "classifier",
+            copy_function=shutil.copyfile,
+            ignore=lambda at, found: set(found) - names.OURS if at == str(folder) else (),
+        )
+    try:
+        trained = load_folder(copy, rows.data_folder(folder), device, threads, encoder)
+    except MPDError as error:
+        raise MPDError(str(error).replace(str(copy), str(folder))) from None
+    return trained.map_stages(lambda stage: replace(stage, scratch=scratch))
+
+
+def load_folder(
+    path: Path, data: Path, device: str, threads: int | None, encoder: str | None = None
+) -> Trained:
+    """Load the folder at `path`, with the rows in `data`."""
     with reading(path):
         stages = listed_stages(path)
-        files = {name: HeldFile(path / name, sha256) for name, sha256 in stages[0]["files"].items()}
         readers = _Readers(path, stages, device, threads, encoder)
         loaded = [
-            _load_stage(values, _Files(path.resolve() / prefix, prefix, files), readers)
-            for values, prefix in zip(stages, names.STAGES, strict=False)
+            _load_stage(values, files, readers, data)
+            for values, files in zip(stages, _stage_files(path, stages), strict=True)
         ]
         trained = loaded.pop()
         for stage, values in reversed(list(zip(loaded, stages, strict=False))):
             trained = stage.handing_off(values["margin"], trained)
-    if device == "auto" and _leaves_a_gpu_idle(trained):
-        log.info("%s runs on the CPU. For the GPU, run: mpd export %s --precision fp16", folder, folder)
     return trained
+
+
+def read_novelties(folder: Path) -> list[Novelty | None]:
+    """Each stage's novelty, without opening its encoders."""
+    with reading(folder):
+        stages = listed_stages(folder)
+        return list(map(_load_novelty, stages, _stage_files(folder, stages)))
 
 
 def load_predictor(
@@ -85,23 +135,9 @@ class _Files:
         return self.held[self.prefix + name]
 
 
-class _StoredRows(EncodedRows):
-    """Rows whose features, which may be large and which scoring never needs, are read when first used."""
-
-    _file: HeldFile
-
-    @classmethod
-    def of(cls, files: _Files, name: str) -> EncodedRows | None:
-        if f"{name}.json" not in files:
-            return None
-        values, rows = json.loads(files[f"{name}.json"].read()), cls.__new__(cls)
-        file = files[f"{name}.safetensors"]
-        vars(rows).update(texts=_texts(values["texts"]), labels=values["labels"], _file=file)
-        return rows
-
-    @cached_property
-    def features(self) -> Features:  # type: ignore[override]
-        return _arrays(self._file)
+def _stage_files(folder: Path, stages: list[Stage]) -> list[_Files]:
+    held = {name: HeldFile(folder / name, sha256) for name, sha256 in stages[0]["files"].items()}
+    return [_Files(folder.resolve() / prefix, prefix, held) for prefix in names.STAGES[: len(stages)]]
 
 
 class _Readers:
@@ -141,43 +177,80 @@ class _Readers:
         return Reader(encoder, location, layouts, entry["max_length"], entry["tidy"], preparation)
 
 
-def _load_stage(values: Stage, files: _Files, opener: _Readers) -> Trained:
+def _load_stage(values: Stage, files: _Files, opener: _Readers, data: Path) -> Trained:
     readers = [opener.open(entry) for entry in values["readers"]]
     if entry := values["demonstrations"]:
         shown, retriever = _load_demonstrations(files), opener.open(entry, on_cpu=True)
         readers = [replace(reader, demonstrations=shown, retriever=retriever) for reader in readers]
-    head, classes = unflatten(_arrays(files[names.HEAD]), values["head"]), values["classes"]
-    examples, pool = _StoredRows.of(files, names.EXAMPLES), _StoredRows.of(files, names.POOL)
-    if names.NOVELTY in files:
-        novelty: Novelty | None = Novelty(Familiar(**_arrays(files[names.NOVELTY])))
-    else:
-        novelty = novelty_of(head, classes, examples, pool)
+    head, novelty = unflatten(_arrays(files[names.HEAD]), values["head"]), _load_novelty(values, files)
     limits = values["threshold"], values["max_novelty"]
-    return Trained(
+    trained = Trained(
         Predictor(
-            readers, head, classes, values["pairs"], values["windows"], values["hash"], novelty, *limits
+            readers,
+            head,
+            values["classes"],
+            values["pairs"],
+            values["windows"],
+            values["hash"],
+            novelty,
+            *limits,
         ),
         Task(**values["task"]),
         values["recipe"],
         values["seed"],
-        examples,
+        _rows_in_folder(files, names.EXAMPLES),
         values["choices"],
         [files.folder / name for name in names.CHECKPOINTS if f"{name}/config.json" in files],
         values["matrix"],
-        pool,
+        _rows_in_folder(files, names.POOL),
         dict(values["descriptions"]),
+        hashes=SeenTexts(**_arrays(files[names.SEEN])) if names.SEEN in files else SeenTexts(),
+        promise=values["promise"],
+        text_columns=tuple(values["text_columns"]),
+    )
+    return trained if values["rows"] is None else _with_rows(trained, values["rows"], data)
+
+
+def _with_rows(trained: Trained, entries: dict[str, rows.Hashes], data: Path) -> Trained:
+    """Add the rows in `data`. Without them the classifier still predicts, and says what it lacks."""
+    if not entries:
+        return replace(trained, missing_rows="It was pickled, or saved without its training rows.")
+    try:
+        found = {kind: rows.read_rows(kind, hashes, data) for kind, hashes in entries.items()}
+    except PermissionError:
+        cause = f"Its training rows are in {data}, which only their owner can read."
+    except (MPDError, OSError):
+        cause = (
+            f"Its training rows are {'damaged or ' * data.is_dir()}missing from {data}. They were saved in a "
+            "folder beside the classifier, whose name ends in .data: copy or rename that folder too."
+        )
+    else:
+        examples, pool, calibration = map(found.get, ("examples", "unlabelled", "calibration"))
+        return replace(trained, examples=examples, pool=pool, calibration=calibration)
+    return replace(trained, missing_rows=cause)
+
+
+def _rows_in_folder(files: _Files, name: str) -> EncodedRows | None:
+    """Formats 1 and 2 keep the rows inside the classifier's folder."""
+    if f"{name}.json" not in files:
+        return None
+    return rows.StoredRows.of(files[f"{name}.json"], files[f"{name}.safetensors"])
+
+
+def _load_novelty(values: Stage, files: _Files) -> Novelty | None:
+    if names.NOVELTY in files:
+        return Novelty(Familiar(**_arrays(files[names.NOVELTY])))
+    head = unflatten(_arrays(files[names.HEAD]), values["head"])  # format 1 stores none, so it is fitted
+    return novelty_of(
+        head, values["classes"], *(_rows_in_folder(files, n) for n in (names.EXAMPLES, names.POOL))
     )
 
 
 def _load_demonstrations(files: _Files) -> Demonstrations:
     values = json.loads(files[f"{names.DEMONSTRATIONS}.json"].read())
-    arrays, texts = _arrays(files[f"{names.DEMONSTRATIONS}.safetensors"]), _texts(values["texts"])
+    arrays, texts = _arrays(files[f"{names.DEMONSTRATIONS}.safetensors"]), rows.json_texts(values["texts"])
     return Demonstrations(texts, arrays["classes"], arrays["vectors"], values["draws"], values["seed"])
 
 
 def _arrays(file: HeldFile) -> Features:
     return load(file.read())
-
-
-def _texts(rows: list[Any]) -> list[Text]:
-    return [row if isinstance(row, str) else tuple(row) for row in rows]

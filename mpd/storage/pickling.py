@@ -1,4 +1,7 @@
-"""A classifier in a pickle is its folder's files, so that joblib, Spark or MLflow can carry it anywhere."""
+"""A classifier in a pickle is its folder's files, so that joblib, Spark or MLflow can carry it anywhere.
+
+Like the folder, it holds no training rows.
+"""
 
 from dataclasses import replace
 from typing import Any

@@ -15,13 +15,16 @@ from mpd.storage import names
 
 Stage = dict[str, Any]
 
-# What format 1 has no entry for.
+# What older formats have no entry for.
 _DEFAULTS: Stage = {
     "descriptions": [],
     "threshold": None,
     "max_novelty": None,
     "margin": None,
     "matrix": False,
+    "rows": None,
+    "promise": None,
+    "text_columns": [],
 }
 
 

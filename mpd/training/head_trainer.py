@@ -43,9 +43,8 @@ class HeadTrainer:
     @classmethod
     def of(cls, trained: Trained) -> "HeadTrainer":
         if trained.examples is None:
-            raise MPDError(
-                "This classifier is a student, is fine-tuned, or was saved without its rows. Train a new one."
-            )
+            cause = trained.missing_rows or "It is a student, is fine-tuned, or was saved without them."
+            raise MPDError(f"This classifier has no training rows to fit its head on again. {cause}")
         p, examples, pool = trained.predictor, trained.examples, trained.pool
         if examples.texts and examples.labels is None:  # where format 1 kept a zero-shot classifier's pool
             examples, pool = NO_ROWS, examples

@@ -1,7 +1,6 @@
 """Writing classifiers as models of Triton's Python backend."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from mpd.errors import MPDError
 from mpd.files import check_target, staged
 from mpd.serving import contract
 from mpd.storage import folder, names
+from mpd.storage.saving import copy_classifier
 
 VERSION, CLASSIFIER = "1", "classifier"
 MODEL_PY = (
@@ -35,18 +35,17 @@ class Options:
 
 def write_models(folders: Mapping[str, Path], repository: Path, options: Options, overwrite: bool) -> None:
     """Every folder is checked before any is written. Other models in the repository are left alone."""
-    configs = {}
     for name, source in folders.items():
         target = repository.resolve() / name
         if target.is_relative_to(source.resolve()):
             raise MPDError(f"The model would be written into {source} itself. Choose another --out.")
         check_target(target, overwrite, f"{VERSION}/{CLASSIFIER}/{folder.MANIFEST}")
-        configs[name] = _config(source, options)
+        _device(source, folder.read_stages(source), options.device)
     for name, source in folders.items():
         with staged(repository / name) as new:
-            shutil.copytree(source, new / VERSION / CLASSIFIER)
+            copy_classifier(source, new / VERSION / CLASSIFIER)
             (new / VERSION / "model.py").write_text(MODEL_PY)
-            (new / "config.pbtxt").write_text(configs[name])
+            (new / "config.pbtxt").write_text(_config(new / VERSION / CLASSIFIER, options))
 
 
 def _config(source: Path, options: Options) -> str:
@@ -60,10 +59,11 @@ def _config(source: Path, options: Options) -> str:
         first["classes"], first["head"]["kind"], first["hash"], first["threshold"], first["max_novelty"]
     )
     parameters |= {"threads": str(options.threads or ""), "max_characters": str(options.max_characters)}
+    has_novelty = all(prefix + names.NOVELTY in first["files"] for prefix in names.STAGES[: len(stages)])
     lines = ['backend: "python"', f"max_batch_size: {options.max_batch_size}"]
     for key, tensors in (
         ("input", contract.inputs(first["pairs"])),
-        ("output", contract.outputs(first["classes"], _has_novelty(source, stages), len(stages) > 1)),
+        ("output", contract.outputs(first["classes"], has_novelty, len(stages) > 1)),
     ):
         lines += [
             f'{key} {{ name: "{tensor}" data_type: {contract.config_type(datatype)} dims: {dims} }}'
@@ -92,17 +92,3 @@ def _device(source: Path, stages: list[dict[str, Any]], asked: str | None) -> st
             f"mpd export {source} --precision fp16 --out NEW_FOLDER"
         )
     return asked or ("cpu" if all(map(is_url, fp16)) else "cuda")
-
-
-def _has_novelty(source: Path, stages: list[dict[str, Any]]) -> bool:
-    """As `Predictor.has_novelty`. A stage that stores none has it fitted at load, if it keeps its rows."""
-    files = stages[0]["files"]
-
-    def has_rows(name: str) -> bool:
-        return name in files and len(json.loads((source / name).read_bytes())["texts"]) > 1
-
-    return all(
-        prefix + names.NOVELTY in files
-        or any(has_rows(f"{prefix}{rows}.json") for rows in (names.EXAMPLES, names.POOL))
-        for prefix in names.STAGES[: len(stages)]
-    )

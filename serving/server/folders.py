@@ -13,6 +13,8 @@ from mpd.files import Scratch
 from mpd.inference.trained import Trained
 from mpd.serving.server.models import Loading
 from mpd.storage import folder, names
+from mpd.storage.loading import load_folder as load_classifier_folder
+from mpd.storage.rows import data_folder
 
 
 def check_folder(path: Path) -> None:
@@ -35,7 +37,8 @@ def load_folder(
     try:
         if not (copy / folder.MANIFEST).exists():
             return cast(stored.StoredEncoder, open_encoder(str(copy), loading.device, loading.threads))
-        trained = folder.load_classifier(copy, loading.device, loading.threads)
+        data = data_folder(path if loading.show_examples else copy)  # the copy has none
+        trained = load_classifier_folder(copy, data, loading.device, loading.threads)
         return trained if loading.show_examples else trained.without_rows()
     except MPDError as error:
         raise MPDError(str(error).replace(str(copy), str(path))) from None

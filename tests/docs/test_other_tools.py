@@ -55,7 +55,7 @@ def test_the_command_learns_the_rows_that_were_meant(mpd, tiny_model, sample, co
     write(Path(arguments[1]), sample)
     mpd(*arguments, "--model", tiny_model(), "--device", "cpu")
     assert list(MPDClassifier.load("router").classes_) == CLASSES
-    stored = json.loads(Path("router/examples.json").read_text())
+    stored = json.loads(next(Path("router.data").glob("examples-*.json")).read_text())
     labels = [[label] for label in LABELS] if re.search(MARKS, sample) else LABELS
     assert sorted(zip(stored["texts"], stored["labels"], strict=True)) == sorted(
         zip(TEXTS, labels, strict=True)

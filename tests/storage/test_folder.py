@@ -16,7 +16,7 @@ from mpd.files import staged
 from tests import tiny
 
 FILES = [
-    *("classifier.json", "head.safetensors", "head.onnx", "examples.json", "examples.safetensors"),
+    *("classifier.json", "head.safetensors", "head.onnx", "seen.safetensors"),
     *(f"encoder/{name}" for name in ("encoder.json", "model.onnx", "weights.safetensors", "tokenizer.json")),
 ]
 
@@ -46,8 +46,8 @@ def test_a_damaged_or_missing_file_is_named(copy, name, damage):
 
 @pytest.mark.parametrize("name", ["classifier.json", "encoder/encoder.json"])
 def test_a_newer_format_is_named(copy, name):
-    (copy / name).write_text(json.dumps({"format": 3}))
-    with pytest.raises(MPDError, match=rf"{name} has format 3.*Upgrade"):
+    (copy / name).write_text(json.dumps({"format": 4}))
+    with pytest.raises(MPDError, match=rf"{name} has format 4.*Upgrade"):
         MPDClassifier.load(copy)
 
 
@@ -69,7 +69,7 @@ def test_nothing_is_overwritten_unasked(copy, tmp_path):
     assert (copy / "notes.txt").read_text() == "mine" and not list(copy.glob("examples*"))
     without = MPDClassifier.load(copy)
     assert without.explain(["rain"])[0]["nearest"] == []
-    with pytest.raises(MPDError, match="without its rows"):
+    with pytest.raises(MPDError, match="saved without its training rows"):
         without.add_examples(["rain"], ["weather"])
 
 

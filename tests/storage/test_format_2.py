@@ -72,10 +72,10 @@ def test_the_fingerprint_and_the_hashes_cover_the_later_stages(full, folder, tmp
 )
 def test_a_manifest_that_mpd_would_not_write_is_refused(folder, tmp_path, change, message):
     path = shutil.copytree(folder, tmp_path / "copy") / "classifier.json"
-    values = read_manifest(path, 2)
+    values = read_manifest(path, 3)
     del values["hash"]
     change(values)
-    write_manifest(path, 2, values, [path.parent / name for name in values["files"]])
+    write_manifest(path, 3, values, [path.parent / name for name in values["files"]])
     with pytest.raises(MPDError, match=message):
         load_classifier(path.parent)
 

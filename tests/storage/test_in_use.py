@@ -120,7 +120,8 @@ with staged(target := pathlib.Path(sys.argv[1])) as new:
         with ThreadPoolExecutor() as pool, pytest.raises(MPDError, match="Another run is writing"):
             pool.submit(save_classifier, stored("regression"), folder, True).result()
         save_classifier(stored("regression"), folder, overwrite=True)
-    assert list(folder.parent.iterdir()) == [folder] and load_predictor(folder).kind == "regression"
+    assert {path.name for path in folder.parent.iterdir()} == {"classifier", "classifier.data"}
+    assert load_predictor(folder).kind == "regression"
 
 
 @linux
