@@ -1,19 +1,29 @@
-"""Encoders are built once for each model and precision, and kept."""
+"""The on-disk cache, in which each model is built once for each precision."""
 
+import functools
 import logging
 import os
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
 from mpd.encoders.opening import choose_precision, is_url
 from mpd.encoders.source import ModelSource, find_model
 from mpd.encoders.stored import MANIFEST, check_encoder, read_spec
 from mpd.errors import MPDError
 from mpd.export.check import MismatchError
+from mpd.files import Scratch, staged
 from mpd.manifest import value_hash
 
-BUILD = 2  # raise this when export writes other graphs, so that they are built anew
+BUILD = 3  # part of the cache key: raise it when export writes different graphs or weights
 
 log = logging.getLogger("mpd")
+_temporary_cache = functools.cache(Scratch)  # lasts until the process ends
 
 
 def cache_folder() -> Path:
@@ -22,37 +32,68 @@ def cache_folder() -> Path:
     )
 
 
+def cached_array(path: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """Read an array from the cache. If it is missing or damaged, compute it, and store it if possible."""
+    with suppress(OSError, SafetensorError, ValueError):
+        ((checksum, values),) = load_file(path).items()
+        if checksum == _checksum(values):
+            return values
+    values = np.ascontiguousarray(compute())
+    try:
+        with staged(path) as new:
+            save_file({_checksum(values): values}, new)
+    except MPDError as error:
+        log.warning("%s Continuing without the cache.", error)
+    return values
+
+
+def _checksum(values: np.ndarray) -> str:
+    return f"{values.dtype}{values.shape}{zlib.crc32(values.data)}"
+
+
 def _folder(source: ModelSource, precision: str) -> Path:
     key = value_hash([source.name, source.revision, BUILD])[:12]
     return cache_folder() / f"{Path(source.name).name}-{precision}-{key}"
 
 
 def cached_encoder(source: ModelSource, precision: str) -> Path:
-    """The encoder's folder. If it is missing or damaged, it is built."""
+    """Return the encoder's folder, building it if it is missing or damaged.
+
+    If the cache is full or read-only, the encoder is built in a temporary folder instead.
+    """
     folder = _folder(source, precision)
-    if _is_whole(folder):  # asked before the lock, which a read-only cache can't give
+    if _is_whole(folder):  # checked before locking, because a read-only cache can't be locked
         return folder
-    from filelock import FileLock  # slow to import
-
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
-            if not _is_whole(folder):  # another process may have built it meanwhile
-                _build(source, precision, folder)
-    except OSError as error:
-        raise MPDError(
-            f"Can't build {source.name} in {folder.parent} ({error.strerror or error}). "
-            "Set MPD_CACHE to a folder that can be written and has room."
-        ) from error
-    return folder
+        return _build(source, precision, folder)
+    except (OSError, MPDError) as error:
+        if isinstance(error, MPDError) and not str(error).startswith("Can't write"):
+            raise
+        cause = getattr(error.__cause__ or error, "strerror", None) or error.__cause__ or error
+    temporary = _temporary_cache().path / folder.name
+    if not temporary.exists():
+        log.warning(
+            "Can't write to the cache, %s (%s), so %s is built for this run only. "
+            "Set MPD_CACHE to a folder that can be written and has room.",
+            folder.parent,
+            cause,
+            source.name,
+        )
+    return _build(source, precision, temporary)
 
 
-def _build(source: ModelSource, precision: str, folder: Path) -> None:
+def _build(source: ModelSource, precision: str, folder: Path) -> Path:
+    from filelock import FileLock  # slow to import, as are the next two
+
     from mpd.encoders.checkpoint import load_checkpoint
     from mpd.export.encoder import export_encoder
 
-    log.info("Building %s in %s. This is done once.", source.name, precision)
-    log.info("Against torch: %s.", export_encoder(load_checkpoint(source), precision, folder))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not _is_whole(folder):  # another process may have built it meanwhile
+            log.info("Building %s in %s. This is done once.", source.name, precision)
+            log.info("Against torch: %s.", export_encoder(load_checkpoint(source), precision, folder))
+    return folder
 
 
 def _is_whole(folder: Path) -> bool:
@@ -85,6 +126,7 @@ def _int8_or_fp32(source: ModelSource) -> Path:
         try:
             return cached_encoder(source, "int8")
         except MismatchError:
-            refused.touch()
+            with suppress(OSError):
+                refused.touch()
     log.warning("int8 changes %s too much, so it runs in fp32, which is slower.", source.name)
     return cached_encoder(source, "fp32")

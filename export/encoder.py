@@ -3,6 +3,7 @@
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from mpd.encoders import EncoderSpec, stored
 from mpd.encoders.checkpoint import Checkpoint, load_checkpoint
@@ -15,7 +16,7 @@ from mpd.errors import MPDError
 from mpd.export import bert, bert_cuda, modernbert, t5
 from mpd.export.check import Mismatch, check_export, sample_prompts
 from mpd.export.graph import Graph
-from mpd.export.int8 import Int8Dense, measure
+from mpd.export.int8 import InputRange, Int8Dense, measure
 from mpd.export.packed import FloatDense
 from mpd.files import keep_others, staged
 
@@ -33,12 +34,21 @@ def export_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> Mism
     with staged(folder) as new:
         new.mkdir()
         write_encoder(checkpoint, precision, new)
-        exported = CpuEncoder(new)
-        mismatch = check_export(exported, TorchEncoder(checkpoint))
-        stored.write_spec(new, stored.read_spec(new), str(mismatch))
-        if precision == "fp16":
-            Probes.of(exported).write(new, stored.read_spec(new).hash)
+        mismatch = _check_folder(new, checkpoint)
         keep_others(folder, new, {stored.MANIFEST, stored.GRAPH, stored.WEIGHTS, stored.TOKENIZER, PROBES})
+    return mismatch
+
+
+def _check_folder(folder: Path, checkpoint: Checkpoint) -> Mismatch:
+    """Compare a new folder with torch, and record the result in it.
+
+    Its files are closed when this returns, which Windows requires before the folder is renamed.
+    """
+    exported = CpuEncoder(folder)
+    mismatch = check_export(exported, TorchEncoder(checkpoint))
+    stored.write_spec(folder, exported.spec, str(mismatch))
+    if exported.spec.precision == "fp16":
+        Probes.of(exported).write(folder, exported.spec.hash)
     return mismatch
 
 
@@ -79,7 +89,7 @@ def write_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
     stored.write_spec(folder, spec)
 
 
-def _calibrate(checkpoint: Checkpoint) -> dict:
+def _calibrate(checkpoint: Checkpoint) -> dict[Any, InputRange]:
     reference = TorchEncoder(checkpoint, token_budget=1)  # a text at a time, so that no padding is measured
     texts = (files("mpd.export") / "calibration.txt").read_text(encoding="utf-8").splitlines()
 

@@ -1,6 +1,9 @@
-"""int8 products whose result for a text never depends on the other texts in its batch.
+"""int8 quantisation of dense layers, such that a text's result never depends on the rest of its batch.
 
-The activations' scales are either fixed when the graph is built, or taken from each token by itself.
+Activation scales are either fixed when the graph is built, or computed for each token separately.
+
+A build must give the same bytes on every CPU. Matrix products, `exp` and `pow` differ in their last bits
+between instruction sets, so they run in float64, and their results are rounded to far fewer bits.
 """
 
 from collections.abc import Callable
@@ -9,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from mpd.export.graph import Graph
 from mpd.export.layers import Affine, Linear, array
@@ -17,18 +22,37 @@ from mpd.export.layers import Affine, Linear, array
 FIXED_ALPHA, TOKEN_ALPHA = 0.7, 0.5
 MIDDLE = np.uint8(128)
 GELU_ZERO, GELU_FLOOR = np.uint8(32), -0.17  # GELU is never below its floor, so most steps go above zero
+KEPT_BITS = 12  # significant bits of a calibration statistic
+_FINEST_STEP = 2.0**-24  # of a statistic: a unit that never fires has only rounding noise below this
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Of a layer's input over the calibration texts, channel by channel."""
+class InputRange:
+    """Statistics of a dense layer's input over the calibration texts, for each channel."""
 
     mean: np.ndarray
-    reach: np.ndarray  # the furthest from the mean
+    radius: np.ndarray  # the largest distance from the mean
 
 
-def measure(model: torch.nn.Module, run: Callable[[], object]) -> dict[Any, Spread]:
-    """The spread of every dense layer's input while `run` feeds the model batches with no padding."""
+class _Float64(TorchFunctionMode):
+    """Runs a float32 model in float64. Weights are widened as they are used, so the model is never copied."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.embedding:
+            return func(*args, **(kwargs or {})).double()
+        if func is torch.Tensor.float:
+            return args[0].double()
+
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and func in (functional.linear, functional.layer_norm):
+                return value.double()
+            return torch.float64 if value is torch.float32 else value
+
+        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
+
+
+def measure(model: torch.nn.Module, run: Callable[[], object]) -> dict[Any, InputRange]:
+    """Record the range of every dense layer's input while `run` feeds the model batches with no padding."""
     seen: dict[Any, list[tuple[Any, ...]]] = {}
 
     def record(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
@@ -39,16 +63,29 @@ def measure(model: torch.nn.Module, run: Callable[[], object]) -> dict[Any, Spre
 
     hooks = [m.register_forward_pre_hook(record) for m in model.modules() if isinstance(m, torch.nn.Linear)]
     try:
-        run()
+        with _Float64():
+            run()
     finally:
         for hook in hooks:
             hook.remove()
-    spreads = {}
+    ranges = {}
     for module, batches in seen.items():
         counts, sums, lows, highs = zip(*batches, strict=True)
         mean = np.sum(sums, 0) / sum(counts)
-        spreads[module] = Spread(mean, np.maximum(np.max(highs, 0) - mean, mean - np.min(lows, 0)))
-    return spreads
+        radius = np.maximum(np.max(highs, 0) - mean, mean - np.min(lows, 0))
+        ranges[module] = InputRange(round_bits(mean, _FINEST_STEP), round_bits(radius, _FINEST_STEP))
+    return ranges
+
+
+def round_bits(values: np.ndarray, finest_step: float = 0.0) -> np.ndarray:
+    """Round to `KEPT_BITS` significant bits, or to a multiple of `finest_step` where that is coarser."""
+    step = np.maximum(np.ldexp(1.0, np.frexp(values)[1] - KEPT_BITS), finest_step)
+    return np.rint(values / step) * step + 0.0  # adding 0.0 turns -0.0 into 0.0
+
+
+def _dot(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """`matrix @ vector` in float64, summed in a fixed order. The order of BLAS depends on the CPU."""
+    return np.multiply(matrix, vector, dtype=np.float64).sum(axis=1)
 
 
 def quantise_weights(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -66,16 +103,17 @@ def quantise_weights(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class Int8Dense:
     """Dense layers in int8. `FloatDense` has the same methods."""
 
-    def __init__(self, graph: Graph, spreads: dict[Any, Spread]) -> None:
-        self.g, self.spreads = graph, spreads
+    def __init__(self, graph: Graph, ranges: dict[Any, InputRange]) -> None:
+        self.g, self.ranges = graph, ranges
 
     def entry(self, linear: Linear, alpha: float = FIXED_ALPHA) -> Affine:
-        """What the layer before must apply for `bounded`: it centres, smooths, and fills -127 to 127."""
-        spread = self.spreads[linear.module]
-        reach = np.maximum(spread.reach, 0.01 * np.median(spread.reach) + 1e-12)
-        smooth = np.maximum(np.abs(linear.weight).max(axis=0), 1e-8) ** (1 - alpha) / reach**alpha
-        scale = smooth * (127 / (reach * smooth).max())
-        return Affine(scale, -spread.mean * scale)
+        """The map that the previous layer must apply for `bounded`: centre, smooth, and scale to ±127."""
+        inputs = self.ranges[linear.module]
+        radius = np.maximum(inputs.radius, 0.01 * np.median(inputs.radius) + 1e-12)
+        largest_weight = np.maximum(np.abs(linear.weight).max(axis=0).astype(np.float64), 1e-8)
+        smooth = round_bits(largest_weight ** (1 - alpha) / radius**alpha)
+        scale = smooth * (127 / (radius * smooth).max())
+        return Affine(scale.astype(np.float32), (-inputs.mean * scale).astype(np.float32))
 
     def bounded(self, name: str, x: str, linear: Linear, entry: Affine) -> str:
         """For a norm's or attention's output, which has much the same size for every token."""
@@ -106,8 +144,9 @@ class Int8Dense:
     def _weights(self, name: str, linear: Linear, entry: Affine) -> tuple[str, str, np.ndarray]:
         steps, scales = quantise_weights(linear.weight / entry.scale)
         # The bias makes the layer exact at the mean input, which takes out rounding's constant part.
-        mean = self.spreads[linear.module].mean
-        bias = linear.bias + linear.weight @ mean - scales * (steps @ (mean * entry.scale + entry.shift))
+        mean = self.ranges[linear.module].mean
+        error = _dot(linear.weight, mean) - scales * _dot(steps, mean * entry.scale + entry.shift)
+        bias = (linear.bias + error).astype(np.float32)
         return self.g.weight(f"{name}.weight", steps.T), self.g.weight(f"{name}.scale", scales), bias
 
     def _per_token(self, x: str, step: str, weights: str, scales: str, zero: np.uint8) -> str:

@@ -17,8 +17,8 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
     everywhere = packed.attention_bias(g)
     far = g("Greater", g("Abs", g("Unsqueeze", packed.distances(g), [1])), config.sliding_window)
     biases = {"full_attention": everywhere, "sliding_attention": g("Where", far, HIDDEN, everywhere)}
-    turns = {
-        kind: _turns(g, kind, array(getattr(body.rotary_emb, f"{kind}_inv_freq")), spec)
+    rotary = {
+        kind: _rotary_tables(g, kind, array(getattr(body.rotary_emb, f"{kind}_inv_freq")), spec)
         for kind in sorted(set(config.layer_types))
     }
 
@@ -31,7 +31,7 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
         name = f"layer{number}"
         normed = x if number == 1 else packed.layer_norm(g, f"{name}.input", x, Norm.of(layer.attn_norm))
         query, key, value = packing.split(dense.unbounded(f"{name}.qkv", normed, Linear.of(layer.attn.Wqkv)))
-        query, key = _rotate(g, query, *turns[kind]), _rotate(g, key, *turns[kind])
+        query, key = _rotate(g, query, *rotary[kind]), _rotate(g, key, *rotary[kind])
         context = packing.merge(packed.attend(g, query, key, value, biases[kind], head_width**-0.5))
         x = g("Add", x, dense.unbounded(f"{name}.out", context, Linear.of(layer.attn.Wo)))
 
@@ -55,12 +55,14 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
         packing.pooled_output(packed.layer_norm(g, "last", x, final))
 
 
-def _turns(g: Graph, kind: str, frequencies: np.ndarray, spec: EncoderSpec) -> tuple[str, str]:
-    """Cosines and signed sines `[B, 1, L, d]` of each token's angles."""
+def _rotary_tables(g: Graph, kind: str, frequencies: np.ndarray, spec: EncoderSpec) -> tuple[str, str]:
+    """The rotary embedding's cosines and signed sines `[B, 1, L, d]` at each token's position."""
     angles = np.arange(spec.max_length, dtype=np.float32)[:, None] * frequencies
+    # In float64, because the last bit of a float32 cosine depends on the CPU.
+    cos, sin = (function(angles.astype(np.float64)).astype(np.float32) for function in (np.cos, np.sin))
     positions = g("Unsqueeze", "position_ids", [1])
-    cosines = g.weight(f"{kind}.cosines", np.hstack([np.cos(angles), np.cos(angles)]))
-    sines = g.weight(f"{kind}.sines", np.hstack([-np.sin(angles), np.sin(angles)]))
+    cosines = g.weight(f"{kind}.cosines", np.hstack([cos, cos]))
+    sines = g.weight(f"{kind}.sines", np.hstack([-sin, sin]))
     return g("Gather", cosines, positions), g("Gather", sines, positions)
 
 

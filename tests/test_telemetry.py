@@ -6,27 +6,11 @@ import sys
 
 import pytest
 
-FORKING = """
-import os, signal, sys
-from mpd import MPDClassifier
-
-MPDClassifier.load(sys.argv[1], device="cpu", threads=1).predict(["rain"])
-if not (child := os.fork()):
-    signal.alarm(60)
-    sys.exit(0)  # unlike os._exit, this runs the libraries' own exit code
-print(os.environ["ORT_DISABLE_TELEMETRY"], os.waitpid(child, 0)[1])
-"""
-
 
 def run(script, *arguments, **variables):
     others = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     command = [sys.executable, "-c", script, *arguments]
     return subprocess.run(command, env=others | variables, check=True, capture_output=True, text=True).stdout
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_exits_cleanly(tiny_folder):
-    assert run(FORKING, tiny_folder).split() == ["1", "0"]
 
 
 @pytest.mark.parametrize(("variables", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])

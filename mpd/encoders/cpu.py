@@ -1,6 +1,11 @@
-"""An encoder folder on ONNX Runtime, on the CPU."""
+"""Runs an encoder folder on the CPU with ONNX Runtime."""
 
+import ctypes
+import os
+import threading
+from contextlib import suppress
 from pathlib import Path
+from weakref import WeakSet
 
 import onnxruntime
 
@@ -12,6 +17,8 @@ from mpd.machine import allowed_cpus
 from mpd.prompts import Prompts
 
 TOKENS_PER_THREAD = 256  # in one batch
+
+_with_thread_pool: WeakSet["CpuEncoder"] = WeakSet()
 
 
 def open_session(graph: Path, threads: int) -> onnxruntime.InferenceSession:
@@ -28,21 +35,57 @@ def open_session(graph: Path, threads: int) -> onnxruntime.InferenceSession:
 
 class CpuEncoder(StoredEncoder):
     def __init__(self, folder: Path, threads: int | None = None, shared: bool = True) -> None:
-        """`shared` says whether the threads share the work of each batch."""
+        """With `shared`, each batch is split among the threads. Without it, a batch runs on one thread."""
         super().__init__(folder)
         if threads is not None and threads < 1:
             raise MPDError(f"threads must be 1 or more, not {threads}.")
         self.threads = threads or allowed_cpus()
         self.token_budget = TOKENS_PER_THREAD * self.threads
-        with self.opening():
-            self.session = open_session(self.folder / GRAPH, self.threads if shared else 1)
-        self._inputs = [tensor.name for tensor in self.session.get_inputs()]
-        self._outputs = [tensor.name for tensor in self.session.get_outputs()]
+        self._session_threads = self.threads if shared else 1
+        self._session = self._open()
+        self._inherited, self._reopening = False, threading.Lock()
+        self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+        self._outputs = [tensor.name for tensor in self._session.get_outputs()]
+        if self._session_threads > 1:
+            _with_thread_pool.add(self)
 
     def encode(self, prompts: Prompts) -> Features:
+        if self._inherited:
+            self._reopen()
         return encode_in_batches(prompts, self._run, self.token_budget)
 
     def _run(self, batch: Prompts) -> Features:
         with self.unchanged():
-            outputs = self.session.run(None, {name: getattr(batch, name) for name in self._inputs})
+            outputs = self._session.run(None, {name: getattr(batch, name) for name in self._inputs})
         return dict(zip(self._outputs, outputs, strict=True))
+
+    def _open(self) -> onnxruntime.InferenceSession:
+        with self.opening():
+            return open_session(self.folder / GRAPH, self._session_threads)
+
+    def _reopen(self) -> None:
+        """Give a forked child a session with its own threads.
+
+        If the folder has been replaced or deleted, the parent's session stays in use, on the caller's thread.
+        """
+        with self._reopening:
+            if self._inherited:
+                with suppress(MPDError, OSError):
+                    self._session = self._open()
+                self._inherited = False
+
+
+def never_free(value: object) -> None:
+    """Keep `value` from being destroyed, even when the interpreter exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def _after_fork() -> None:
+    """A child has none of its parent's threads. Freeing a session would join them, and hang or crash."""
+    for encoder in _with_thread_pool:
+        never_free(encoder._session)
+        encoder._inherited, encoder._reopening = True, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

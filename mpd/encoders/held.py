@@ -69,11 +69,15 @@ class HeldFile:
 
     @contextmanager
     def by_path(self) -> Iterator[None]:
-        """As `unchanged`, for a library that opens the path for itself."""
+        """Like `unchanged`, for a library that opens the path itself."""
         with self.unchanged():
+            self._check_not_replaced()
             yield
-            if not os.path.samestat(self.path.stat(), os.fstat(self.file.fileno())):
-                raise MPDError(f"{self.path} was replaced while it was being loaded. Load it again.")
+            self._check_not_replaced()
+
+    def _check_not_replaced(self) -> None:
+        if not (self.path.exists() and os.path.samestat(self.path.stat(), os.fstat(self.file.fileno()))):
+            raise MPDError(f"{self.path} was replaced while it was being loaded. Load it again.")
 
     def read(self) -> bytes:
         with self.unchanged():

@@ -5,9 +5,9 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -17,12 +17,13 @@ from mpd.encoders.held import HeldFile
 from mpd.encoders.lexicon import Lexicon
 from mpd.encoders.probes import PROBES
 from mpd.files import Scratch
-from mpd.manifest import check_files, read_manifest, write_manifest
+from mpd.manifest import check_files, read_manifest, value_hash, write_manifest
 from mpd.prompts import Prompts
 
 FORMAT = 1
 MANIFEST, GRAPH, WEIGHTS, TOKENIZER = "encoder.json", "model.onnx", "weights.safetensors", "tokenizer.json"
 FILES = GRAPH, WEIGHTS, TOKENIZER
+_COMPARISON = "against_torch"  # the manifest's key for how closely the export matched torch
 
 
 class StoredEncoder(Lexicon, ABC):
@@ -39,7 +40,8 @@ class StoredEncoder(Lexicon, ABC):
     def __init__(self, folder: Path) -> None:
         values = read_manifest(folder / MANIFEST, FORMAT)
         self.spec, self._manifest = _spec(values), (folder / MANIFEST).read_bytes()
-        self.folder, self._scratch = folder, _gathered(folder)  # first, as a new link counts as a change
+        # Link before the files are checked, because a new hard link changes a file's ctime.
+        self.folder, self._scratch = folder, _link_side_by_side(folder)
         if self._scratch:
             self.folder = self._scratch.path
         self._files = {name: HeldFile(folder / name, values["files"][name]) for name in FILES}
@@ -79,7 +81,7 @@ class StoredEncoder(Lexicon, ABC):
 
 
 def write_spec(folder: Path, spec: EncoderSpec, check: str = "not checked") -> None:
-    values = {name: value for name, value in asdict(spec).items() if name != "hash"} | {"check": check}
+    values = {name: value for name, value in asdict(spec).items() if name != "hash"} | {_COMPARISON: check}
     write_manifest(folder / MANIFEST, FORMAT, values, [folder / name for name in FILES])
 
 
@@ -89,7 +91,8 @@ def read_spec(folder: Path) -> EncoderSpec:
 
 def read_check(folder: Path) -> str:
     """How closely the export matched torch."""
-    return read_manifest(folder / MANIFEST, FORMAT)["check"]
+    values = read_manifest(folder / MANIFEST, FORMAT)
+    return values.get(_COMPARISON) or values["check"]  # its key in older folders
 
 
 def check_encoder(folder: Path) -> EncoderSpec:
@@ -117,18 +120,23 @@ def _mapped(file: BinaryIO) -> dict[str, np.memmap]:
     types = {"F32": np.float32, "F16": np.float16, "I8": np.int8, "I32": np.int32, "I64": np.int64}
     file.seek(0)
     size = int.from_bytes(file.read(8), "little")
-    return {
-        name: np.memmap(file, types[t["dtype"]], "r", 8 + size + t["data_offsets"][0], tuple(t["shape"]))
-        for name, t in json.loads(file.read(size)).items()
-    }
+    header = json.loads(file.read(size))
+    whole = np.memmap(file, np.uint8, "r")  # mapped once, because each map holds a file descriptor
+    arrays = {}
+    for name, entry in header.items():
+        start, end = (8 + size + offset for offset in entry["data_offsets"])
+        arrays[name] = cast(np.memmap, whole[start:end].view(types[entry["dtype"]]).reshape(entry["shape"]))
+        arrays[name].offset = start
+    return arrays
 
 
 def _spec(values: dict[str, Any]) -> EncoderSpec:
-    known = [field.name for field in fields(EncoderSpec)]
-    return EncoderSpec.from_json({name: values[name] for name in known if name in values})
+    """The encoder's hash leaves out the comparison with torch, whose last digits depend on the CPU."""
+    hashed = {name: value for name, value in values.items() if name not in ("hash", _COMPARISON)}
+    return EncoderSpec.from_json(values | {"hash": value_hash(hashed)})
 
 
-def _gathered(folder: Path) -> Scratch | None:
+def _link_side_by_side(folder: Path) -> Scratch | None:
     """ONNX Runtime refuses weights that lie apart from the graph, as links in the hub's cache can lead to."""
     graph, weights = (folder / GRAPH).resolve(), (folder / WEIGHTS).resolve()
     if graph.parent == weights.parent or not (graph.is_file() and weights.is_file()):

@@ -1,7 +1,5 @@
 """Encoding many texts for training, and keeping the features of unlabelled ones for later commands."""
 
-import logging
-import sqlite3
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,11 +15,9 @@ from mpd.inference.predictor import in_slices
 from mpd.inference.reader import Reader
 from mpd.prompts.texts import Text
 
-log = logging.getLogger("mpd")
-
 
 def read_features(readers: Sequence[Reader], texts: Sequence[Text], windows: int, progress: bool) -> Features:
-    """In fp16, which is how a folder keeps them."""
+    """Encode the texts. The features are in fp16, the precision in which they are stored."""
     features: Features = {}
     prepare = partial(reader.prepare, readers, windows=windows)
     for rows, job in in_slices(prepare, texts, "Encoding" if progress else None):
@@ -35,14 +31,10 @@ def read_features(readers: Sequence[Reader], texts: Sequence[Text], windows: int
 
 
 def with_feature_cache(readers: Sequence[Reader]) -> list[Reader]:
-    """The same readers, which now look for a text's features on disk before they run the model."""
-    try:
-        return [
-            one
-            if isinstance(one.encoder, CachedEncoder)
-            else replace(one, encoder=CachedEncoder(one.encoder, cache_folder() / "features"))
-            for one in readers
-        ]
-    except (OSError, sqlite3.Error) as error:
-        log.warning("Features will not be kept for later commands: %s (%s).", cache_folder(), error)
-        return list(readers)
+    """Return readers that look for a text's features on disk before they run the model."""
+    return [
+        one
+        if isinstance(one.encoder, CachedEncoder)
+        else replace(one, encoder=CachedEncoder(one.encoder, cache_folder() / "features"))
+        for one in readers
+    ]

@@ -3,12 +3,14 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from mpd import MPDError
-from mpd.encoders.stored import read_spec
-from mpd.export.cache import locate_encoder
+from mpd.encoders.stored import check_encoder, read_spec
+from mpd.export.cache import cached_array, locate_encoder
+from tests.open_files import no_rename_of_open_files
 
 
 @pytest.fixture
@@ -26,15 +28,35 @@ def test_a_damaged_cache_is_built_again(build):
     assert weights.read_bytes() == whole
 
 
-def test_a_cache_that_gives_no_lock_works_while_it_is_complete(build):
+def test_a_read_only_cache_is_used_if_it_is_complete_and_otherwise_skipped(build, caplog):
     folder = build()
     lock = Path(f"{folder}.lock")
     lock.unlink(missing_ok=True)
     lock.mkdir()  # it can't be opened even by root, whom permissions don't stop
     assert build() == folder
+    expected = read_spec(folder).hash
     shutil.rmtree(folder)
-    with pytest.raises(MPDError, match="Set MPD_CACHE"):
+    assert check_encoder(build()).hash == expected and not folder.exists()
+    assert "Set MPD_CACHE" in caplog.text
+
+
+def test_a_new_build_is_closed_before_it_is_renamed(build):
+    with no_rename_of_open_files():
         build()
+
+
+def test_a_cached_array_is_computed_again_if_its_file_is_damaged_or_unwritable(tmp_path):
+    path, expected, calls = tmp_path / "arrays" / "a.safetensors", np.arange(600.0).reshape(-1, 3), []
+
+    def read(path):
+        np.testing.assert_array_equal(cached_array(path, lambda: calls.append(1) or expected), expected)
+        return len(calls)
+
+    assert (read(path), read(path)) == (1, 1)
+    path.write_bytes(path.read_bytes()[:-9])
+    assert (read(path), read(path)) == (2, 2)
+    path.write_bytes(path.read_bytes()[:-9] + bytes(9))
+    assert (read(path), read(path / "below-a-file")) == (3, 4)
 
 
 def test_a_full_disk_gives_one_line_and_leaves_nothing(build, tmp_path):

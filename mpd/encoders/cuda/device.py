@@ -1,5 +1,6 @@
 """The one thread and stream that do a process's GPU work, and the sizes that its graphs are built for."""
 
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mpd.encoders import Features
+from mpd.encoders.cpu import never_free
 from mpd.encoders.cuda import compiler_problem
 from mpd.errors import MPDError
 
@@ -18,15 +20,25 @@ T = TypeVar("T")
 Tensors = dict[str, Tensor]  # an encoder's features, on the device
 
 OUT_OF_MEMORY = "The GPU is out of memory. Free some (see nvidia-smi), or use --device cpu."
+FORKED = (
+    "This process was forked after its parent used the GPU, and CUDA does not work across a fork. Load the "
+    "classifier after the fork (in gunicorn, leave out --preload), or use multiprocessing's spawn method."
+)
+
+_owner: int | None = None  # the id of the process in which the GPU thread was started
 
 
-def _own_stream() -> None:
+def _start_thread() -> None:
+    global _owner
+    _owner = os.getpid()
     if torch.cuda.is_available():
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream can't be captured
 
 
-_worker = ThreadPoolExecutor(1, "mpd-cuda", _own_stream)
+_worker = ThreadPoolExecutor(1, "mpd-cuda", _start_thread)
 _retired: deque[list[Any]] = deque()  # it takes no lock, so the garbage collector may add to it anywhere
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: never_free(_retired))  # a child can't free its parent's graphs
 
 
 def on_device_thread(work: Callable[..., T], *arguments: Any) -> T:
@@ -35,6 +47,9 @@ def on_device_thread(work: Callable[..., T], *arguments: Any) -> T:
     Graphs share their buffers, so calls must take turns. A lock would not do: ONNX Runtime keeps its CUDA
     graphs for each thread, and would capture them all again for every caller.
     """
+
+    if _owner not in (None, os.getpid()):
+        raise MPDError(FORKED)
 
     def turn() -> T:
         release_retired()
