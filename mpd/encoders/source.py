@@ -7,12 +7,13 @@ from typing import Any
 
 from mpd.errors import MPDError, require
 from mpd.manifest import file_hash, value_hash
+from mpd.network import hub
 
 _LFS_POINTER = b"version https://git-lfs."
 
 
 class FetchError(MPDError):
-    """The hub gave neither a file nor the answer that there is none."""
+    """A file could not be downloaded, and the hub did not say that it is absent."""
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,29 @@ class ModelSource:
     name: str  # as it is shown and recorded
     path: str  # a name on the hub, or a folder
     revision: str  # the hub's commit, or the hash of the folder's files
+    snapshot: Path | None = None  # the commit's folder in the hub's cache, if the hub is not available
 
     @property
     def hub_revision(self) -> str | None:
         return None if Path(self.path).is_dir() else self.revision
 
+    def from_pretrained(self, loader: Any, **options: Any) -> Any:
+        """Load the model's config, tokenizer or weights with one of transformers' Auto classes."""
+        if self.snapshot:
+            return loader.from_pretrained(str(self.snapshot), **options)
+        return loader.from_pretrained(self.path, revision=self.hub_revision, **options)
+
     def read_json(self, file: str) -> Any:
         """One of the model's files, or None if it has no such file."""
-        path = _fetch(self.path, file, self.revision) if self.hub_revision else Path(self.path, file)
-        return json.loads(path.read_bytes()) if path and path.is_file() else None
+        path = Path(self.path, file)
+        if self.hub_revision:
+            try:
+                path = hub.download(self.path, file, self.revision, offline=self.snapshot is not None)
+            except hub.HubError as error:
+                if error.absent:
+                    return None
+                raise _fetch_error(self.path, file, error) from error
+        return json.loads(path.read_bytes()) if path.is_file() else None
 
     def architecture(self) -> str | None:
         """transformers' model_type, or None if the file is unreadable, which loading will explain."""
@@ -50,38 +65,27 @@ def find_model(name: str, revision: str | None = None) -> ModelSource:
         if not (folder / "config.json").is_file():
             raise MPDError(f"{name} is not a model's folder: it has no config.json.")
         return ModelSource(name, name, value_hash([file_hash(path) for path in _files(folder)]))
-    if (config := _fetch(name, "config.json", revision)) is None:
+    try:
+        config, offline = hub.download_first(name, "config.json", revision, retry=True)
+    except hub.HubError as error:
+        if not error.absent:
+            raise _fetch_error(name, "config.json", error) from error
         raise MPDError(
             f"Can't find the model {name}, as a folder or on the Hugging Face hub. Check the name. "
             "For a private model, log in with: hf auth login"
-        )
-    return ModelSource(name, name, config.parent.name)
+        ) from error
+    return ModelSource(name, name, config.parent.name, config.parent if offline else None)
 
 
 def _files(folder: Path) -> list[Path]:
-    """Those that may bear on the model: its own, and the settings of a sentence model's modules."""
+    """The files that can affect the model: its own, and the settings of a sentence model's modules."""
     return sorted(path for path in [*folder.glob("*"), *folder.glob("[0-9]_*/config.json")] if path.is_file())
 
 
-def _fetch(name: str, file: str, revision: str | None) -> Path | None:
-    """None if the hub has no such model or file."""
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file, revision=revision))
-    except errors.GatedRepoError:
-        raise MPDError(
+def _fetch_error(name: str, file: str, error: hub.HubError) -> MPDError:
+    if error.gated:
+        return MPDError(
             f"{name} is a gated model. Accept its terms on the Hugging Face hub, "
             "then log in with: hf auth login"
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, errors.HFValidationError):
-        return None
-    except OSError as error:
-        cause = error.__cause__ or error
-        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
-            return None  # as a mirror says it, without the hub's own error codes
-        reason = str(cause).strip().partition("\n")[0].rstrip(".")
-        raise FetchError(
-            f"Can't fetch {file} of {name} from the Hugging Face hub ({reason}). "
-            "Check the name and the network, or give the path of a folder."
-        ) from error
+        )
+    return FetchError(f"Can't fetch {file} of {name}: {error}. You can also give the path of a folder.")

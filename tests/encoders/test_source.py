@@ -1,18 +1,22 @@
 """Models as they are really found: in incomplete folders, and on a hub that does not always answer."""
 
 import hashlib
+import re
 import shutil
+from contextlib import contextmanager
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
 import transformers
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants, hf_hub_download
 
 from mpd import MPDError
 from mpd.encoders.checkpoint import load_checkpoint
 from mpd.encoders.sentence import read_settings
 from mpd.encoders.source import find_model
+from mpd.storage.hub import find_folder
 from tests.network.servers import serving
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1000000\n"
@@ -65,7 +69,8 @@ def hub(tiny_model, tmp_path, monkeypatch):
             _, owner, kind, *rest = self.path.split("/", 5)
             file = Path(tiny_model(kind), rest[-1]) if owner == "tiny" else None
             content = file.read_bytes() if file and file.is_file() else b""
-            status, code = refused.get(file and rest[-1], (200, "") if content else (404, ""))
+            absent = 404, "EntryNotFound" if file else ""
+            status, code = refused.get(file and rest[-1], (200, "") if content else absent)
             self.send_response(status)
             self.send_header("X-Error-Code", code)
             self.send_header("X-Repo-Commit", "1" * 40)
@@ -85,12 +90,13 @@ def hub(tiny_model, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        close_session()  # the client reads the proxy settings once
         yield refused
 
 
 def test_a_pooling_file_that_cannot_be_fetched_is_not_guessed(hub):
     source, hub["1_Pooling/config.json"] = find_model("tiny/sentence"), (403, "")
-    with pytest.raises(MPDError, match=r"Can't fetch 1_Pooling/config\.json of tiny/sentence .*403"):
+    with pytest.raises(MPDError, match=r"Can't fetch 1_Pooling/config\.json of tiny/sentence: .*403"):
         read_settings(source, has_lm_head=False)
     hub.clear()
     assert read_settings(source, has_lm_head=False).pooling == "mean"
@@ -111,3 +117,60 @@ def test_gated_and_absent_models_are_told_apart(hub):
     for name in "other/model", "./no/such/folder":
         with pytest.raises(MPDError, match="Can't find the model"):
             find_model(name)
+
+
+def fill_cache(tiny_model, kind):
+    """Download a model as its first use does. Returns the spec that it must load with."""
+    source, folder = find_model(f"tiny/{kind}"), Path(tiny_model(kind))
+    for file in filter(Path.is_file, folder.iterdir()):
+        hf_hub_download(source.path, file.name, revision=source.revision)
+    read_settings(source, has_lm_head=kind != "sentence")
+    return replace(load(folder).spec, model=source.name, revision=source.revision)
+
+
+class RefusingProxy(BaseHTTPRequestHandler):
+    def do_CONNECT(self):
+        self.send_error(407)
+
+
+@contextmanager
+def behind_proxy(scheme):
+    """Send the hub's requests to a proxy on loopback that lets none through."""
+    with serving(RefusingProxy) as url, pytest.MonkeyPatch.context() as patch:
+        for name in ("NO_PROXY", "no_proxy"):
+            patch.setenv(name, "")
+        for name in ("HTTPS_PROXY", "https_proxy"):
+            patch.setenv(name, url.replace("http", scheme))
+        for name in ("ENDPOINT", "HUGGINGFACE_CO_URL_TEMPLATE"):  # a proxy is asked to tunnel only for https
+            patch.setattr(constants, name, getattr(constants, name).replace("http:", "https:"))
+        close_session()
+        try:
+            yield
+        finally:
+            close_session()
+
+
+@pytest.mark.parametrize("scheme, cause", [("http", "407"), ("socks5", "(?i)socks|Protocol")])
+def test_behind_a_failing_proxy_the_cache_is_used_or_the_cause_is_named(
+    hub, tiny_model, caplog, scheme, cause
+):
+    expected = fill_cache(tiny_model, "sentence")
+    with behind_proxy(scheme):
+        assert load("tiny/sentence").spec == expected
+        with pytest.raises(MPDError, match=cause):
+            find_model("tiny/roberta")
+    assert "Using the cached copy of tiny/sentence" in caplog.text and re.search(cause, caplog.text)
+
+
+def test_a_rate_limited_hub_gives_way_to_the_cache(hub, tiny_model, caplog):
+    expected = fill_cache(tiny_model, "roberta")
+    hub["config.json"] = 429, ""
+    assert load("tiny/roberta").spec == expected
+    assert re.search("Using the cached copy of tiny/roberta.*429", caplog.text)
+
+
+@pytest.mark.parametrize("status", [404, 407, 429, 500])
+def test_a_classifier_that_the_hub_refuses_is_reported_with_the_status(hub, status):
+    hub["classifier.json"] = status, ""
+    with pytest.raises(MPDError, match=f"does not exist as a folder, and .*{status}"):
+        find_folder("tiny/roberta")
