@@ -86,13 +86,13 @@ def _build(source: ModelSource, precision: str, folder: Path) -> Path:
     from filelock import FileLock  # slow to import, as are the next two
 
     from mpd.encoders.checkpoint import load_checkpoint
-    from mpd.export.encoder import export_encoder
+    from mpd.export.encoder import build_encoder
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not _is_whole(folder):  # another process may have built it meanwhile
             log.info("Building %s in %s. This is done once.", source.name, precision)
-            log.info("Against torch: %s.", export_encoder(load_checkpoint(source), precision, folder))
+            log.info("Against torch: %s.", build_encoder(load_checkpoint(source), precision, folder))
     return folder
 
 

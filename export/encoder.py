@@ -30,7 +30,18 @@ _CALIBRATION_TEMPLATES = [
 
 
 def export_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> Mismatch:
-    """Write `folder`, if the export agrees with torch, and say how closely."""
+    """Export a whole model, as `mpd export` does. One that would lose its trained head is refused."""
+    if checkpoint.dropped_head:
+        name = checkpoint.spec.model
+        raise MPDError(
+            f"{name} is a fine-tuned model, and mpd can't export its classification head. To train a new "
+            f"head on its body, run: mpd train FILE --model {name} --out DIR"
+        )
+    return build_encoder(checkpoint, precision, folder)
+
+
+def build_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> Mismatch:
+    """Write the encoder to `folder` if it agrees with torch, and return how far the two differ."""
     with staged(folder) as new:
         new.mkdir()
         write_encoder(checkpoint, precision, new)
@@ -59,7 +70,7 @@ def export_tuned(checkpoint: Checkpoint, precision: str, folder: Path) -> tuple[
         checkpoint.model.cpu()
         checkpoint.save(new)
     source = replace(find_model(str(tuned)), name=checkpoint.spec.model)
-    export_encoder(load_checkpoint(source), precision, built)
+    build_encoder(load_checkpoint(source), precision, built)
     return tuned, built
 
 

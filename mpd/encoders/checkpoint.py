@@ -27,6 +27,8 @@ TRANSFORMS = {
     "modernbert": ("head.dense", "head.norm"),
     "t5": (),
 }
+# What transformers calls the head of a model that was fine-tuned to classify, tag or answer questions.
+_TASK_HEADS = "classifier", "classification_head", "qa_outputs"
 MAX_LENGTH = 2048  # attention holds every pair of tokens, so longer texts are read in windows
 
 
@@ -37,6 +39,7 @@ class Checkpoint:
     spec: EncoderSpec
     original_tokenizer: Any  # transformers' own
     sentence: SentenceSettings | None = None
+    dropped_head: bool = False  # its files held a trained classification head, which `model` lacks
 
     def save(self, folder: Path) -> None:
         """As a folder that `load_checkpoint` reads."""
@@ -72,15 +75,13 @@ def load_checkpoint(source: ModelSource, pooled: bool = False) -> Checkpoint:
     normalised, and it reads as many tokens as it has positions.
     """
     with _loading(source):
-        config = transformers.AutoConfig.from_pretrained(source.path, revision=source.hub_revision)
+        config = source.from_pretrained(transformers.AutoConfig)
         _check_architecture(source.name, config)
-        original = transformers.AutoTokenizer.from_pretrained(source.path, revision=source.hub_revision)
+        original = source.from_pretrained(transformers.AutoTokenizer)
         check_tokenizer(source.name, original)
         t5 = config.model_type == "t5"
         auto = transformers.AutoModelForSeq2SeqLM if t5 else transformers.AutoModelForMaskedLM
-        model, loaded = auto.from_pretrained(
-            source.path, revision=source.hub_revision, dtype="float32", output_loading_info=True
-        )
+        model, loaded = source.from_pretrained(auto, dtype="float32", output_loading_info=True)
         missing = sorted(loaded["missing_keys"])
         sentence = read_settings(source, has_lm_head=not missing)
     if sentence and t5:
@@ -91,9 +92,11 @@ def load_checkpoint(source: ModelSource, pooled: bool = False) -> Checkpoint:
         if t5:
             raise MPDError(f"{source.name} is a T5 model, which gives no sentence vector. Choose another.")
         sentence = replace(sentence or SentenceSettings(), normalised=False, max_length=None)
-    return describe(
+    checkpoint = describe(
         (model.base_model if sentence else model).eval(), original, source.name, source.revision, sentence
     )
+    dropped_head = any(key.partition(".")[0] in _TASK_HEADS for key in loaded["unexpected_keys"])
+    return replace(checkpoint, dropped_head=dropped_head)
 
 
 def describe(
@@ -169,6 +172,7 @@ def _loading(source: ModelSource) -> Iterator[None]:
         if isinstance(error, MPDError):
             raise
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise MPDError(f"Can't load the model {source.name}: {reason}") from error
+        copy = "the cached copy of " if source.snapshot else ""
+        raise MPDError(f"Can't load {copy}the model {source.name}: {reason}") from error
     finally:
         reports.set_verbosity(verbosity)

@@ -1,5 +1,6 @@
 """The cache of built encoders, on disks that are damaged, read-only or full."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -10,12 +11,14 @@ from safetensors.numpy import load_file, save_file
 from mpd import MPDError
 from mpd.encoders.stored import check_encoder, read_spec
 from mpd.export.cache import cached_array, locate_encoder
+from mpd.files import Scratch
 from tests.open_files import no_rename_of_open_files
 
 
 @pytest.fixture
 def build(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("MPD_CACHE", str(tmp_path))
+    monkeypatch.setattr("mpd.export.cache._temporary_cache", functools.cache(Scratch))
     model = tiny_model()
     return lambda: Path(locate_encoder(model, "fp32", "cpu"))
 
@@ -59,7 +62,7 @@ def test_a_cached_array_is_computed_again_if_its_file_is_damaged_or_unwritable(t
     assert (read(path), read(path / "below-a-file")) == (3, 4)
 
 
-def test_a_full_disk_gives_one_line_and_leaves_nothing(build, tmp_path):
+def test_a_full_disk_gives_one_line_and_leaves_nothing(build, tmp_path, caplog):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -69,6 +72,7 @@ def test_a_full_disk_gives_one_line_and_leaves_nothing(build, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not [path for path in tmp_path.iterdir() if path.suffix != ".lock"]
+    assert "built for this run only" in caplog.text  # which fails too, as the limit is on every file
 
 
 def test_what_a_killed_build_left_is_removed(build, tmp_path):

@@ -1,6 +1,7 @@
 """Exported encoders against transformers itself."""
 
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from tokenizers import Tokenizer
 
-from mpd import MPDError
+from mpd import MPDClassifier, MPDError
 from mpd.encoders.checkpoint import load_checkpoint
 from mpd.encoders.opening import open_encoder
 from mpd.encoders.reference import TorchEncoder
@@ -129,3 +130,13 @@ def test_padding_saved_with_a_tokenizer_is_not_read_as_text(tiny_model, kind):
     assert Tokenizer.from_file(f"{tiny_model(kind)}/tokenizer.json").padding
     special = load_checkpoint(find_model(tiny_model(kind))).spec.special
     assert (special.start, special.end) == ([0], [2])
+
+
+@pytest.mark.parametrize("kind", ["roberta", "distilbert"])
+def test_a_tuned_classifier_is_not_exported_without_its_head_but_can_be_trained_on(mpd, tiny_model, kind):
+    transformers.AutoModelForSequenceClassification.from_pretrained(tiny_model(kind)).save_pretrained("tuned")
+    transformers.AutoTokenizer.from_pretrained(tiny_model(kind)).save_pretrained("tuned")
+    assert "can't export its classification head" in mpd("export", "tuned", "--out", "out", fails=True)
+    assert not os.path.exists("out")
+    texts, labels = tiny.examples()
+    assert MPDClassifier(model="tuned", device="cpu").fit(texts, labels).score(texts, labels) > 0.9
