@@ -1,4 +1,4 @@
-"""What both of our clients need to call a server: its address, the key for it, and patience."""
+"""Shared by the client and the remote encoder: a server's address, its API key, and retries."""
 
 import os
 import random
@@ -79,17 +79,27 @@ def key_headers(address: Address, named: bool, key: str | None = None) -> dict[s
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
-def patiently(call: Callable[[], T], timeout: float) -> T:
-    """Try again while the server is busy, with growing pauses, until `timeout` seconds have passed."""
+def with_retries(call: Callable[[float], T], timeout: float) -> T:
+    """Retry with exponential backoff while the server is busy, for `timeout` seconds in all.
+
+    `call` is given the seconds that are left, and raises TimeoutError when they run out.
+    """
     deadline, pause, reconnects = monotonic() + timeout, FIRST_PAUSE, 0
-    while True:
+    refusal: ServerError | None = None
+    while (left := deadline - monotonic()) > 0:
         try:
-            return call()
+            return call(left)
+        except TimeoutError as error:
+            refusal = refusal or ServerError(str(error))  # an earlier refusal says more
+            break
         except ServerError as error:
             reconnects += error.status is None
             if error.status not in (None, *BUSY) or reconnects > RECONNECTS:
                 raise
-            if monotonic() + pause > deadline:
-                raise ServerError(f"{error} Gave up within {timeout:g} s.", error.status) from None
-        sleep(pause * random.uniform(0.5, 1))  # so that refused callers don't all return at once
+            refusal = error
+        if monotonic() + pause > deadline:
+            break
+        sleep(pause * random.uniform(0.5, 1))  # jitter, so that refused callers don't all return at once
         pause = min(2 * pause, LONGEST_PAUSE)
+    refusal = refusal or ServerError("No request was sent.")
+    raise ServerError(f"{refusal} Gave up within {timeout:g} s.", refusal.status)

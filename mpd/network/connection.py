@@ -3,22 +3,28 @@
 import json
 import os
 import ssl
+import threading
 import weakref
 from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import partial
+from time import monotonic
 from typing import Any
 
 import httpx
 
 from mpd.errors import MPDError
-from mpd.network.calls import Address, ServerError, patiently
+from mpd.network.calls import Address, ServerError, with_retries
 from mpd.network.tensors import HEADER, Tensors, read_message, write_message
 
 MAX_REPLY = 2**29  # bytes
 NOT_OURS = "does not answer like mpd serve. Check the address."
 
+_Reply = tuple[bytes, str | None]  # the body, and the size of its JSON if binary data follows
+
 
 class Connection:
-    """Each request has `timeout` seconds, and is tried again within them. Safe from several threads.
+    """Each request has `timeout` seconds in all, retries included. Thread-safe.
 
     Redirects and the environment's proxies are not followed, so no key or text can be led elsewhere.
     """
@@ -46,21 +52,40 @@ class Connection:
             *self._call(route, *write_message(message, "inputs", tensors, tensors)), "outputs"
         )[1]
 
-    def _call(self, route: str, body: bytes | None, headers: dict[str, str]) -> tuple[bytes, str | None]:
-        """The reply's body, and the size of its JSON if binary data follows."""
-        return patiently(lambda: self._call_once(route, body, self.headers | headers), self._timeout)
+    def _call(self, route: str, body: bytes | None, headers: dict[str, str]) -> _Reply:
+        return with_retries(partial(self._call_within, route, body, self.headers | headers), self._timeout)
 
-    def _call_once(self, route: str, body: bytes | None, headers: dict[str, str]) -> tuple[bytes, str | None]:
-        origin, content = self._address.origin, bytearray()
+    def _call_within(self, route: str, body: bytes | None, headers: dict[str, str], seconds: float) -> _Reply:
+        """httpx times each read, not the whole request, so the request runs on a thread that we wait for."""
+        reply: Future[_Reply] = Future()
+
+        def send() -> None:
+            try:
+                reply.set_result(self._send(route, body, headers, seconds))
+            except Exception as error:
+                reply.set_exception(error)
+
+        threading.Thread(target=send, name="mpd-request", daemon=True).start()
+        try:
+            return reply.result(seconds)
+        except TimeoutError:
+            raise TimeoutError(f"No whole answer from {self._address.origin}.") from None
+
+    def _send(self, route: str, body: bytes | None, headers: dict[str, str], seconds: float) -> _Reply:
+        origin, content, deadline = self._address.origin, bytearray(), monotonic() + seconds
         method, url = "POST" if body else "GET", origin + self._address.path + route
         try:
-            with self._client().stream(method, url, content=body, headers=headers) as reply:
-                for chunk in reply.iter_raw():  # never unpacked, so the limit is on what is held
+            with self._client().stream(method, url, content=body, headers=headers, timeout=seconds) as reply:
+                for chunk in reply.iter_raw():  # not decompressed, so the limit bounds the memory used
                     content += chunk
+                    if monotonic() > deadline:
+                        raise TimeoutError
                     if len(content) > MAX_REPLY:
                         raise MPDError(
                             f"{origin} sent a reply of over {MAX_REPLY:,} bytes. Check the address."
                         )
+        except httpx.TimeoutException:
+            raise TimeoutError from None
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise ServerError(f"No answer from {origin} ({error}). Is the server running?") from None
         if reply.status_code != 200:
@@ -73,7 +98,6 @@ class Connection:
                 verify=ssl.create_default_context(),  # the system's authorities, such as a company's own
                 trust_env=False,
                 follow_redirects=False,
-                timeout=self._timeout,
                 limits=httpx.Limits(max_connections=None),
             )
             weakref.finalize(self, client.close)

@@ -6,11 +6,11 @@ from typing import Any
 from urllib.parse import quote
 
 from mpd.errors import MPDError
-from mpd.network.calls import Address, ServerError, patiently
+from mpd.network.calls import Address, ServerError, with_retries
 from mpd.network.connection import Connection
 from mpd.network.tensors import Tensors
 
-_GRPC_STATUSES = {"UNAVAILABLE": 503, "RESOURCE_EXHAUSTED": 429, "DEADLINE_EXCEEDED": 504}
+_GRPC_STATUSES = {"UNAVAILABLE": 503, "RESOURCE_EXHAUSTED": 429}
 
 
 class HttpModel:
@@ -48,15 +48,15 @@ class GrpcModel:
         return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
 
     def _call(self, method: Callable[..., Any], **options: Any) -> Any:
-        def once() -> Any:
+        def once(seconds: float) -> Any:
             try:
-                return method(
-                    self._name, headers=dict(self._headers), client_timeout=self._timeout, **options
-                )
+                return method(self._name, headers=dict(self._headers), client_timeout=seconds, **options)
             except self._triton.InferenceServerException as error:
+                if error.status() == "StatusCode.DEADLINE_EXCEEDED":
+                    raise TimeoutError(f"No answer from {self._origin}.") from None
                 raise ServerError(f"{self._origin}: {error.message()}", _status(error)) from None
 
-        return patiently(once, self._timeout)
+        return with_retries(once, self._timeout)
 
 
 def _status(error: Any) -> int | None:

@@ -2,6 +2,8 @@
 
 import gzip
 import multiprocessing
+import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 
 import pytest
@@ -67,3 +69,22 @@ def test_a_socket_is_used_again_but_not_by_a_forked_child():
         child.start()
         child.join()
     assert ports[0] == ports[1] != ports[2]
+
+
+@pytest.mark.parametrize("head", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\n\r\n"])
+def test_the_timeout_covers_a_whole_request_to_a_server_that_trickles(head):
+    done = threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            with suppress(OSError):
+                self.wfile.write(head)
+                while not done.wait(0.02):
+                    self.wfile.write(b"x")
+
+    with serving(Handler) as url:
+        try:
+            with pytest.raises(MPDError, match=r"No whole answer .* Gave up within 0\.3 s"):
+                Client(url, "topics", timeout=0.3)
+        finally:
+            done.set()
