@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
 from benchmarks.gpu.model import TEMPLATES
 from mpd.encoders.batching import token_batches
+from mpd.encoders.reference import ATTENTION_KERNELS
 
 LABEL_WORDS = slice(10, 12)
 
@@ -18,6 +20,7 @@ def _prompts(texts: list[str], template: str) -> list[str]:
 
 
 @torch.inference_mode()
+@sdpa_kernel(ATTENTION_KERNELS)  # cuDNN's would build a plan for each new shape, and slow the peer unfairly
 def plain(model: Any, tokenizer: Any, texts: list[str], batch: int = 16) -> Tensor:
     """What research code does: the masked LM on batches in file order."""
     outputs = []
@@ -43,6 +46,7 @@ def tuned(model: Any, tokenizer: Any, texts: list[str], budget: int) -> Callable
             batches.append((inputs, (inputs["input_ids"] == tokenizer.mask_token_id).nonzero(as_tuple=True)))
 
     @torch.inference_mode()
+    @sdpa_kernel(ATTENTION_KERNELS)
     def run() -> Tensor:
         states = (model.base_model(**inputs).last_hidden_state[masks] for inputs, masks in batches)
         return torch.cat([model.lm_head(each)[:, LABEL_WORDS].clone() for each in states]).cpu()

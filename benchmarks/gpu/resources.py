@@ -1,6 +1,6 @@
 """Compile every Triton kernel with no GPU, and read its registers and spills from the binary.
 
-python -m benchmarks.gpu.resources 80 90 100    # for sm_80, sm_90 and sm_100
+python -m benchmarks.gpu.resources 75 80 90 100    # for sm_75, sm_80, sm_90 and sm_100
 """
 
 import json
@@ -19,21 +19,15 @@ from mpd.kernels.sinkhorn_numpy import RELAXED
 from mpd.kernels.sinkhorn_triton import Variant, choose_variant
 
 
-def kernels() -> Iterator[tuple[str, Variant, list[str]]]:
+def kernels(architecture: int) -> Iterator[tuple[str, Variant, list[str]]]:
     """A name, a kernel, and the types of its arguments that are not constants."""
     sinkhorn = ["*fp32"] * 4 + ["i32", "i32", "fp32"]
     yield "sinkhorn, default", choose_variant(3, 3, 128, False, 20), sinkhorn
     yield "sinkhorn, 16 by 16", choose_variant(16, 16, 1000, False, 20), sinkhorn
     yield "sinkhorn, small reg", choose_variant(3, 5, 1, True, 20), sinkhorn
     yield "sinkhorn, relaxed", choose_variant(4, 32, 128, True, RELAXED), sinkhorn
-    sizes = {
-        "HEADS": 16,
-        "D": 64,
-        "REACH": 128,
-        "BLOCK_D": 64,
-        "QUERIES": operators.QUERIES,
-        "KEYS": operators.KEYS,
-    }
+    queries, keys = operators.attention_blocks(architecture)
+    sizes = {"HEADS": 16, "D": 64, "REACH": 128, "BLOCK_D": 64, "QUERIES": queries, "KEYS": keys}
     options = operators.ATTENTION_OPTIONS
     plain = Variant(operators._attend, sizes | {"relative": None}, options)
     yield "attention", plain, ["*fp16", "*i32", "*fp16", "i32"]
@@ -42,6 +36,8 @@ def kernels() -> Iterator[tuple[str, Variant, list[str]]]:
         Variant(operators._attend, sizes, options),
         ["*fp16", "*i32", "*fp32", "*fp16", "i32"],
     )
+    overflow = Variant(operators._confine_overflow, {"H": 768, "BLOCK": operators.OVERFLOW_BLOCK}, {})
+    yield "confine overflow", overflow, ["*fp16", "i32"]
     norm = Variant(
         operators._add_and_norm, {"H": 768, "BLOCK_H": 1024, "ROWS": 2}, {"enable_fp_fusion": True}
     )
@@ -66,5 +62,5 @@ def resources(variant: Variant, types: list[str], architecture: int) -> dict[str
 
 if __name__ == "__main__":
     for architecture in map(int, sys.argv[1:]):
-        for name, variant, types in kernels():
+        for name, variant, types in kernels(architecture):
             print(json.dumps({"kernel": name, "sm": architecture} | resources(variant, types, architecture)))

@@ -2,12 +2,14 @@
 
 import gc
 import itertools
+import re
 import threading
 import weakref
 from functools import partial
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from hypothesis import given, settings
@@ -21,7 +23,7 @@ from mpd.encoders.reference import TorchEncoder
 from mpd.errors import MPDError
 from mpd.inference import reader
 from mpd.prompts import Prompts
-from mpd.prompts.layout import PADDING
+from mpd.prompts.layout import PADDING, TEXT
 from tests.gpu_support import (
     DEVICE,
     TEMPLATES,
@@ -155,6 +157,35 @@ def test_add_and_norm_matches_torch(count, width):
     )
     found = operators.add_and_norm(x, residual, gain, bias, 1e-5)
     torch.testing.assert_close(found.float(), expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from numpy, in Triton's interpreter
+@pytest.mark.parametrize("blocks", [operators.attention_blocks(75), operators.attention_blocks(80)])
+@pytest.mark.parametrize("part", [0, 1, 2], ids=["query", "key", "value"])
+def test_a_text_that_overflows_does_not_change_its_neighbours(monkeypatch, blocks, part):
+    monkeypatch.setattr(operators, "attention_blocks", lambda _: blocks)
+    lengths, width = np.array([5, 20, 70]), 16
+    tokens = np.zeros((lengths.sum(), operators.COLUMNS), np.int32)
+    tokens[:, operators.OWNER], tokens[:, operators.TEMPLATES] = TEXT, 1
+    tokens[:, operators.END] = lengths.cumsum().repeat(lengths)
+    tokens[:, operators.FIRST] = (lengths.cumsum() - lengths).repeat(lengths)
+    qkv = torch.tensor(draw(len(tokens), 3 * width) * 5, device=DEVICE).half()
+    qkv[7, part * width + 3] = torch.inf
+    found = operators.attend(qkv, torch.tensor(tokens, device=DEVICE), 1, None).float().split(list(lengths))
+    assert not found[1].isfinite().all()
+    for text in (0, 2):
+        query, key, value = qkv.float().split(list(lengths))[text].chunk(3, dim=1)
+        expected = torch.softmax(query @ key.T / width**0.5, 1) @ value
+        torch.testing.assert_close(found[text], expected, atol=3e-3, rtol=3e-3)
+
+
+@pytest.mark.skipif(
+    cuda.PROVIDER not in onnxruntime.get_available_providers(), reason="needs onnxruntime-gpu"
+)
+def test_a_missing_cuda_library_is_named_in_the_loaders_words(monkeypatch, capsys):
+    monkeypatch.setattr(onnxruntime, "cuda_version", "99.0")
+    assert re.search(r"libcudart\.so\.99: cannot open shared object.*\[cuda,cudnn\]", cuda.provider_problem())
+    assert not capsys.readouterr().out
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)

@@ -1,4 +1,4 @@
-"""The torch engine's two Triton kernels: attention over packed texts, and a residual sum with its norm."""
+"""The torch engine's Triton kernels: attention over packed texts, and a residual sum with its norm."""
 
 import math
 
@@ -19,8 +19,13 @@ _POSITION, _OWNER, _FIRST, _END, _TEMPLATES, _COLUMNS, _TEXT = map(
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NEVER = tl.constexpr(-1e30)  # finite, because a block of keys may hold none of a query's own text
 
-QUERIES, KEYS = 64, 64  # tokens in a block
+OVERFLOW_BLOCK = 2048  # values for one program of `_confine_overflow`
 ATTENTION_OPTIONS = {"num_warps": 4, "num_stages": 2, "enable_fp_fusion": True}
+
+
+def attention_blocks(architecture: int) -> tuple[int, int]:
+    """Queries and keys in a block, for a GPU such as sm_75. Before sm_80, larger blocks spill registers."""
+    return (64, 64) if architecture >= 80 else (32, 16)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -73,13 +78,34 @@ def _attend(
     tl.store(target, total * (1 / mass)[:, None], (block < count)[:, None] & (dims < D))
 
 
+@triton.jit(do_not_specialize=["count"])
+def _confine_overflow(qkv: tl.tensor, count: tl.tensor, H: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Replace each value that is not finite with 0, and its key with NaN.
+
+    `_attend` gives other texts' values a weight of 0, but 0 × inf is NaN, so one text's overflow would spread
+    to its whole block. A NaN key reaches only its own text. Doing this inside `_attend` spills registers.
+    """
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    keys = qkv + (index // H) * (3 * H) + H + index % H
+    value = tl.load(keys + H, index < count * H, 0.0)
+    finite = tl.abs(value) < float("inf")  # false for NaN too
+    tl.store(keys, float("nan"), ~finite)
+    tl.store(keys + H, 0.0, ~finite)
+
+
 def attend(qkv: Tensor, tokens: Tensor, heads: int, relative: Tensor | None) -> Tensor:
-    """`[T, H]` from `qkv[T, 3H]` and `tokens[T, COLUMNS]`. MPNet has a bias `relative[2R + 1, heads]`."""
+    """`[T, H]` from `qkv[T, 3H]` and `tokens[T, COLUMNS]`. MPNet has a bias `relative[2R + 1, heads]`.
+
+    Entries of `qkv` that have overflowed are changed in place.
+    """
     count, width = len(qkv), qkv.shape[1] // 3
+    _confine_overflow[(-(-count * width // OVERFLOW_BLOCK),)](qkv, count, width, OVERFLOW_BLOCK)
     context = qkv.new_empty((count, width))
     reach, block = 0 if relative is None else len(relative) // 2, triton.next_power_of_2(width // heads)
-    sizes = heads, width // heads, reach, max(16, block), QUERIES, KEYS
-    _attend[heads, -(-count // QUERIES)](qkv, tokens, relative, context, count, *sizes, **ATTENTION_OPTIONS)
+    major, minor = torch.cuda.get_device_capability(qkv.device) if qkv.is_cuda else (8, 0)
+    queries, keys = attention_blocks(10 * major + minor)
+    sizes = heads, width // heads, reach, max(16, block), queries, keys
+    _attend[heads, -(-count // queries)](qkv, tokens, relative, context, count, *sizes, **ATTENTION_OPTIONS)
     return context
 
 

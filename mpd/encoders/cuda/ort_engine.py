@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from mpd.encoders import EncoderSpec
+from mpd.encoders.cuda import PROVIDER, provider_problem
 from mpd.encoders.cuda.device import OUT_OF_MEMORY, Tensors, bucket, upload
 from mpd.encoders.stored import GRAPH
 from mpd.errors import MPDError
 from mpd.prompts import Prompts
 from mpd.prompts.layout import PADDING
 
-PROVIDER = "CUDAExecutionProvider"
 _NO_GRAPH = -1
 # Flags of `sdpa_kernel`: memory-efficient attention (2), or else unfused (16). Left to choose, ONNX Runtime
 # takes cuDNN's from sm_90 on, which builds a plan for each new shape while a request waits.
@@ -146,16 +146,13 @@ def _open_session(graph: Path, device: str) -> onnxruntime.InferenceSession:
     options.log_severity_level = 3
     if device == "cpu":
         return onnxruntime.InferenceSession(str(graph), options, ["CPUExecutionProvider"])
-    if PROVIDER not in onnxruntime.get_available_providers():
-        raise MPDError("This onnxruntime has no CUDA. Uninstall it, and install onnxruntime-gpu.")
+    if problem := provider_problem():
+        raise MPDError(problem)
     settings = provider_settings(onnxruntime.__version__, torch.cuda.current_stream().cuda_stream)
     try:
         session = onnxruntime.InferenceSession(str(graph), options, [(PROVIDER, settings)], enable_fallback=0)
     except Exception as error:
         raise _failure(error) from None
-    if PROVIDER not in session.get_providers():  # if its libraries fail to load, it only logs that
-        raise MPDError(
-            f"onnxruntime-gpu {onnxruntime.__version__} can't start CUDA. Install the build for torch's "
-            f"CUDA {torch.version.cuda}."
-        )
+    if PROVIDER not in session.get_providers():  # it logs a provider's failure to start, and raises nothing
+        raise MPDError(f"onnxruntime-gpu {onnxruntime.__version__} can't start CUDA. Its log above says why.")
     return session
