@@ -1,30 +1,31 @@
-"""The CPU that this process runs on, and its memory."""
+"""The CPUs and memory that this process may use."""
 
 import math
 import os
 import platform
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-CPU_QUOTA, CPU_INFO = Path("/sys/fs/cgroup/cpu.max"), Path("/proc/cpuinfo")
-STATUS, MEMORY_INFO = Path("/proc/self/status"), Path("/proc/meminfo")
-MEMORY_QUOTA, LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/proc/self/limits")
+CPU_INFO, MEMORY_INFO = Path("/proc/cpuinfo"), Path("/proc/meminfo")
+STATUS, LIMITS = Path("/proc/self/status"), Path("/proc/self/limits")
+CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _UNITS = "avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_int8"
 
 
 def allowed_cpus() -> int:
     """The CPUs that this process may use. ONNX Runtime would count the host's, even in a container."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if CPU_QUOTA.exists():
-        quota, period = CPU_QUOTA.read_text().split()
-        if quota != "max":
-            count = min(count, math.ceil(int(quota) / int(period)))
+    for group in _cgroups("cpu"):
+        quota = _number(group / "cpu.max") or _number(group / "cpu.cfs_quota_us")
+        period = _number(group / "cpu.max", r"\S+") or _number(group / "cpu.cfs_period_us")
+        if quota and period:
+            count = min(count, math.ceil(quota / period))
     return count
 
 
 def cpu_name() -> str:
-    """With the vector units that decide its speed."""
-    lines = CPU_INFO.read_text().split("\n\n")[0].splitlines() if CPU_INFO.exists() else []
+    """The CPU's model, with the vector extensions that decide its speed."""
+    lines = _read(CPU_INFO).split("\n\n")[0].splitlines()
     info = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     if "cpu family" not in info:
         return platform.processor() or platform.machine()
@@ -37,7 +38,7 @@ def has_bf16() -> bool:
 
 
 def peak_memory_mb() -> int | None:
-    """This process's highest resident memory so far, where Linux says."""
+    """This process's peak resident memory, or None if this is not Linux."""
     peak = _number(STATUS, "VmHWM:")
     return None if peak is None else peak * 1024 // 10**6
 
@@ -47,16 +48,36 @@ def free_memory() -> int | None:
     if (available := _number(MEMORY_INFO, "MemAvailable:")) is None:
         return None
     room = [available * 1024]
-    for limit, used in (
-        (_number(MEMORY_QUOTA, ""), "VmRSS:"),
-        (_number(LIMITS, "Max address space"), "VmSize:"),
-    ):
-        if limit is not None:
-            room.append(limit - (_number(STATUS, used) or 0) * 1024)
+    for group in _cgroups("memory"):
+        if limit := _number(group / "memory.max") or _number(group / "memory.limit_in_bytes"):
+            room.append(limit - (_number(STATUS, "VmRSS:") or 0) * 1024)
+    if limit := _number(LIMITS, "Max address space"):
+        room.append(limit - (_number(STATUS, "VmSize:") or 0) * 1024)
     return max(0, min(room))
 
 
-def _number(path: Path, name: str) -> int | None:
-    """What follows `name` on a line of one of Linux's files, unless that is a word, such as "unlimited"."""
-    found = path.exists() and re.search(rf"^{name}\s*(\d+)", path.read_text(), re.MULTILINE)
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of this process's cgroup and its ancestors, in cgroup v1 and v2. Any may set a limit.
+
+    In a container, some of them don't exist, and the root is the container's own cgroup.
+    """
+    folders = []
+    for line in _read(OWN_CGROUPS).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # v2 lists no controllers
+            root, own = CGROUP_ROOT / (controllers and controller), PurePosixPath(name.lstrip("/"))
+            folders += [root / path for path in (own, *own.parents)]
+    return folders
+
+
+def _number(path: Path, before: str = "") -> int | None:
+    """The number that follows the pattern `before` at the start of a line. None for "max", -1 or no file."""
+    found = re.search(rf"^{before}\s+(\d+)" if before else r"^(\d+)", _read(path), re.MULTILINE)
     return int(found[1]) if found else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,15 +1,32 @@
 """mpd doctor: check the installation, and classifier folders."""
 
 import argparse
+import platform
+from collections.abc import Collection
+from importlib import metadata
 from typing import Any
 
-from mpd.cli import installation
+import onnxruntime
+
 from mpd.cli.common import add_command
 from mpd.encoders import cuda
 from mpd.errors import MPDError
+from mpd.export.cache import cache_folder
 from mpd.inference.predictor import Predictor
+from mpd.machine import allowed_cpus, cpu_name
 from mpd.storage.folder import load_predictor
 
+# The packages of each extra in pyproject.toml, except those that only some platforms get.
+EXTRAS = {
+    "train": ("torch", "transformers", "onnx", "scipy", "peft", "psutil", "langdetect"),
+    "gpu": ("torch", "triton"),
+    "serve": ("fastapi", "pydantic", "uvicorn", "httptools", "prometheus-client"),
+    "ray": ("ray",),
+}
+_CLASHES = [
+    ("onnxruntime", "onnxruntime-gpu", "They share files. Uninstall both, then install onnxruntime-gpu."),
+    ("multi-prompt-decoder", "python-mpd2", "Both import as mpd. Give each its own virtual environment."),
+]
 EXAMPLES = """
   mpd doctor
   mpd doctor sentiment router"""
@@ -22,11 +39,12 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for name, value in installation.facts().items():
+    versions = _installed()
+    for name, value in describe(versions).items():
         print(f"{name:<12} {value}")
-    problems = installation.problems(installation.installed())
-    if not cuda.unavailable() and (problem := cuda.compiler_problem()):
-        problems.append(problem)
+    problems = clashes(versions)
+    if not cuda.unavailable():
+        problems += filter(None, [cuda.compiler_problem(), not cuda.rehearsing() and cuda.provider_problem()])
     for folder in args.folders:
         try:
             print(f"{folder} is whole, and runs on: {_try_stages(load_predictor(folder))}.")
@@ -34,6 +52,38 @@ def run(args: argparse.Namespace) -> int:
             problems.append(str(error))
     print(*(f"Problem: {problem}" for problem in problems) if problems else ["No problems found."], sep="\n")
     return 1 if problems else 0
+
+
+def describe(versions: dict[str, str]) -> dict[str, str]:
+    """The machine and the installation, given the installed packages' versions."""
+    facts = {
+        "mpd": versions.get("multi-prompt-decoder", "not installed"),
+        "python": f"{platform.python_version()} on {platform.platform()}",
+        "cpu": f"{cpu_name()}; {allowed_cpus()} allowed",
+        "onnxruntime": f"{onnxruntime.__version__} ({', '.join(onnxruntime.get_available_providers())})",
+        "cuda": f"no: {reason}" if (reason := cuda.unavailable()) else "yes",
+        "cache": str(cache_folder()),
+    }
+    for extra, names in EXTRAS.items():
+        if missing := [name for name in names if name not in versions]:
+            facts[f"extra {extra}"] = f"not installed: no {', '.join(missing)} (pip install '.[{extra}]')"
+        else:
+            facts[f"extra {extra}"] = ", ".join(f"{name} {versions[name]}" for name in names[:3])
+    return facts
+
+
+def clashes(installed: Collection[str]) -> list[str]:
+    """A message for each pair of installed packages that break each other."""
+    return [
+        f"{first} and {second} are both installed. {remedy}"
+        for first, second, remedy in _CLASHES
+        if first in installed and second in installed
+    ]
+
+
+def _installed() -> dict[str, str]:
+    packages = (package for package in metadata.distributions() if package.name)
+    return {package.name.lower().replace("_", "-"): package.version for package in packages}
 
 
 def _try_stages(predictor: Predictor) -> str:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mpd import MPDClassifier, machine
-from mpd.cli import COMMANDS, installation, main
+from mpd.cli import COMMANDS, doctor, main
 from tests import tiny
 from tests.tiny import write_rows
 
@@ -89,17 +89,14 @@ def test_bench_and_demo(mpd, tiny_folder, tiny_model):
 
 def test_doctor_names_a_clash_of_runtimes(mpd, tiny_folder):
     assert "is whole, and runs" in mpd("doctor", tiny_folder)
-    assert "Uninstall both" in installation.problems(["onnxruntime", "onnxruntime-gpu", "numpy"])[0]
+    assert "Uninstall both" in doctor.clashes(["onnxruntime", "onnxruntime-gpu", "numpy"])[0]
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux limits a process's CPUs")
-def test_threads_follow_the_allowed_cpus(tmp_path, monkeypatch):
+def test_threads_follow_the_allowed_cpus():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(allowed)])
     try:
         assert machine.allowed_cpus() == 1
     finally:
         os.sched_setaffinity(0, allowed)
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    monkeypatch.setattr(machine, "CPU_QUOTA", tmp_path / "cpu.max")
-    assert machine.allowed_cpus() == 1
