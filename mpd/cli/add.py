@@ -41,6 +41,7 @@ def add_parser(commands: Any) -> None:
         help="rename a class; if NEW is a class too, merge the two",
     )
     add("--remove", action="append", default=[], metavar="CLASS", help="drop a class and its rows")
+    add("--drop-limits", action="store_true", help="leave out a stored threshold and novelty limit")
     add_folder_options(parser)
     add_device_options(parser)
     add_table_options(parser)
@@ -59,13 +60,21 @@ def run(args: argparse.Namespace) -> None:
             examples = read_examples(args.rows, options, skip_unlabelled=True, most=MAX_ROWS)
         texts = as_texts(examples.texts, old.predictor.pairs)
         rename = [_old_and_new(pair, old.predictor.classes) for pair in args.rename]
-        trained = add_examples(old, texts, examples.labels, progress=True, rename=rename, remove=args.remove)
+        trained = add_examples(
+            old,
+            texts,
+            examples.labels,
+            progress=True,
+            rename=rename,
+            remove=args.remove,
+            drop_limits=args.drop_limits,
+        )
         save_classifier(trained, Path(args.out), args.overwrite, not args.no_examples)
     print_saved(trained, args)
 
 
 def _old_and_new(pair: str, classes: list[Any]) -> tuple[str, str]:
-    """A class's own name may hold an equals sign, as `<=50K` does."""
+    """Split OLD=NEW. A class's own name may hold an equals sign, as `<=50K` does."""
     splits = [(pair[:index], pair[index + 1 :]) for index, sign in enumerate(pair) if sign == "="]
     if not splits:
         raise MPDError(f"--rename takes OLD=NEW, not {pair!r}.")

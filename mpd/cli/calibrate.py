@@ -24,7 +24,7 @@ def add_parser(commands: Any) -> None:
     parser = add_command(commands, "calibrate", summary, EXAMPLES)
     add = parser.add_argument
     add("folder", metavar="DIR", help="a classifier")
-    add("file", nargs="?", metavar="LABELLED", help="a fair sample of texts (default: the training rows)")
+    add("file", nargs="?", metavar="LABELLED", help="a random sample of texts (default: the training rows)")
     add("--accuracy", type=float, metavar="A", help="the share of answers that must be right, such as 0.95")
     add("--max-novelty", type=float, metavar="N", help="also refuse texts above this novelty, such as 0.95")
     add("--confidence", type=float, default=CONFIDENCE, metavar="C", help="in the promise (default: 0.95)")
@@ -46,9 +46,12 @@ def run(args: argparse.Namespace) -> None:
         return
     print_figures({name: value for name, value in found.items() if name not in ("accuracy", "confidence")})
     print(f"Saved {args.out}.")
-    if args.accuracy:
-        rows = args.file or "its training rows"
+    if "accuracy" in found:
+        rows = args.file or ("its calibration rows" if trained.calibration else "its training rows")
         print(
             f"On texts like those of {rows}, it answers about {found['answered']:.0%}, and with "
-            f"{100 * args.confidence:g}% confidence at least {100 * args.accuracy:g}% of those are right."
+            f"{100 * found['confidence']:g}% confidence at least {100 * found['accuracy']:g}% of those are "
+            "right.",
+            "That assumes that the rows are a random sample of the texts to come, with the right labels.",
+            sep="\n",
         )

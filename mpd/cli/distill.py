@@ -9,9 +9,8 @@ from mpd.cli.table_options import add_table_options, table_options
 from mpd.cli.training_options import from_flags
 from mpd.encoders.opening import PRECISIONS
 from mpd.errors import require
-from mpd.prompts.texts import Text, problem
 from mpd.storage.folder import load_classifier, output_folder, save_classifier
-from mpd.tables import read_examples, read_texts
+from mpd.tables import read_texts
 from mpd.training.distillation import AUTO, MAX_UNREAD, DistillOptions
 
 EXAMPLES = """
@@ -54,7 +53,7 @@ def add_parser(commands: Any) -> None:
         help="the most texts that the teacher reads (default: %(default)s); the rest teach a static student",
     )
     add("--epochs", type=int, default=2, metavar="N", help="default: 2; with 0, only a head is fitted")
-    add("--limit", type=int, metavar="N", help="read only the first N rows")
+    add("--drop-limits", action="store_true", help="leave out the teacher's threshold and novelty limit")
     add("--seed", type=int, default=0, metavar="S")
     add("--precision", choices=PRECISIONS, default="auto")
     add_device_options(parser)
@@ -66,8 +65,9 @@ def run(args: argparse.Namespace) -> None:
     require("train", "torch", "transformers", "onnx")
     options = from_flags(DistillOptions, args)
     with output_folder(Path(args.out), args.overwrite):
-        texts = _read_pool(args)
         teacher = load_classifier(args.folder, "cpu" if args.device == "cpu" else "auto", args.threads)
+        rows = args.teacher_rows + MAX_UNREAD
+        texts = read_texts(args.unlabelled, table_options(args), rows, args.seed).texts
         from mpd.training.distillation.distill import distill
         from mpd.training.distillation.plot import curve_lines
 
@@ -76,12 +76,10 @@ def run(args: argparse.Namespace) -> None:
     if distilled.curve:
         print(*curve_lines(distilled.curve), "", sep="\n")
     print_saved(distilled.trained, args)
-
-
-def _read_pool(args: argparse.Namespace) -> list[Text]:
-    if args.limit is None:
-        return read_texts(
-            args.unlabelled, table_options(args), args.teacher_rows + MAX_UNREAD, args.seed
-        ).texts
-    rows = read_examples(args.unlabelled, table_options(args), False, args.limit, keep_bad_texts=True).texts
-    return [text for text in rows if not problem(text)]
+    if distilled.curve:
+        print(
+            f"With 95% confidence, it agrees with its teacher on {100 * args.agreement:g}% of texts or more.",
+            f"That assumes that {args.unlabelled} is a random sample of the texts to come. It holds whether "
+            "repeated messages keep coming or new ones take their place.",
+            sep="\n",
+        )

@@ -14,6 +14,7 @@ from mpd.files import check_target, claimed
 from mpd.inference.trained import Trained
 from mpd.storage.folder import MANIFEST, load_classifier, output_folder, save_classifier
 from mpd.storage.hub import NotOnHubError, find_folder
+from mpd.training.calibration import without_limits
 from mpd.training.settings import DEFAULT_MODEL
 
 EXAMPLES = """
@@ -35,6 +36,7 @@ def add_parser(commands: Any) -> None:
     )
     add("--precision", choices=PRECISIONS, help="default: auto, which is int8 on a CPU and fp16 on CUDA")
     add("--no-examples", action="store_true", help="leave the training rows out, and keep the precision")
+    add("--drop-limits", action="store_true", help="leave out stored limits, and a cascade's promise")
     add("--overwrite", action="store_true", help="replace an export that is there")
     add_device_options(parser)
     parser.set_defaults(run=run)
@@ -76,6 +78,8 @@ def _classifier(args: argparse.Namespace, source: Path) -> Path:
         trained = load_classifier(source, "cpu" if args.device == "cpu" else "auto", args.threads)
         if precision:
             trained = _at_precision(trained, precision, args)
+        elif args.drop_limits:
+            trained = without_limits(trained)
         if error := save_classifier(trained, out, args.overwrite, not args.no_examples):
             print(f"The head's graph against the library: largest error {error:.1e}.")
     return out
@@ -85,7 +89,7 @@ def _at_precision(old: Trained, precision: str, args: argparse.Namespace) -> Tra
     require("train", "torch", "transformers", "onnx")
     from mpd.training.precision import agreement, change_precision
 
-    new = change_precision(old, precision, args.device, args.threads)
+    new = change_precision(old, precision, args.device, args.threads, args.drop_limits)
     for reader in (reader for stage in new.predictor.stages for reader in stage.readers):
         print(f"{reader.encoder.spec.model} against torch: {stored.read_check(Path(reader.location))}.")
     print(agreement(old, new))

@@ -1,4 +1,4 @@
-"""What a count of right answers proves about their true rate: exact binomial (Clopper-Pearson) bounds."""
+"""Exact binomial (Clopper-Pearson) bounds on a true rate, from a count of right answers."""
 
 import math
 
@@ -41,7 +41,7 @@ def interval(hits: int, trials: int, confidence: float = CONFIDENCE) -> tuple[fl
 
 
 def _at_most(trials: int, rate: float) -> np.ndarray:
-    """`[trials + 1]`: the chance of at most 0, 1, ... misses."""
+    """`[trials + 1]`: the binomial CDF, which is the probability of at most 0, 1, ... misses."""
     misses = np.arange(1, trials + 1)
     steps = np.log((trials + 1 - misses) / misses * ((1 - rate) / rate))
     return np.exp(np.cumsum(np.append(trials * math.log(rate), steps))).cumsum()

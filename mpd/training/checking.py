@@ -1,4 +1,4 @@
-"""What the training rows alone say of a classifier: its accuracy, its wrong labels and its weak classes."""
+"""Estimating accuracy, and finding wrong labels and weak classes, from the training rows alone."""
 
 import math
 from collections import Counter
@@ -10,14 +10,12 @@ from mpd.evaluation.bounds import interval
 from mpd.evaluation.metrics import are_right, best_guesses, evaluate
 from mpd.inference.trained import Trained
 from mpd.tasks.labels import label_sets, target_matrix
-from mpd.training.head_trainer import HeadTrainer
 from mpd.training.held_out import HeldOut, hold_out
-from mpd.training.recipes import Fit
 from mpd.training.recipes.evidence import MIN_SHOTS
 
 MAX_SUSPECTS = 1000
 # Both were set on the pools of six tasks, at 1 to 16 rows a class.
-FORGIVEN = 0.2  # of the misses that may be owed to leaving a row out
+DISCOUNT = 0.2  # the discount on errors that leaving a row out may have caused
 PRIOR_ROWS = 50  # with this many rows, their confidence counts as much as how many of them were right
 MIN_MIXUPS, MIN_OVERLAP = 3, 0.1  # two classes overlap if this many of their rows, and this share, cross over
 WEAK_RECALL, PLENTY = 0.7, 32  # a class below this recall needs more rows, until it has this many
@@ -27,11 +25,6 @@ LARGE_ERROR = 2.0  # in mean errors: a regression's label that is further from i
 def check(trained: Trained) -> dict[str, Any]:
     """What `mpd check --json` prints. docs/rollout.md describes it."""
     return _findings(hold_out(trained, "Measure it on labelled rows, with mpd eval."))
-
-
-def check_fit(trainer: HeadTrainer, fit: Fit) -> dict[str, Any]:
-    """As `check`, from a fit that has been made already, on rows with no repeats."""
-    return _findings(HeldOut.of(trainer, fit))
 
 
 def _findings(held: HeldOut) -> dict[str, Any]:
@@ -54,10 +47,11 @@ def _findings(held: HeldOut) -> dict[str, Any]:
 
 
 def _expected_accuracy(held: HeldOut) -> dict[str, Any]:
-    """A row that is left out takes 1/k of a class of k rows with it, so some misses are owed to the method.
+    """The leave-one-out accuracy, corrected for its pessimism, with an interval.
 
-    The estimate forgives part of that share of the misses, and the interval runs from none of it to all. A
-    count of right answers among few rows is noisy, so the estimate leans on their confidence, which is not.
+    Leaving a row out removes 1/k of a class of k rows, which causes some errors by itself. The estimate
+    discounts part of that share of the errors, and the interval runs from none of it to all. On few rows the
+    estimate is shrunk towards the mean confidence, which is less noisy than a count of errors.
     """
     right, rows = are_right(held.labels, best_guesses(held.scores)), len(held.labels)
     sizes = np.array(
@@ -65,37 +59,44 @@ def _expected_accuracy(held: HeldOut) -> dict[str, Any]:
     )
     hits, excusable = int(right.sum()), math.ceil((~right / sizes).sum())
     low, high = interval(hits, rows)[0], interval(hits + excusable, rows)[1]
-    chances = held.scores.probabilities
+    probabilities = held.scores.probabilities
     sure = (
-        np.maximum(chances, 1 - chances).prod(axis=1) if held.scores.kind == "multi" else chances.max(axis=1)
+        np.maximum(probabilities, 1 - probabilities).prod(axis=1)
+        if held.scores.kind == "multi"
+        else probabilities.max(axis=1)
     )
     misses = (rows * ~right + PRIOR_ROWS * (1 - sure)) / (rows + PRIOR_ROWS)
-    estimate = 1 - (misses * (1 - FORGIVEN / sizes)).mean()
+    estimate = 1 - (misses * (1 - DISCOUNT / sizes)).mean()
     return {"accuracy": float(np.clip(estimate, low, high)), "interval": [low, high]}
 
 
 def _suspects(held: HeldOut) -> list[dict[str, Any]]:
-    """Rows that were predicted otherwise than they are labelled, the least likely labels first."""
-    chances, guesses = held.scores.probabilities, best_guesses(held.scores)
+    """Rows whose prediction differs from their label, the least likely labels first."""
+    probabilities, predictions = held.scores.probabilities, best_guesses(held.scores)
     targets = target_matrix(held.labels, held.scores.classes)
-    doubts = np.abs(targets - chances).max(axis=1)  # with one label a text, 1 less its probability
+    doubts = np.abs(targets - probabilities).max(axis=1)  # with one label a text, 1 less its probability
     # The only row of a class is missed whatever its label.
     alone = targets[:, [held.counts[label] == 1 for label in held.scores.classes]].any(axis=1)
-    return _listed(held, guesses, doubts, ~are_right(held.labels, guesses) & ~alone)
+    return _listed(held, predictions, doubts, ~are_right(held.labels, predictions) & ~alone)
 
 
 def _listed(
-    held: HeldOut, guesses: list[Any], doubts: np.ndarray, wanted: np.ndarray
+    held: HeldOut, predictions: list[Any], doubts: np.ndarray, selected: np.ndarray
 ) -> list[dict[str, Any]]:
     order = np.argsort(-doubts, kind="stable")
     return [
-        {"text": held.texts[r], "label": held.labels[r], "suggested": guesses[r], "doubt": float(doubts[r])}
-        for r in order[wanted[order]][:MAX_SUSPECTS].tolist()
+        {
+            "text": held.texts[r],
+            "label": held.labels[r],
+            "suggested": predictions[r],
+            "doubt": float(doubts[r]),
+        }
+        for r in order[selected[order]][:MAX_SUSPECTS].tolist()
     ]
 
 
 def _overlaps(held: HeldOut) -> list[dict[str, Any]]:
-    """Pairs of classes whose rows are taken for each other's, the worst first."""
+    """Pairs of classes that are confused with each other, the worst first."""
     if held.scores.kind != "single":
         return []
     pairs = zip(held.labels, best_guesses(held.scores), strict=True)
@@ -125,9 +126,9 @@ def _notes(held: HeldOut) -> list[str]:
 
 
 def _regression_findings(held: HeldOut, metrics: dict[str, Any]) -> dict[str, Any]:
-    """The interval is that of the mean absolute error."""
-    guesses, mean = best_guesses(held.scores), metrics["mean_absolute_error"]
-    errors = np.abs(np.subtract(guesses, held.labels))
+    """A regression's findings. The interval is that of the mean absolute error."""
+    predictions, mean = best_guesses(held.scores), metrics["mean_absolute_error"]
+    errors = np.abs(np.subtract(predictions, held.labels))
     reach = 2 * float(errors.std(ddof=1)) / math.sqrt(len(errors))
     return {
         "accuracy": None,
@@ -135,6 +136,6 @@ def _regression_findings(held: HeldOut, metrics: dict[str, Any]) -> dict[str, An
         "mean_absolute_error": mean,
         "interval": [max(mean - reach, 0.0), mean + reach],
         "rows": len(errors),
-        "suspects": _listed(held, guesses, errors, errors > LARGE_ERROR * mean),
+        "suspects": _listed(held, predictions, errors, errors > LARGE_ERROR * mean),
         **{name: [] for name in ("overlaps", "classes", "notes")},
     }

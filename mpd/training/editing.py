@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from mpd.errors import MPDError
+from mpd.inference.seen import SeenTexts
 from mpd.inference.trained import EncodedRows, Trained
 from mpd.prompts.texts import Text, text_key
 from mpd.tasks.label_words import name_as_words
@@ -19,6 +21,7 @@ from mpd.tasks.labels import (
     label_sets,
     map_labels,
 )
+from mpd.training.calibration import carry_limits, check_provable, without_limits
 from mpd.training.head_trainer import NO_ROWS, HeadTrainer
 from mpd.training.training_set import TrainingSet, check_rows, same_labels
 
@@ -41,25 +44,46 @@ def add_examples(
 
     A row whose text is there already replaces that text's label. Classes are renamed and removed first,
     all at once, and the new rows may use either name. Renaming onto another class merges the two.
+    A stored threshold is proved again for the new head, or the change is refused, unless `drop_limits`.
     """
     check_rows(list(texts), list(labels))
     names = _renaming(trained, list(rename.items() if isinstance(rename, Mapping) else rename), list(remove))
     if not texts and names is None:
         raise MPDError("There is nothing to change. Give at least one row, or a class to rename or remove.")
+    trained = without_limits(trained) if drop_limits else trained
     edited = trained if names is None else trained.map_stages(lambda stage: _renamed(stage, names))
     classes = edited.predictor.classes
     if not texts and trained.examples is None and len(classes) == len(trained.predictor.classes):
         return edited  # new names alone need no rows
     if trained.next_stage:
         raise MPDError("A cascade's classes can only be renamed. Change its teacher, and distil that again.")
+    if trained.examples is None and trained.missing_rows:
+        raise MPDError(trained.missing_rows)
     trainer = HeadTrainer.of(edited)
+    texts, labels = _in_new_names(texts, labels, names or {})
+    check_provable(trained, _unfair_calibration(trained, names or {}, classes, texts, labels))
     if texts:
-        trainer = _with_rows(trainer, *_in_new_names(texts, labels, names or {}), progress)
+        trainer = _with_rows(trainer, texts, labels, progress)
     trainer = replace(trainer, classes=trainer.classes if trained.matrix else sorted(trainer.classes))
     _check_named(trainer, edited.descriptions)
     rows = trainer.examples
     TrainingSet(trainer.task, rows.texts, rows.labels, trainer.classes, trainer.pairs).describe()
-    return _with_limits(replace(trainer.refit(edited), descriptions=edited.descriptions), trained)
+    new = replace(trainer.refit(edited), hashes=trained.hashes, text_columns=trained.text_columns)
+    return carry_limits(edited, new, progress)
+
+
+def _unfair_calibration(
+    trained: Trained, names: Renaming, classes: list[Any], texts: list[Text], labels: list[Any]
+) -> str | None:
+    """Why the stored calibration rows would not be a fair test after this change, if they would not."""
+    if trained.calibration is None:
+        return None
+    if None in names.values() or not set(classes).issuperset(chain(*label_sets(as_classes(labels, classes)))):
+        return "the calibration rows were labelled with other classes"
+    # Users add the rows that were wrong, which would leave only the easy ones to test on.
+    if SeenTexts.of(trained.calibration.texts).contains(texts).any():
+        return "some of the new rows are calibration rows"
+    return None
 
 
 def _renaming(trained: Trained, rename: list[tuple[Any, Any]], remove: list[Any]) -> Renaming | None:
@@ -86,7 +110,7 @@ def _renaming(trained: Trained, rename: list[tuple[Any, Any]], remove: list[Any]
 
 
 def _renamed(trained: Trained, names: Renaming) -> Trained:
-    """Its head is as it was, so it must be fitted again if there are fewer classes."""
+    """Rename the classes. The head is unchanged, so it must be fitted again if there are fewer of them."""
     classes = [name for name in dict.fromkeys(names.values()) if name is not None]
     by_key = {label_key(old): name for old, name in names.items()}
     words: dict[Any, list[str]] = {}
@@ -105,8 +129,12 @@ def _renamed(trained: Trained, names: Renaming) -> Trained:
         if len(kept) < len(labels):
             log.info("Rows removed with their class: %d.", len(labels) - len(kept))
         rows = EncodedRows([rows.texts[row] for row in kept], [labels[row] for row in kept] or None, features)
+    calibration = trained.calibration
+    if calibration and calibration.labels:
+        calibration = replace(calibration, labels=map_labels(names.__getitem__, calibration.labels))
     return replace(
         trained,
+        calibration=calibration,
         predictor=replace(trained.predictor, classes=classes),
         task=replace(trained.task, label_words=words),
         examples=rows,
@@ -117,7 +145,7 @@ def _renamed(trained: Trained, names: Renaming) -> Trained:
 def _in_new_names(
     texts: Sequence[Text], labels: Sequence[Any], names: Renaming
 ) -> tuple[list[Text], list[Any]]:
-    """The new rows, less those of a class that is removed."""
+    """The new rows under the classes' new names, without those of a removed class."""
     current = {label_key(name) for name in names.values() if name is not None}
     gone = {label_key(old): name for old, name in names.items() if label_key(old) not in current}
     labels = map_labels(lambda label: gone.get(label_key(label), label), labels)
@@ -161,7 +189,7 @@ def _with_rows(trainer: HeadTrainer, texts: list[Text], labels: list[Any], progr
 
 
 def _of_one_kind(old: list[Any], new: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Lists of one label, as labelling tools write them, leave a classifier with one label a text."""
+    """Put old and new labels in one form. Lists of one label keep a single-label classifier as it is."""
     if old and label_kind(old) == "single":
         if all(len(row) == 1 for row in label_sets(new)):
             return old, [row[0] for row in label_sets(new)]
@@ -170,7 +198,7 @@ def _of_one_kind(old: list[Any], new: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _check_named(trainer: HeadTrainer, descriptions: Mapping[Any, str]) -> None:
-    """A class with no rows is known by its name, its label words or its description alone."""
+    """Refuse a class that would have no rows, and no meaningful name, label words or description."""
     labels = trainer.examples.labels or []
     if trainer.task.regression or label_kind(labels) == "multi":
         return
@@ -181,15 +209,3 @@ def _check_named(trainer: HeadTrainer, descriptions: Mapping[Any, str]) -> None:
                 f"The class {label!r} would have no rows, and its name says nothing. "
                 "Give it a row, rename it in words, or remove it."
             )
-
-
-def _with_limits(new: Trained, old: Trained) -> Trained:
-    """A limit on novelty, being a share of familiar texts, still holds. A threshold was for the old head."""
-    if old.predictor.threshold:
-        log.warning(
-            "The stored threshold of %.3g does not hold for the new classifier, and is dropped. "
-            "mpd calibrate finds another.",
-            old.predictor.threshold,
-        )
-    max_novelty = old.predictor.max_novelty if new.predictor.has_novelty else None
-    return replace(new, predictor=replace(new.predictor, threshold=None, max_novelty=max_novelty))

@@ -1,7 +1,6 @@
-"""Moving a classifier to another precision: build its encoders again, and fit its head on what they give."""
+"""Changing a classifier's precision: rebuild its encoders, and refit its head on their features."""
 
 import logging
-import operator
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -15,24 +14,47 @@ from mpd.evaluation.metrics import accuracy
 from mpd.export.cache import cached_encoder
 from mpd.inference.reader import Reader
 from mpd.inference.trained import EncodedRows, Trained
+from mpd.training.calibration import carry_limits, check_provable, without_limits
 from mpd.training.features import read_features
 from mpd.training.head_trainer import HeadTrainer
 
 COMPARED_ROWS = 256
+CASCADE_PROMISE = "promised_agreement", "cascade_agreement"  # among a cascade's choices
 
 log = logging.getLogger("mpd")
 
 
-def change_precision(old: Trained, precision: str, device: str, threads: int | None) -> Trained:
-    """A stage with no training rows keeps its head. So does a model that was tuned with its head."""
+def change_precision(
+    old: Trained, precision: str, device: str, threads: int | None, drop_limits: bool = False
+) -> Trained:
+    """Rebuild every stage at `precision`. A stage with no training rows keeps its head.
+
+    The scores change, so a threshold is proved again. What can't be is refused, unless `drop_limits`.
+    """
+    if drop_limits:
+        choices = {name: value for name, value in old.choices.items() if name not in CASCADE_PROMISE}
+        old = replace(without_limits(old), choices=choices)
+    readers = [reader for stage in old.predictor.stages for reader in stage.readers]
+    changes = any(_changes(reader, precision) for reader in readers)
+    if changes:
+        check_provable(old)
+    if changes and old.next_stage and (promised := old.choices.get("promised_agreement")):
+        raise MPDError(
+            f"This cascade's agreement of {promised:g} was proved at its present precision. Export its "
+            f"teacher in {precision}, and distil that with --precision {precision}. To go on without the "
+            "promise, add --drop-limits."
+        )
     new = old.map_stages(lambda stage: _change_stage(stage, precision, device, threads))
-    stages = zip(old.predictor.stages, new.predictor.stages, strict=True)
-    if any(before.readers is not after.readers for before, after in stages):
-        if old.predictor.threshold:
-            log.warning("The threshold is kept, but was chosen for the old scores. Run mpd calibrate again.")
-        if old.next_stage:
-            log.warning("The cascade's margins are kept, but its agreement was measured on the old scores.")
-    return new
+    return carry_limits(old, new, progress=True) if changes else new
+
+
+def _changes(reader: Reader, precision: str) -> bool:
+    """Whether the encoder has another form at this precision. A static one is a table of integers."""
+    spec = reader.encoder.spec
+    fixed = spec.architecture == static.ARCHITECTURE or (
+        precision == "fp16" and spec.architecture in CPU_ONLY
+    )
+    return not fixed and precision != spec.precision
 
 
 def _change_stage(old: Trained, precision: str, device: str, threads: int | None) -> Trained:
@@ -41,7 +63,7 @@ def _change_stage(old: Trained, precision: str, device: str, threads: int | None
         _rebuilt(reader, checkpoint, precision, device, threads)
         for reader, checkpoint in zip_longest(predictor.readers, old.checkpoints)
     ]
-    if all(map(operator.is_, readers, predictor.readers)):
+    if not any(_changes(reader, precision) for reader in predictor.readers):
         return old
     if old.examples is None:
         log.info(
@@ -51,7 +73,7 @@ def _change_stage(old: Trained, precision: str, device: str, threads: int | None
         return replace(old, predictor=replace(predictor, readers=readers))
 
     def read_again(rows: EncodedRows) -> EncodedRows:
-        """Features that came from a model which is not among the readers are kept."""
+        """Encode the rows again, keeping the features of any model that is not among the readers."""
         features = read_features(readers, rows.texts, predictor.windows, True)
         return EncodedRows(rows.texts, rows.labels, rows.features | features)
 
@@ -61,12 +83,11 @@ def _change_stage(old: Trained, precision: str, device: str, threads: int | None
         examples=read_again(old.examples),
         pool=old.pool and read_again(old.pool),
     )
-    new = HeadTrainer.of(moved).refit(moved)
-    limited = replace(new.predictor, threshold=predictor.threshold, max_novelty=predictor.max_novelty)
-    return replace(new, predictor=limited)
+    return replace(HeadTrainer.of(moved).refit(moved), hashes=old.hashes, text_columns=old.text_columns)
 
 
 def agreement(old: Trained, new: Trained) -> str:
+    """A sentence that compares the two classifiers on some training rows."""
     texts = old.kept_texts[:COMPARED_ROWS]
     if not texts:
         return "There are no training rows to compare the two on: check the new folder with mpd eval."
@@ -88,11 +109,9 @@ def _rebuilt(
         raise MPDError(
             f"The encoder is at {reader.location}. Export it there, and train against the new one."
         )
-    # A static encoder is a table of whole numbers, and has no other form.
-    if spec.architecture == static.ARCHITECTURE or precision == spec.precision:
-        return reader
-    if precision == "fp16" and spec.architecture in CPU_ONLY:
-        log.warning("%s stays in %s, as mpd has no GPU path for it.", spec.model, spec.precision)
+    if not _changes(reader, precision):
+        if precision != spec.precision and spec.architecture != static.ARCHITECTURE:
+            log.warning("%s stays in %s, as mpd has no GPU path for it.", spec.model, spec.precision)
         return reader
     if checkpoint:
         source = replace(find_model(str(checkpoint)), name=spec.model)

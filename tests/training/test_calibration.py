@@ -36,10 +36,10 @@ def test_the_stored_threshold_keeps_its_promise_on_new_texts(mpd, tiny_folder):
     assert later["answered"] == pytest.approx(found["answered"], abs=0.08)
 
 
-def test_only_new_and_familiar_texts_count(trained):
+def test_repeats_count_and_training_rows_do_not(trained):
     (texts, labels), (taught, their_labels) = rows(100, 1), tiny.examples()
     new, found = calibrate(trained, texts * 2 + taught, labels * 2 + their_labels, 0.9, 0.9)
-    assert found["rows"] == len(set(texts) - set(taught)) == 300
+    assert found["rows"] == 600 and 250 < found["distinct_rows"] <= 300
     measured = evaluate_classifier(new, texts, labels)
     assert (measured["max_novelty"], measured["answered"]) == (0.9, found["answered"])
     with pytest.raises(MPDError, match="All of these texts are training rows"):

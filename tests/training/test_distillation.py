@@ -86,14 +86,14 @@ def test_the_reported_agreement_is_that_on_rows_which_taught_nothing(teacher, qu
     texts = [*POOL, *POOL[:50], *teacher.examples.texts]
     pool = read_pool(teacher, texts, replace(quick, teacher_rows=100))
     parts = pool.teaching.texts, pool.choosing.texts, pool.checking.texts, pool.unread
-    assert sorted(text for part in parts for text in part) == sorted({*POOL, *teacher.examples.texts})
-    assert (
-        set(teacher.examples.texts) <= set(pool.teaching.texts) and len(pool.unread) == len(set(POOL)) - 100
-    )
+    used = [text for part in parts for text in part]
+    assert len(used) == len(set(used)) > 0.9 * len({*POOL, *teacher.examples.texts})
+    assert set(teacher.examples.texts) <= set(pool.teaching.texts)
+    assert len({*used, *pool.traffic.texts} - {*pool.unread, *teacher.examples.texts}) <= 100
     student = distill(teacher, texts, replace(quick, teacher_rows=100)).trained
     assert student.choices["held_out_rows"] == len(pool.checking) == 25
     assert student.choices["agreement"] == pytest.approx(
-        agreement(student.predictor, teacher.predictor, pool.checking.texts)
+        min(agreement(student.predictor, teacher.predictor, rows.texts) for rows in pool.tests)
     )
 
 
@@ -101,9 +101,10 @@ def test_a_cascade_keeps_its_promise_and_can_teach_again(mpd, tiny_folder, tiny_
     tiny.write_rows("pool.jsonl", *tiny.examples(200, seed=6))
     flags = "--start-from", tiny_model("sentence"), "--epochs", 0, "--agreement", 0.97
     printed = mpd("distill", tiny_folder, "pool.jsonl", *flags, "--out", "m")
-    assert "on 150 texts that taught nothing" in printed and "static 100%" in printed and " @ " in printed
+    assert "held-out texts" in printed and " @ " in printed and "a random sample" in printed
     cascade = load_classifier("m")
     assert agreement(cascade.predictor, teacher.predictor, tiny.examples(200, seed=8)[0]) >= 0.97
+    assert len(cascade.stages) > 1 and cascade.stages[-1].task == teacher.task
     assert cascade.choices["times_as_fast"] > 1 and all(stage.examples is None for stage in cascade.stages)
 
     student = distill(teacher, POOL, quick).trained
@@ -133,8 +134,8 @@ def test_with_no_model_the_one_that_follows_the_teacher_best_is_picked(teacher, 
 def test_a_student_that_saves_little_gets_a_static_stage_in_front(teacher, quick, tiny_model, tmp_path):
     def stages(model):
         student = distill(teacher, texts, replace(quick, model="auto", start_from=[model])).trained
-        checking = read_pool(teacher, texts, quick).checking.texts
-        found = agreement(student.predictor, teacher.predictor, checking)
+        tests = read_pool(teacher, texts, quick).tests
+        found = min(agreement(student.predictor, teacher.predictor, rows.texts) for rows in tests)
         assert student.choices["agreement"] == pytest.approx(found, abs=1e-4)
         return [stage.readers[0].encoder.spec.depth for stage in student.predictor.stages]
 
@@ -208,7 +209,7 @@ def test_what_cannot_work_is_refused_by_name(teacher, quick, tiny_model):
 
 def test_the_demo_ends_with_a_cascade(mpd, tiny_model):
     printed = mpd("demo", "--model", tiny_model(), "--start-from", tiny_model("sentence"))
-    assert "texts a second" in printed and "on 48 texts that taught nothing" in printed
+    assert "texts a second" in printed and "held-out texts" in printed
 
 
 def test_made_texts_are_one_or_two_stretches_or_a_text_with_words_left_out():

@@ -110,10 +110,11 @@ def test_zero_shot_classes_are_renamed_and_learn_row_by_row(fit):
     assert add_examples(zero_shot, TEXTS[:1], LABELS[:1]).predictor.classes == list(tiny.TOPICS)
 
 
-def test_a_stored_threshold_is_dropped_with_a_word(topics, caplog):
+def test_a_threshold_with_no_recorded_promise_is_dropped_only_when_asked(topics):
     calibrated = replace(topics, predictor=replace(topics.predictor, threshold=0.8))
-    assert add_examples(calibrated, NEW[:1], ["food"]).predictor.threshold is None
-    assert "threshold of 0.8" in caplog.text
+    with pytest.raises(MPDError, match=r"threshold of 0\.8 .* --drop-limits"):
+        add_examples(calibrated, NEW[:1], ["food"])
+    assert add_examples(calibrated, NEW[:1], ["food"], drop_limits=True).predictor.threshold is None
 
 
 @pytest.mark.parametrize(

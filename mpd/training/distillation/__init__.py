@@ -9,7 +9,7 @@ from mpd.encoders.opening import DEVICES, PRECISIONS
 from mpd.errors import MPDError, check_choice
 
 AUTO, STATIC = "auto", "static"
-MAX_UNREAD = 100_000  # texts beyond the teacher's that are used
+MAX_UNREAD = 100_000  # the most texts that teach a static student without the teacher reading them
 
 
 @dataclass(frozen=True)

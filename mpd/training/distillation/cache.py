@@ -1,4 +1,4 @@
-"""Students are kept, so that another run on the same pool does not train them again."""
+"""A cache of trained students, so that another run on the same pool does not train them again."""
 
 import logging
 import shutil
@@ -46,7 +46,7 @@ def cached_student(
 
 
 def _copy(home: Path, options: DistillOptions, scratch: Path) -> Trained:
-    """A copy, as the cache may drop a student that is still in use."""
+    """Load a copy, as the cache may evict a student that is still in use."""
     copy = shutil.copytree(home / "student", scratch / home.name, dirs_exist_ok=True)
     return load_classifier(copy, "cpu" if options.device == "cpu" else "auto", options.threads)
 

@@ -1,14 +1,16 @@
 """Choosing a cascade's stages and thresholds, with a guarantee on its agreement with the teacher.
 
-The choosing rows put cascades in an order, from the safest to the fastest. The checking rows then test them
+The validation rows put cascades in an order, from the safest to the fastest. The test rows then test them
 in that order, each by an exact binomial bound, until one fails. This is fixed-sequence testing: a cascade
 that breaks the promise is accepted only if the first such in the order passes its test, so the chance of
 that is at most 5%, however many are tried. Nothing here knows of models or texts.
+
+A negative margin marks a text that is strange to a student. It is handed on at any threshold.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product, takewhile
 
 import numpy as np
@@ -17,10 +19,13 @@ from mpd.evaluation.bounds import allowed_misses
 from mpd.heads.head import to_probabilities
 from mpd.training.distillation.linear import fit_logistic
 
-SKIPPED, ANSWERS_ALL = math.inf, 0.0  # thresholds of a student that is left out, and of a last stage
+SKIPPED = math.inf  # the threshold of a student that is left out
+ANSWERS_ALL = 0.0  # that of a student which hands on only strange texts
 QUANTILES = 50  # of a student's margins, tried as thresholds
 RISK_STEP = 0.002  # of expected disagreement, between one cascade in the order and the next
-RISK_FREEDOM = 5.0  # the prior's deviation, in the logistic curve from a margin to the risk of disagreeing
+RISK_PRIOR = (
+    5.0  # the prior standard deviation, in the logistic curve from a margin to the risk of disagreeing
+)
 
 Thresholds = tuple[float, ...]  # for each student: it answers the texts whose margin is at least this
 
@@ -30,7 +35,7 @@ class Trials:
     """How S students, the fastest first, did on N rows."""
 
     margins: np.ndarray  # [S, N] float32
-    misses: np.ndarray  # [S, N], whether the answer differs from the teacher's, or the chance that it does
+    misses: np.ndarray  # [S, N], whether the answer differs from the teacher's, or the probability of that
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Point:
 
 
 def measure(cascades: Sequence[Thresholds], trials: Trials, costs: Sequence[float]) -> list[Point]:
-    """`costs` are the seconds that a text takes in each student, and then in the teacher."""
+    """Run cascades on the rows. `costs` are the seconds a text in each student, and then in the teacher."""
     rows = trials.margins.shape[1]
     waiting = np.ones((len(cascades), rows), bool)
     shares, misses, seconds = [], np.zeros(len(cascades)), np.zeros(len(cascades))
@@ -60,15 +65,15 @@ def measure(cascades: Sequence[Thresholds], trials: Trials, costs: Sequence[floa
     return list(map(Point, cascades, by_cascade, (1 - misses / rows).tolist(), speeds.tolist()))
 
 
-def safest_first(choosing: Trials, costs: Sequence[float]) -> list[Thresholds]:
+def safest_first(validation: Trials, costs: Sequence[float]) -> list[Thresholds]:
     """For each step of expected disagreement, the fastest cascade. The first is the teacher alone."""
-    expected = Trials(choosing.margins, np.array(list(map(_risks, choosing.margins, choosing.misses))))
+    expected = Trials(validation.margins, np.array(list(map(_risks, validation.margins, validation.misses))))
     levels = np.arange(1, QUANTILES) / QUANTILES
-    choices = [
-        [SKIPPED, ANSWERS_ALL, *np.unique(np.quantile(margins, levels, method="higher")).tolist()]
-        for margins in choosing.margins
-    ]
-    points = measure(list(dict.fromkeys(map(_trimmed, product(*choices)))), expected, costs)
+    quantiles = np.quantile(np.maximum(validation.margins, 0), levels, axis=1, method="higher").T
+    choices = [[SKIPPED, *np.union1d(values, [ANSWERS_ALL]).tolist()] for values in quantiles]
+    hands_on = (validation.margins < 0).any(axis=1).tolist()
+    cascades = dict.fromkeys(_trimmed(thresholds, hands_on) for thresholds in product(*choices))
+    points = measure(list(cascades), expected, costs)
     fastest: dict[int, Point] = {}
     order = [points[0]]
     for point in sorted(points[1:], key=lambda point: point.speed):
@@ -79,8 +84,26 @@ def safest_first(choosing: Trials, costs: Sequence[float]) -> list[Thresholds]:
     return [point.thresholds for point in order]
 
 
+def measure_worst(
+    cascades: Sequence[Thresholds], tests: Sequence[Trials], costs: Sequence[float]
+) -> list[Point]:
+    """Each cascade's shares and speed on the first test set, with its lowest agreement on any."""
+    curves = [measure(cascades, trials, costs) for trials in tests]
+    return [
+        replace(points[0], agreement=min(p.agreement for p in points)) for points in zip(*curves, strict=True)
+    ]
+
+
+def fastest_proved(
+    order: Sequence[Thresholds], tests: Sequence[Trials], costs: Sequence[float], agreement: float
+) -> int:
+    """The place in `order` of the last cascade before one fails on any of the test sets."""
+    proved = (last_proved(measure(order, one, costs), one.margins.shape[1], agreement) for one in tests)
+    return min(order.index(point.thresholds) for point in proved)
+
+
 def last_proved(curve: Sequence[Point], rows: int, agreement: float) -> Point:
-    """Of cascades in their order, measured on that many checking rows, the last before one fails its test."""
+    """Of cascades in their order, measured on that many test rows, the last before one fails its test."""
     allowed = allowed_misses(rows, agreement)
     passed = takewhile(lambda point: round((1 - point.agreement) * rows) <= allowed, curve[1:])
     return [curve[0], *passed][-1]  # the teacher alone needs no proof
@@ -88,22 +111,28 @@ def last_proved(curve: Sequence[Point], rows: int, agreement: float) -> Point:
 
 def threshold_within(margins: np.ndarray, misses: np.ndarray, share: float) -> float:
     """The lowest threshold at which a student is expected to miss on at most `share` of all rows."""
-    order = np.argsort(-margins, kind="stable")
+    order = np.argsort(-margins, kind="stable")[: (margins >= 0).sum()]
     answered = np.searchsorted(_risks(margins, misses)[order].cumsum(), share * len(margins), side="right")
-    if answered == len(margins):
+    if answered == len(order):
         return ANSWERS_ALL
     return float(margins[order[answered - 1]]) if answered else SKIPPED
 
 
-def _trimmed(thresholds: Thresholds) -> Thresholds:
-    """No text gets past a student that answers all."""
-    end = thresholds.index(ANSWERS_ALL) + 1 if ANSWERS_ALL in thresholds else len(thresholds)
+def _trimmed(thresholds: Thresholds, hands_on: Sequence[bool]) -> Thresholds:
+    """Skip the students that no text reaches. `hands_on` says which students found a text strange."""
+    final = [
+        threshold == ANSWERS_ALL and not some for threshold, some in zip(thresholds, hands_on, strict=True)
+    ]
+    end = final.index(True) + 1 if any(final) else len(thresholds)
     return (*thresholds[:end], *[SKIPPED] * (len(thresholds) - end))
 
 
 def _risks(margins: np.ndarray, misses: np.ndarray) -> np.ndarray:
-    """A smooth estimate of each row's chance of a miss. The misses alone are too few to rank cascades."""
-    sureness = np.arctanh(np.minimum(margins, 1 - 1e-6))  # with two classes, half the gap between the logits
-    block = RISK_FREEDOM * np.column_stack([sureness / max(sureness.std(), 1e-6), np.ones_like(sureness)])
-    (matrix,) = fit_logistic([block], misses[:, None], "multi")
-    return to_probabilities(block @ matrix, "multi")[:, 0]
+    """Each row's probability of a miss, by logistic regression on its margin. Raw misses are too noisy."""
+    risks, rows = np.zeros(len(margins)), margins >= 0  # the student never answers the other rows
+    if rows.any():
+        gaps = np.arctanh(np.minimum(margins[rows], 1 - 1e-6))  # with two classes, half the logits' gap
+        block = RISK_PRIOR * np.column_stack([gaps / max(gaps.std(), 1e-6), np.ones_like(gaps)])
+        (matrix,) = fit_logistic([block], misses[rows, None], "multi")
+        risks[rows] = to_probabilities(block @ matrix, "multi")[:, 0]
+    return risks

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,9 +12,11 @@ from mpd.encoders.opening import open_encoder
 from mpd.errors import MPDError, require
 from mpd.export.cache import locate_encoder
 from mpd.files import Scratch
+from mpd.inference.seen import SeenTexts
 from mpd.inference.trained import Trained
 from mpd.prompts.templates import sentence_template
-from mpd.prompts.texts import as_texts
+from mpd.prompts.texts import Text, as_texts
+from mpd.training.calibration import carry_limits, check_provable, without_limits
 from mpd.training.distillation import AUTO, STATIC, DistillOptions
 from mpd.training.distillation.cache import cached_student
 from mpd.training.distillation.frozen import fit_frozen, pick_model, usual_models
@@ -21,9 +24,9 @@ from mpd.training.distillation.pool import Answers, Pool, read_pool
 from mpd.training.distillation.spans import made_texts
 from mpd.training.distillation.stages import Curve, build_cascade, needs_front, with_front
 from mpd.training.distillation.static import static_student
-from mpd.training.distillation.student import as_student, student_reader
+from mpd.training.distillation.student import as_student, closeness, student_reader
 
-MADE_PER_TEXT, MAX_MADE = 4, 20_000  # texts made for a static student
+MADE_PER_TEXT, MAX_MADE = 4, 20_000  # augmented texts for a static student
 
 log = logging.getLogger("mpd")
 
@@ -35,29 +38,62 @@ class Distilled:
 
 
 def distill(teacher: Trained, texts: Iterable[Any], options: DistillOptions) -> Distilled:
-    """The result's `choices` give its agreement with the teacher, on texts that taught it nothing."""
+    """Train a student or a cascade. Its `choices` give its agreement with the teacher on the test rows.
+
+    It keeps the teacher's limits. A threshold is proved again on the teacher's calibration rows.
+    """
     require("train", "torch", "transformers", "onnx")
-    teacher = as_teacher(teacher)
+    source, teacher = teacher, as_teacher(teacher)
+    if not options.drop_limits:
+        obstacle = "the training rows proved it, and a student learns from those"
+        check_provable(source, None if source.calibration else obstacle)
     if options.agreement is not None and teacher.predictor.kind == "regression":
         raise MPDError("A regression's numbers never agree exactly. Leave out --agreement to get a student.")
     for model in options.start_from if options.model in (AUTO, STATIC) else [options.model]:
         locate_encoder(str(model), options.precision, options.device)  # a bad name fails at once
-    pool = read_pool(teacher, as_texts(texts, teacher.predictor.pairs), options)
+    pool = read_pool(teacher, _less_calibration(as_texts(texts, teacher.predictor.pairs), source), options)
     scratch = Scratch()
-    students = teach(teacher, pool, options, scratch.path)
-    students = [replace(student, scratch=scratch) for student in students]
+    hashes = source.seen | SeenTexts.of(unlabelled=[*pool.teaching.texts, *pool.unread])
+    students = [
+        replace(student, scratch=scratch, hashes=hashes, text_columns=source.text_columns)
+        for student in teach(teacher, pool, options, scratch.path)
+    ]
     if options.agreement is None:
-        return Distilled(with_front(students[0], students[1], pool) if students[1:] else students[0])
-    return Distilled(*build_cascade(students, teacher, pool, options.agreement))
+        trained, curve = with_front(students[0], students[1], pool) if students[1:] else students[0], None
+        trained = replace(trained, choices=trained.choices | _test_figures(trained, pool))
+    else:
+        trained, curve = build_cascade(students, teacher, pool, options.agreement)
+        if trained.next_stage:  # the first stage's own agreement would be read as the cascade's
+            trained = replace(trained, choices={k: v for k, v in trained.choices.items() if k != "agreement"})
+    return Distilled(
+        trained if options.drop_limits else carry_limits(source, trained, options.progress), curve
+    )
 
 
 def as_teacher(trained: Trained) -> Trained:
-    """A cascade's last stage, answering every text: a limit set for it would not hold for its students."""
-    if trained.predictor.threshold or trained.predictor.max_novelty is not None:
-        log.warning("The teacher's threshold and novelty limit are not passed on. Run mpd calibrate again.")
-    last = trained.stages[-1]
-    predictor = replace(last.predictor, threshold=None, max_novelty=None)
-    return replace(last, predictor=predictor, scratch=last.scratch or trained.scratch)
+    """The classifier, or a cascade's last stage, with no limits, so that it answers every text."""
+    last = without_limits(trained.stages[-1])
+    return replace(last, scratch=last.scratch or trained.scratch, text_columns=trained.text_columns)
+
+
+def _less_calibration(texts: list[Text], teacher: Trained) -> list[Text]:
+    """Remove the teacher's calibration rows, which can test a student only if it has not learnt them."""
+    reserved, kept = Counter(teacher.calibration.texts if teacher.calibration else ()), []
+    for text in texts:
+        if reserved[text]:
+            reserved[text] -= 1
+        else:
+            kept.append(text)
+    return kept
+
+
+def _test_figures(student: Trained, pool: Pool) -> dict[str, float]:
+    """The worse of the student's figures on the two test sets, and both if they differ."""
+    found = [closeness(student.predictor, rows) for rows in pool.tests]
+    (name,) = found[0]
+    traffic, new = found[0][name], found[-1][name]
+    worst = {name: min(traffic, new) if name == "agreement" else max(traffic, new)}
+    return worst if traffic == new else worst | {"with_repeats": traffic, "on_new_messages": new}
 
 
 def teach(teacher: Trained, pool: Pool, options: DistillOptions, scratch: Path) -> list[Trained]:
@@ -76,7 +112,7 @@ def teach(teacher: Trained, pool: Pool, options: DistillOptions, scratch: Path) 
 
 
 def _small(teacher: Trained, model: str, pool: Pool, options: DistillOptions, scratch: Path) -> Trained:
-    """A transformer, tuned if there are epochs and they bring it closer to the teacher."""
+    """A small transformer. It is tuned if that brings it closer to the teacher on the validation rows."""
 
     def train(work: Path) -> Trained:
         frozen = fit_frozen(teacher, model, pool, options)
@@ -93,14 +129,14 @@ def _small(teacher: Trained, model: str, pool: Pool, options: DistillOptions, sc
         return as_student(teacher, frozen.reader, frozen.head(), frozen.templates, pool)
 
     built = Path(locate_encoder(model, options.precision, options.device)).name  # with revision and precision
-    facts = built, options.epochs, options.seed, _lesson(teacher, pool)
+    facts = built, options.epochs, options.seed, _cache_key(teacher, pool)
     return cached_student(facts, train, options, scratch)
 
 
 def _static(
     teacher: Trained, location: str, helper: Trained, pool: Pool, options: DistillOptions, scratch: Path
 ) -> Trained:
-    """It needs many more rows than the teacher has time for, so `helper`, a small student, labels more."""
+    """A static student. It needs more rows than the teacher has time for, so `helper` labels more."""
     texts = [*pool.teaching.texts, *pool.unread]
     made = made_texts(texts, min(MADE_PER_TEXT * len(texts), MAX_MADE), options.seed)
     further = [*pool.unread, *made]
@@ -112,7 +148,7 @@ def _static(
         source = student_reader(teacher, encoder, location, sentence_template(teacher.predictor.pairs))
         return static_student(teacher, source, pool, answers, options.threads, work / STATIC)
 
-    facts = STATIC, Path(location).name, helper.predictor.fingerprint, further, _lesson(teacher, pool)
+    facts = STATIC, Path(location).name, helper.predictor.fingerprint, further, _cache_key(teacher, pool)
     return cached_student(facts, train, options, scratch)
 
 
@@ -124,8 +160,8 @@ def _sentence_encoder(models: Sequence[str], options: DistillOptions) -> str | N
     return None
 
 
-def _lesson(teacher: Trained, pool: Pool) -> list[Any]:
-    """All that a student takes from the teacher and the pool, as JSON values."""
+def _cache_key(teacher: Trained, pool: Pool) -> list[Any]:
+    """The cache key: everything that a student takes from the teacher and the pool, as JSON values."""
     taught, first, rows = teacher.predictor, teacher.predictor.readers[0], pool.teaching
     rows += pool.choosing + pool.checking
     return [

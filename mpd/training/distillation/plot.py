@@ -11,7 +11,7 @@ LISTED = 6  # cascades in the table, beside the chosen one
 
 def curve_lines(curve: Curve) -> list[str]:
     return [
-        f"Agreement with the teacher on {curve.rows:,} texts that taught nothing, against times its speed:",
+        f"Agreement with the teacher on {curve.rows:,} held-out texts, against times its speed:",
         *_plot(curve),
         f"{'':8}@ chosen   . other cascades   1, 2 a student alone   - the promise of {curve.promised:g}",
         "",
@@ -54,5 +54,5 @@ def _table(curve: Curve) -> list[str]:
 
 
 def _students(curve: Curve) -> list[tuple[str, Point]]:
-    """Each by itself, marked with its number."""
+    """Each student's own point, with its number as the mark."""
     return [(str(number), point) for number, point in enumerate(curve.students, 1)]

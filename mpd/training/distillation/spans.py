@@ -1,4 +1,4 @@
-"""More texts to teach with, made by cutting, recombining and thinning the pool's texts."""
+"""Data augmentation for a static student: spans of the pool's texts, joined spans, and word dropout."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -9,11 +9,11 @@ from mpd.prompts.texts import Text
 
 LONGEST = 8  # words in a span; short spans show what single words do, and are quick to label
 KEPT = 0.4, 0.9  # the least and the greatest share of its words that a thinned text is expected to keep
-SHARES = 0.35, 0.15, 0.5  # of the made texts: a span, two spans from two texts, and a thinned text
+SHARES = 0.35, 0.15, 0.5  # of the augmented texts: a span, two spans from two texts, and a thinned text
 
 
 def made_texts(texts: Sequence[Text], count: int, seed: int) -> list[str]:
-    """Up to `count` distinct texts. Pairs give none: half of a pair's meaning is in its other text."""
+    """Up to `count` distinct augmented texts. Pairs are not augmented, as each text depends on the other."""
     rng = np.random.default_rng(seed)
     split = [words for text in texts if isinstance(text, str) and len(words := text.split()) > 1]
 

@@ -14,19 +14,17 @@ from mpd.inference.reader import pass_encoders
 from mpd.inference.trained import Trained
 from mpd.prompts.texts import Text
 from mpd.training.distillation.cascade import (
-    ANSWERS_ALL,
     SKIPPED,
     Point,
     Thresholds,
     Trials,
-    last_proved,
-    measure,
+    fastest_proved,
+    measure_worst,
     safest_first,
     threshold_within,
 )
 from mpd.training.distillation.frozen import token_work
 from mpd.training.distillation.pool import Answers, Pool, differing
-from mpd.training.distillation.student import closeness
 
 FIRST_BATCH, TIMED_SECONDS = 8, 0.25  # a stage is timed on ever more texts, until they take this long
 SMALL_POOL = 0.6  # a pool is called small if its bound allows under this share of the misses that were asked
@@ -38,7 +36,7 @@ log = logging.getLogger("mpd")
 
 @dataclass(frozen=True)
 class Curve:
-    """Agreement against speed, on the checking rows."""
+    """Agreement against speed, on the test rows."""
 
     names: list[str]  # of the students, and then the teacher
     cascades: list[Point]  # in the order in which they were tested, from the teacher alone
@@ -56,13 +54,13 @@ def build_cascade(
     stages, rows = [*students, teacher.without_rows()], len(pool.checking)
     costs = [_seconds_per_text(stage.predictor, pool.choosing.texts) for stage in stages]
     order = safest_first(trials_on(students, pool.choosing), costs)
-    checking = trials_on(students, pool.checking)
-    cascades = measure(order, checking, costs)
-    chosen = last_proved(cascades, rows, agreement)
-    _say_if_small(rows, agreement, chosen is cascades[0])
+    tests = [trials_on(students, test) for test in pool.tests]
+    cascades = measure_worst(order, tests, costs)
+    chosen = cascades[fastest_proved(order, tests, costs, agreement)]
+    _warn_if_small(rows, agreement, chosen is cascades[0])
 
-    alone = np.where(np.eye(len(students), dtype=bool), ANSWERS_ALL, SKIPPED).tolist()
-    plain = measure(list(map(tuple, alone)), checking, costs)
+    alone = np.where(np.eye(len(students), dtype=bool), -np.inf, SKIPPED).tolist()
+    plain = measure_worst(list(map(tuple, alone)), tests, costs)
     names = [*map(_name, students), "teacher"]
     facts = {
         "promised_agreement": float(agreement),
@@ -88,15 +86,15 @@ def needs_front(small: Trained, teacher: Trained, pool: Pool) -> bool:
 
 
 def with_front(static: Trained, small: Trained, pool: Pool) -> Trained:
-    """The small student, behind a static one that answers where the two are nearly sure to agree."""
+    """Put the static student in front of the small one, to answer where the two almost surely agree."""
     texts = pool.choosing.texts
     trials = trials_on([static], Answers(texts, small.predictor.score(texts).probabilities))
     threshold = threshold_within(trials.margins[0], trials.misses[0], FRONT_CHANGES)
-    both = _joined([static, small], (threshold,))
-    return replace(both, choices=both.choices | closeness(both.predictor, pool.checking))
+    return _joined([static, small], (threshold,))
 
 
 def trials_on(students: Sequence[Trained], rows: Answers) -> Trials:
+    """Each student's margins on the rows, and where it differs from the teacher."""
     scores = [student.predictor.score(rows.texts) for student in students]
     misses = [differing(found.probabilities, rows.probabilities, found.kind) for found in scores]
     margins = [student.predictor.margins(found) for student, found in zip(students, scores, strict=True)]
@@ -104,11 +102,11 @@ def trials_on(students: Sequence[Trained], rows: Answers) -> Trials:
 
 
 def _joined(stages: Sequence[Trained], thresholds: Thresholds) -> Trained:
-    used = [pair for pair in zip(stages, [*thresholds, ANSWERS_ALL], strict=True) if pair[1] != SKIPPED]
-    last = [threshold for _, threshold in used].index(ANSWERS_ALL)
-    cascade = used[last][0]
-    for stage, threshold in reversed(used[:last]):
-        cascade = stage.handing_off(threshold, cascade)
+    """The cascade of the students that are not skipped. The last stage always stays, for strange texts."""
+    cascade = stages[-1]
+    for stage, threshold in reversed(list(zip(stages[:-1], thresholds, strict=True))):
+        if threshold != SKIPPED:
+            cascade = stage.handing_off(threshold, cascade)
     return cascade
 
 
@@ -130,7 +128,7 @@ def _name(student: Trained) -> str:
     return ARCHITECTURE if spec.architecture == ARCHITECTURE else spec.model.rpartition("/")[2]
 
 
-def _say_if_small(rows: int, agreement: float, teacher_alone: bool) -> None:
+def _warn_if_small(rows: int, agreement: float, teacher_alone: bool) -> None:
     allowed = allowed_misses(rows, agreement)
     if teacher_alone:
         log.warning(
@@ -138,7 +136,7 @@ def _say_if_small(rows: int, agreement: float, teacher_alone: bool) -> None:
         )
     if allowed < SMALL_POOL * (1 - agreement) * rows:
         log.warning(
-            "The pool is small for this promise. To prove %g on %d checking rows, a cascade must agree on "
+            "The pool is small for this promise. To prove %g on %d test rows, a cascade must agree on "
             "%.3f of them. With more texts it could be faster.",
             agreement,
             rows,
