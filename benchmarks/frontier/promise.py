@@ -1,4 +1,4 @@
-"""How often a cascade's promise fails, over many random draws of its choosing and checking rows.
+"""How often a cascade's promise fails, over many random draws of its validation and test rows.
 
 The population is every text that the teacher has answered and that taught no student: the pool's held-out
 rows and the test rows. Drawing from it with replacement makes each cascade's true agreement known exactly.

@@ -76,6 +76,16 @@ def test_stages_that_do_not_pay_are_left_out():
     assert thresholds([1.5, 0.1], 0.97, (0.001, 2.0, 1.0))[1] == SKIPPED
 
 
+def test_strange_texts_are_handed_on_at_any_threshold():
+    trials = students([0.1, 0.1], 1000)
+    trials.margins[0, :200], trials.misses[0, :200] = -1, True
+    point = chosen(trials, trials, 0.95)
+    assert point.thresholds == (ANSWERS_ALL, ANSWERS_ALL) and point.shares == (0.8, 0.2, 0)
+    assert threshold_within(trials.margins[0], trials.misses[0], 0.05) == ANSWERS_ALL
+    trials.margins[:] = -1
+    assert chosen(trials, trials, 0.95).thresholds == (SKIPPED, SKIPPED)
+
+
 def test_a_front_stage_changes_about_the_share_of_answers_that_it_may():
     seen, new = students([2], 1000), students([2], 50_000, seed=1)
     (point,) = measure([(threshold_within(seen.margins[0], seen.misses[0], 0.02),)], new, COSTS[1:])

@@ -50,7 +50,7 @@ def test_tuning_brings_a_student_closer_to_its_teacher(
     mpd, tiny_folder, tiny_model, teacher, monkeypatch, kind
 ):
     monkeypatch.setattr("mpd.training.distillation.tuned.NARROW_RATE", 1e-4)  # a random model needs more
-    tiny.write_rows("pool.jsonl", *(rows := mixed(50, 3)))  # harder than texts about one topic
+    tiny.write_rows("pool.jsonl", *(rows := mixed(80, 3)))  # harder than texts about one topic
     errors, expected = [], teacher.predictor.score(rows[0]).probabilities
     for epochs in 0, 8:
         flags = "--model", tiny_model(kind), "--epochs", epochs, "--device", "cpu", "--precision", "fp32"
