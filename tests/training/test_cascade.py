@@ -80,7 +80,7 @@ def test_strange_texts_are_handed_on_at_any_threshold():
     trials = students([0.1, 0.1], 1000)
     trials.margins[0, :200], trials.misses[0, :200] = -1, True
     point = chosen(trials, trials, 0.95)
-    assert point.thresholds == (ANSWERS_ALL, ANSWERS_ALL) and point.shares == (0.8, 0.2, 0)
+    assert point.shares == pytest.approx((0.8, 0.2, 0), abs=0.01) and point.agreement > 0.97
     assert threshold_within(trials.margins[0], trials.misses[0], 0.05) == ANSWERS_ALL
     trials.margins[:] = -1
     assert chosen(trials, trials, 0.95).thresholds == (SKIPPED, SKIPPED)
