@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
     if not (args.rows or args.rename or args.remove):
         raise MPDError("There is nothing to do. Give a table of rows, --rename or --remove.")
     with output_folder(Path(args.out), args.overwrite):
-        old, options = load_classifier(args.folder, args.device, args.threads), table_options(args)
+        old = load_classifier(args.folder, args.device, args.threads)
+        options = table_options(args, old.text_columns, old.predictor.classes)
         if old.predictor.kind == "single" and old.examples and old.examples.labels:
             options = replace(options, skip_unlabelled=True)  # so that an empty list is no label, too
         examples = Examples([], [], [])

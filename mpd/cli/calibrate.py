@@ -37,8 +37,9 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with output_folder(Path(args.out), args.overwrite):
-        examples = read_examples(args.file, table_options(args), keep_bad_texts=True) if args.file else None
         old = load_classifier(args.folder, args.device, args.threads)
+        options = table_options(args, old.text_columns, old.predictor.classes)
+        examples = read_examples(args.file, options, keep_bad_texts=True) if args.file else None
         trained, found = calibrate_on(old, examples, args.accuracy, args.max_novelty, args.confidence, True)
         save_classifier(trained, Path(args.out), args.overwrite, not args.no_examples)
     if args.json:

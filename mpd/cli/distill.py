@@ -66,8 +66,8 @@ def run(args: argparse.Namespace) -> None:
     options = from_flags(DistillOptions, args)
     with output_folder(Path(args.out), args.overwrite):
         teacher = load_classifier(args.folder, "cpu" if args.device == "cpu" else "auto", args.threads)
-        rows = args.teacher_rows + MAX_UNREAD
-        texts = read_texts(args.unlabelled, table_options(args), rows, args.seed).texts
+        table = table_options(args, teacher.text_columns)
+        texts = read_texts(args.unlabelled, table, args.teacher_rows + MAX_UNREAD, args.seed).texts
         from mpd.training.distillation.distill import distill
         from mpd.training.distillation.plot import curve_lines
 
