@@ -1,4 +1,4 @@
-"""A table of the rows that are most worth labelling, for a person to fill in and `mpd add` to read."""
+"""Write the rows that are most worth labelling to a table, for a person to fill in and `mpd add` to read."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -32,7 +32,7 @@ def write_suggestions(
     sample: int | None = None,
     asked_format: str | None = None,
 ) -> int:
-    """Returns how many rows were written. A row whose text can't be read is passed over."""
+    """Write the table, and return its number of rows. Rows whose text can't be read are skipped."""
     form, sources, predictor = (
         output_format(out, asked_format),
         find_sources(source, options),
@@ -67,7 +67,7 @@ def write_suggestions(
 
 
 def _rows_at(chunks: Iterable[Chunk], indices: list[int]) -> list[Chunk]:
-    """A chunk of one row for each index, in their order."""
+    """Return the rows at `indices`, in that order, each as a chunk of its own."""
     found, start = {}, 0
     for chunk in chunks:
         for at in [index - start for index in indices if 0 <= index - start < len(chunk)]:

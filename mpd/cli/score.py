@@ -3,6 +3,8 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from mpd.cli.common import add_command, add_device_options
@@ -22,7 +24,7 @@ EXAMPLES = """
 
 The output has the input's columns, then prediction, confidence, p_<label>, text_cut and score_error.
 A limit on novelty adds the column novelty, and a cascade adds stage.
-If a run is cut off, the same command goes on from where it was."""
+If a run is interrupted, the same command resumes it."""
 
 
 def add_parser(commands: Any) -> None:
@@ -44,7 +46,7 @@ def add_parser(commands: Any) -> None:
     add("--quiet", action="store_true", help="show no progress and no summary")
     add_device_options(parser)
     add_table_options(parser, labelled=False)
-    add = parser.add_argument_group("past one machine").add_argument
+    add = parser.add_argument_group("several machines").add_argument
     add("--engine", choices=("local", "ray"), default="local")
     add(
         "--ray-address",
@@ -57,9 +59,8 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # Read when Arrow is imported. Its own allocator hoards freed memory, more as a run goes on.
+    # Read when Arrow is imported. Its default allocator holds on to freed memory, so a long run grows.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    from mpd.serving.batch.progress import progress_bar
     from mpd.serving.batch.request import Request
     from mpd.storage.hub import find_folder
     from mpd.storage.stages import listed_stages, reading
@@ -76,13 +77,13 @@ def run(args: argparse.Namespace) -> None:
         prefix=args.prefix,
         overwrite=args.overwrite,
     )
-    with progress_bar(args.quiet) as listener:
-        summary = (_on_ray if args.engine == "ray" else _here)(str(folder), args, request, listener)
+    with _progress_bar(args.quiet) as listener:
+        summary = (_on_ray if args.engine == "ray" else _locally)(str(folder), args, request, listener)
     if not args.quiet:
         print(_describe(summary, args), file=sys.stderr)
 
 
-def _here(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
+def _locally(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
     from mpd.serving.batch.local import score_to_file, score_to_stream
     from mpd.storage.folder import load_predictor
 
@@ -95,17 +96,17 @@ def _here(folder: str, args: argparse.Namespace, request: "Request", listener: "
 
 
 def _on_ray(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
+    from mpd.serving.batch.ray_cluster import ClusterOptions
     from mpd.serving.batch.ray_engine import score_on_ray
-    from mpd.serving.batch.ray_pool import Pool
 
-    pool = Pool(
+    cluster = ClusterOptions(
         address=args.ray_address,
         workers=args.workers,
         threads=args.threads,
         gpus=args.gpus,
         device=args.device,
     )
-    return score_on_ray(folder, request, pool, listener)
+    return score_on_ray(folder, request, cluster, listener)
 
 
 def _describe(summary: "Summary", args: argparse.Namespace) -> str:
@@ -126,3 +127,25 @@ def _describe(summary: "Summary", args: argparse.Namespace) -> str:
         lines += [f"Failed rows keep their place, with the reason in {args.prefix}score_error:"]
         lines += [f"  {failure}" for failure in summary.failures]
     return "\n".join(lines)
+
+
+@contextmanager
+def _progress_bar(quiet: bool) -> Iterator["Listener"]:
+    """Yield a listener that shows progress, rate and time left on standard error."""
+    from tqdm import tqdm
+
+    from mpd.serving.batch.request import SILENT, Listener
+
+    bars: list[tqdm] = []
+
+    def progress(done: int, total: int | None) -> None:
+        if not bars:  # made late, so that neither loading nor resumed rows count towards the rate
+            every = 0.2 if sys.stderr.isatty() else 30  # seconds; a log needs few lines
+            bar = tqdm(
+                total=total, initial=done, unit=" rows", mininterval=every, maxinterval=60, smoothing=0.05
+            )
+            bars.append(stack.enter_context(bar))
+        bars[0].update(done - bars[0].n)
+
+    with ExitStack() as stack:
+        yield SILENT if quiet else Listener(lambda message: tqdm.write(message, file=sys.stderr), progress)

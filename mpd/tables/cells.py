@@ -1,4 +1,4 @@
-"""Moving a column between formats, with as little change as each allows."""
+"""Convert a column to strings, JSON or an Arrow type, for writing."""
 
 import math
 from typing import Any
@@ -36,7 +36,7 @@ def as_arrow(column: Any, kind: pa.DataType) -> pa.Array:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN by None and infinities by strings, as JSON has neither."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None if math.isnan(value) else str(value)
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Some rows of a table, whatever its format, and the columns that matter in them."""
+"""`Chunk`, a batch of rows in any format, with helpers that look up its columns and convert its cells."""
 
 import base64
 import json
@@ -29,10 +29,12 @@ class Chunk:
     numbers: list[int]  # each row's number in its file, as a spreadsheet or an editor shows it
     columns: dict[str, Any]  # lists, or Arrow arrays from Parquet, so that no type is lost
     problems: dict[int, str] = field(default_factory=dict)  # malformed rows, by position
-    titles: dict[str, str] = field(default_factory=dict)  # the header's words for columns that share a name
+    titles: dict[str, str] = field(default_factory=dict)  # the original names of columns that were renumbered
     objects: list[str] | None = None  # from JSON, each row as it was written
     metadata: dict[bytes, bytes] | None = None  # from Parquet
-    meant: dict[str, list[Any]] = field(default_factory=dict)  # columns that are read, and never written back
+    derived: dict[str, list[Any]] = field(
+        default_factory=dict
+    )  # read in place of `columns`, but never written
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -44,7 +46,7 @@ class Chunk:
         return f"{self.source.name}, {unit} {self.numbers[index]}"
 
     def find(self, name: str) -> list[str]:
-        """The columns that the user may mean by `name`, whatever their letter case and spaces."""
+        """Return the keys of the columns called `name`, ignoring letter case and spaces."""
         return [key for key in self.columns if plain(name) in (plain(self.titles.get(key, key)), plain(key))]
 
     def has(self, name: str, flag: str = "--text-column") -> bool:
@@ -68,9 +70,9 @@ class Chunk:
         raise no_column(self.source.name, name, flag, self.columns, guess)
 
     def values(self, name: str, flag: str) -> list[Any]:
-        """The cells of a column, or what a dotted path finds in them. None where there is nothing."""
-        if name in self.meant:
-            return self.meant[name]
+        """Return a column's cells, or the values at a dotted path, with None where there is none."""
+        if name in self.derived:
+            return self.derived[name]
         keys, steps = self.find(name), name.split(".")
         for end in range(len(steps) - 1, 0, -1) if not keys else ():
             if self.find(outer := ".".join(steps[:end])):
@@ -119,12 +121,30 @@ class Chunk:
 
 
 def as_values(column: Any) -> list[Any]:
-    """Python's values, from a list or an Arrow array."""
+    """Convert a column, which is a list or an Arrow array, to Python values with no rounding."""
     if isinstance(column, list):
         return column
-    from mpd.tables.arrow_values import python_values  # Arrow is slow to import
+    import pyarrow as pa  # slow to import
 
-    return python_values(column)
+    if pa.types.is_float32(column.type):  # or 0.1 would become 0.10000000149
+        column = column.cast(pa.string()).cast(pa.float64())
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError):  # Python's times have no nanoseconds, and only the years 1 to 9999
+        return column.cast(_times_as_strings(column.type)).to_pylist()
+
+
+def _times_as_strings(kind: Any) -> Any:
+    """Return an Arrow type with every date or time in it replaced by a string."""
+    import pyarrow as pa
+
+    if pa.types.is_struct(kind):
+        return pa.struct([part.with_type(_times_as_strings(part.type)) for part in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_times_as_strings(kind.key_type), _times_as_strings(kind.item_type))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.large_list(_times_as_strings(kind.value_type))
+    return pa.string() if pa.types.is_temporal(kind) else kind
 
 
 def join_fields(fields: Sequence[Any]) -> Any:
@@ -144,12 +164,12 @@ def _as_text(value: Any) -> Any:
 
 
 def utf8(text: str) -> bytes:
-    """JSON can hold half of an emoji, which UTF-8 can't. It is written as JSON wrote it: \\ud83d."""
+    """Encode as UTF-8. A lone surrogate, which JSON can hold, becomes its escape, such as \\ud83d."""
     return text.encode("utf-8", "backslashreplace")
 
 
 def cell_text(value: Any) -> str:
-    """Any cell as a CSV file holds it."""
+    """Convert any cell to the string that a CSV file would hold."""
     if isinstance(value, str):
         return value
     if isinstance(value, bool | list | dict):
@@ -179,14 +199,14 @@ def check_width(source: Source, width: int) -> None:
 
 
 def at_least_one(chunks: Iterable[Chunk], empty: Chunk) -> Iterator[Chunk]:
-    """The chunks that have rows. A table with none gives `empty`, which carries its columns."""
+    """Yield the chunks that have rows or, if there are none, `empty`, which carries the columns."""
     full = filter(len, chunks)
     yield next(full, empty)
     yield from full
 
 
 def grouped(rows: Iterable[T], size: Callable[[T], int], count: int) -> Iterator[list[T]]:
-    """Runs of `count` rows, or of fewer where they are large."""
+    """Yield batches of `count` rows, or fewer if their total size reaches CHUNK_SIZE."""
     group: list[T] = []
     total = 0
     for row in rows:

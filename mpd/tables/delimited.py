@@ -1,7 +1,7 @@
-"""Reading CSV and TSV. Every cell stays the string that was typed.
+"""Read CSV and TSV. Every cell is a string.
 
-Python's reader decides what a file means, because it lets a ragged row keep its place and reports a quote
-that never closes. Arrow's takes over for long runs of regular rows.
+Python's csv module is the reference parser, because it keeps a ragged row in place and reports a quote that
+never closes. Arrow's parser is much faster, and is used for long runs of well-formed rows.
 """
 
 import csv
@@ -74,7 +74,7 @@ def _up_to_fence(source: Source, lines: Iterator[str], dialect: dict[str, Any]) 
 
 
 def _fitting_delimiter(head: list[str], width: int, usual: str, dialect: dict[str, Any]) -> str:
-    """With no header, the delimiter is the one that gives most rows as many cells as there are columns."""
+    """For a file with no header, return the delimiter that splits the most rows into `width` cells."""
     return max(
         usual + DELIMITERS,
         key=lambda each: sum(len(row) == width for row in csv.reader(head, delimiter=each, **dialect)),
@@ -84,7 +84,7 @@ def _fitting_delimiter(head: list[str], width: int, usual: str, dialect: dict[st
 def _find_header(
     source: Source, head: list[str], usual: str, dialect: dict[str, Any], options: TableOptions
 ) -> tuple[str, int]:
-    """The delimiter is the one that makes the text column's name a cell of its own."""
+    """Return the delimiter that makes the text column's name a whole cell, and the index of that row."""
     grids, found = {}, {}
     for delimiter in options.delimiter or usual + DELIMITERS.replace(usual, ""):
         grids[delimiter] = list(csv.reader(head, delimiter=delimiter, **dialect))
@@ -105,14 +105,15 @@ def _find_header(
 def _chunks(
     grid: Grid, lines: Iterator[str], dialect: dict[str, Any], above: int, count: int, unescape: bool
 ) -> Iterator[Chunk]:
-    """`above` counts the rows that have been read."""
-    usual = not dialect["quoting"] and "skipinitialspace" not in dialect
-    delimiter = dialect["delimiter"]
+    """Parse the lines into chunks. `above` is the number of rows before them."""
+    standard = not dialect["quoting"] and "skipinitialspace" not in dialect
     for run in grouped(lines, len, count):
-        if usual and len(run) >= LONG_RUN and (columns := _regular(run, lines, grid, delimiter, unescape)):
-            yield grid.of_columns(list(range(above + 1, above + len(columns[0]) + 1)), columns, {})
-            above += len(columns[0])
-            continue
+        if standard and len(run) >= LONG_RUN:
+            _finish_quoted_cell(run, lines)
+            if columns := _parse_with_arrow("".join(run), grid.header, dialect["delimiter"], unescape):
+                yield grid.of_columns(list(range(above + 1, above + len(columns[0]) + 1)), columns, {})
+                above += len(columns[0])
+                continue
         rows = list(_rows(grid.source, chain(run, lines), len(run), dialect, above))
         above += len(rows)
         if unescape:
@@ -122,25 +123,64 @@ def _chunks(
         yield grid.of_rows([(number, row) for number, row in rows if (row if lone else "".join(row).strip())])
 
 
-def _regular(
-    run: list[str], lines: Iterator[str], grid: Grid, delimiter: str, unescape: bool
-) -> list[Any] | None:
-    from mpd.tables.regular_csv import parse_regular
-
+def _finish_quoted_cell(run: list[str], lines: Iterator[str]) -> None:
+    """If the run ends inside a quoted cell, extend it by a few lines to close the quote."""
     quotes = "".join(run).count('"')
-    for line in islice(lines, LONG_RUN * (quotes % 2)):  # the run may end inside a quoted cell
+    for line in islice(lines, LONG_RUN * (quotes % 2)):
         run.append(line)
         if (quotes := quotes + line.count('"')) % 2 == 0:
             break
-    if len(text := "".join(run)) * len(grid.header) > MAX_RESERVED or not delimiter.isascii():
+
+
+def _parse_with_arrow(text: str, header: list[str], delimiter: str, unescape: bool) -> list[Any] | None:
+    """Return the columns, or None if a quote is out of place or a row is ragged, empty or a header."""
+    if len(text) * len(header) > MAX_RESERVED or not delimiter.isascii():
         return None
-    return parse_regular(text, grid.header, delimiter, unescape)
+    import pyarrow as pa  # slow to import, and a short file does not need it
+    import pyarrow.compute as pc
+    import pyarrow.csv
+
+    between = f"\\x{{{ord(delimiter):x}}}"
+    cell = rf'"(?:[^"\x00]|"")*"|[^"{between}\r\n\x00][^{between}\r\n\x00]*|'
+    # Arrow would drop a misplaced quote, and let one that never closes swallow the rest.
+    if not pc.match_substring_regex(text, rf"^(?:(?:{cell})(?:[{between}\r\n]|$))*$").as_py():
+        return None
+    names, data = list(map(str, range(len(header)))), b"\n" + text.encode()  # a first line would lose its BOM
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(column_names=names, skip_rows=1, block_size=len(data), use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+
+    def unescaped(column: pa.Array) -> pa.Array:
+        if not (escaped := pc.starts_with(column, "'")).true_count:
+            return column
+        cells = list(map(unescape_formula, column.filter(escaped).to_pylist()))
+        return pc.replace_with_mask(column, escaped, pa.array(cells, pa.string()))
+
+    def has_row(columns: Iterable[pa.Array], cells: list[str]) -> bool:
+        matching = pa.scalar(True)
+        for column, value in zip(columns, cells, strict=True):
+            if not (matching := pc.and_(matching, pc.equal(column, value))).true_count:
+                return False
+        return True
+
+    columns = [column.combine_chunks() for column in table.columns]
+    if unescape and "'" in text:
+        columns = list(map(unescaped, columns))
+    if has_row(map(pc.utf8_trim_whitespace, columns), [""] * len(header)) or has_row(columns, header):
+        return None
+    return columns
 
 
 def _rows(
     source: Source, lines: Iterable[str], count: int, dialect: dict[str, Any], above: int
 ) -> Iterator[tuple[int, list[str]]]:
-    """The numbered rows that begin in the first `count` lines."""
+    """Yield the numbered rows that begin in the first `count` lines."""
     number, reader = above, csv.reader(lines, strict=True, **dialect)
     try:
         for number, row in enumerate(reader, above + 1):
@@ -153,5 +193,5 @@ def _rows(
         )
         raise MPDError(
             f'{source.name}, row {number + 1}: {cause}. A cell that starts with " must end with one.\n'
-            "Mend the row, or add --no-quotes if this file does not quote its cells."
+            "Fix the row, or add --no-quotes if this file does not quote its cells."
         ) from None

@@ -1,4 +1,4 @@
-"""A table's texts and labels, in memory, for training and evaluation."""
+"""Load a table's texts and labels into memory, for training and evaluation."""
 
 import logging
 import os
@@ -11,11 +11,11 @@ from typing import Any
 from mpd.errors import MPDError
 from mpd.prompts.texts import problem
 from mpd.tables.chunks import cell_text
-from mpd.tables.class_folders import with_classes
 from mpd.tables.label_cells import from_indicators, join_columns, warn_of_joined
 from mpd.tables.options import TableOptions, plain
 from mpd.tables.rows import LeftOut, Row, RowReader
 from mpd.tables.sources import find_sources
+from mpd.tables.text_files import with_classes
 from mpd.tasks.labels import as_classes, label_kind, label_sets, map_labels
 
 DEFAULTS = TableOptions()
@@ -30,7 +30,7 @@ class Examples:
     texts: list[Any]  # strings, or pairs of strings
     labels: list[Any]  # empty if the table was read without labels
     places: list[str]  # such as "train.csv, row 7"
-    classes: list[Any] | None = None  # of an indicator matrix, every column's, in order
+    classes: list[Any] | None = None  # if the labels were an indicator matrix, its columns in order
     summary: str = ""  # what was read, and from which columns, to show to the user
 
 
@@ -44,8 +44,9 @@ def read_examples(
     skip_unlabelled: bool = False,
     most: int | None = None,
 ) -> Examples:
-    """Read the first `limit` rows of a file, a folder, a glob or `-`. A bad row is an error that names it.
+    """Read the first `limit` rows of a file, a folder, a glob or `-`.
 
+    Rows with a blank text are left out and counted, unless `keep_bad_texts`. A malformed row is an error.
     With `labelled` None, labels are read if there are any. More than `most` rows are refused at once.
     """
     _check_limit(limit)
@@ -56,7 +57,7 @@ def read_examples(
     rows: list[Row] = []
     for row in islice(reader.rows(sources), limit):
         if row.problem:
-            raise MPDError(f"{row.place}: {row.problem[:200]}\nMend or remove the row.")
+            raise MPDError(f"{row.place}: {row.problem[:200]}\nFix or remove the row.")
         if not keep_bad_texts and (reason := problem(row.text)):
             if not _is_blank(row.text):
                 raise MPDError(f"{row.place}: {reason}. Fix or remove the row.")
@@ -75,7 +76,7 @@ def read_examples(
 def read_texts(
     source: str | os.PathLike[str], options: TableOptions = DEFAULTS, sample: int | None = None, seed: int = 0
 ) -> Examples:
-    """Unlabelled texts. Bad rows are left out and counted. Only a `sample` is held, in the file's order."""
+    """Read unlabelled texts, or a random `sample` in file order. Bad rows are left out and counted."""
     _check_limit(sample)
     reader = RowReader(options, labelled=False)
 
@@ -91,7 +92,7 @@ def read_texts(
 
 
 def read_descriptions(source: str | os.PathLike[str], options: TableOptions = DEFAULTS) -> dict[Any, str]:
-    """From a table with the columns label and description. Of `options`, only the encoding counts."""
+    """Read class descriptions from the columns label and description. Only `options.encoding` is used."""
     options = TableOptions(text_column="description", encoding=options.encoding)
     try:
         examples = read_examples(source, options, keep_bad_texts=True, most=MAX_DESCRIPTIONS)
@@ -142,7 +143,7 @@ def _sampled(rows: Iterable[Row], size: int, uniform: Callable[[], float]) -> li
 
 
 def _labelled(rows: list[Row], reader: RowReader) -> tuple[list[Row], list[Any], list[Any] | None]:
-    """The rows that have labels, those labels, and the classes of an indicator matrix."""
+    """Return the rows that have labels, those labels, and the classes of an indicator matrix."""
     options, names = reader.options, reader.options.label_names or ()
     if options.empty_label is None:
         rows = [row for row in rows if _is_labelled(row, reader)]

@@ -1,4 +1,4 @@
-"""What CSV files and worksheets share: a header somewhere near the top, then rows of cells."""
+"""Find the header of a CSV file or a worksheet, and turn the rows below it into chunks."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,11 +15,12 @@ HEAD_ROWS = 100  # how far down a header is looked for
 
 
 def filled(row: Sequence[Any]) -> int:
+    """Count the cells that are not blank."""
     return sum(bool(cell_text(cell).strip()) for cell in row)
 
 
 def find_header(head: Sequence[Sequence[Any]], options: TableOptions) -> int | None:
-    """The index of the first row that names the text column, among the first rows of a file."""
+    """Return the index of the first row that names a text column, or None."""
     wanted = options.header_names
     for index, row in enumerate(head):
         if options.header_row in (None, index + 1) and any(plain(cell_text(cell)) in wanted for cell in row):
@@ -77,7 +78,7 @@ def no_header(where: str, head: Sequence[Sequence[Any]], options: TableOptions) 
 
 
 class Grid:
-    """A header, and the chunks that are made of the rows below it."""
+    """Builds chunks from the rows below a header."""
 
     def __init__(self, source: Source, header: list[str]) -> None:
         check_width(source, len(header))

@@ -1,4 +1,4 @@
-"""Guessing the flags that a table needs, for the message that refuses it. A guess is never acted on."""
+"""Suggest the flags that a table needs, for use in error messages. A suggestion is never applied."""
 
 import re
 import shlex
@@ -23,7 +23,7 @@ Leaves = dict[str, list[list[Any]]]  # by path, the values of each row that has 
 
 
 def likely_flags(columns: Mapping[str, Sequence[Any]], options: TableOptions) -> str:
-    """The flags that would read the columns that look like texts and labels. Empty if there is no guess."""
+    """Return the flags for the columns that look like texts and labels, or an empty string."""
     if chat := _chat_flags(columns):
         return " ".join(chat[: 1 + options.label_flags])
     found, text_column, label_column = _leaves(columns), options.text_columns[0], options.label_columns[0]
@@ -40,7 +40,7 @@ def likely_flags(columns: Mapping[str, Sequence[Any]], options: TableOptions) ->
 
 
 def likely_columns(rows: Sequence[Sequence[Any]]) -> str:
-    """The flag that names the columns of rows with no header."""
+    """Return the likely --columns flag for rows with no header."""
     names = [f"column{number + 1}" for number in range(max(map(len, rows)))]
     found = _leaves({name: [row[at] for row in rows if at < len(row)] for at, name in enumerate(names)})
     text = _likely_text(found)
@@ -76,7 +76,7 @@ def _leaves(columns: Mapping[str, Sequence[Any]]) -> Leaves:
 
 
 def _likely_text(found: Leaves) -> str | None:
-    """Of the paths with one string a row, the one with the most different words."""
+    """Of the paths with one string in each row, return the one with the largest vocabulary."""
     words = {
         path: len({word for (text,) in rows for word in text.split()} - {text for (text,) in rows})
         for path, rows in found.items()
@@ -87,7 +87,7 @@ def _likely_text(found: Leaves) -> str | None:
 
 
 def _likely_labels(found: Leaves, text: str | None) -> list[str]:
-    """The path that is named like labels; else several columns of 0 and 1; else one whose values recur."""
+    """Return a path named like a label, or else several 0/1 columns, or else a path with repeated values."""
     values = {
         path: [str(value) for row in rows for value in row]
         for path, rows in found.items()

@@ -1,4 +1,4 @@
-"""From the cells of a table's label columns to labels.
+"""Parse the cells of label columns.
 
 A row's labels are one value, a list of values, or None if nobody has labelled it.
 """
@@ -12,9 +12,9 @@ from decimal import Decimal
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.tables.chunks import EXCEL_ERRORS, cell_text
+from mpd.tables.chunks import EXCEL_ERRORS, Chunk, cell_text
 from mpd.tables.hints import MARKS
-from mpd.tables.nested import is_indicator, is_rejected, parsed
+from mpd.tables.nested import follow, is_indicator, is_rejected, parsed
 from mpd.tasks.labels import (
     as_labels,
     as_number,
@@ -35,6 +35,7 @@ log = logging.getLogger("mpd")
 
 
 def cell_labels(place: str, cell: Any, separator: str | None) -> Any:
+    """Return the label or labels in a cell. `place` names its row in errors."""
     cell = parsed(cell)
     if isinstance(cell, dict):
         if is_indicator(cell) and not (len(cell) == 1 and cell.keys() & LABEL_KEYS):
@@ -56,7 +57,7 @@ def cell_labels(place: str, cell: Any, separator: str | None) -> Any:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """Spark and PostgreSQL print a list in brackets, with no quotes: [a, b] and {a,b}."""
+    """Split a cell into labels, without the brackets that Spark and PostgreSQL print: [a, b] and {a,b}."""
     inner = re.fullmatch(r"[\[{]([^\[\]{}]*)[\]}]", text)
     return [part.strip() for part in (inner[1] if inner else text).split(separator) if part.strip()]
 
@@ -80,7 +81,7 @@ def _plain_label(place: str, cell: Any) -> Any:
 def join_columns(
     names: Sequence[str], rows: Sequence[Sequence[Any]], places: Sequence[str]
 ) -> tuple[list[Any], list[Any] | None]:
-    """Each row's labels from several columns, and the classes if the columns are their indicators."""
+    """Gather each row's labels from several columns. If those hold 0 and 1, also return them as classes."""
     unmarked = [
         next(
             (row for row, cell in enumerate(column) if cell is not None and label_key(cell) not in MARKS),
@@ -101,13 +102,13 @@ def join_columns(
         at, row = next((at, row) for at, row in enumerate(unmarked) if row is not None)
         raise MPDError(
             f"{places[row]}: the column {names[at]!r} holds {rows[row][at]!r}, where other label columns "
-            "hold only 0 and 1. Mend the cell, or leave that --label-column out."
+            "hold only 0 and 1. Fix the cell, or leave that --label-column out."
         )
     return [[label for cell in label_sets(row) for label in cell if label is not None] for row in rows], None
 
 
 def from_indicators(labels: list[Any], names: Sequence[str]) -> tuple[list[Any], list[Any] | None]:
-    """If the rows are lists of 0 and 1, the labels that they mark, and the class of each place."""
+    """Decode multi-hot rows into labels, and return the classes in order. Other labels only get `names`."""
     found = {label for row in label_sets(labels) for label in row}
     marks = {label: as_number(label) for label in found}
     if set(marks.values()) <= {0, 1} and all(isinstance(row, list) for row in labels):
@@ -130,7 +131,7 @@ def _named(labels: list[Any], names: Sequence[str]) -> list[Any]:
 
 
 def warn_of_joined(labels: Sequence[Any]) -> None:
-    """A label such as `a|b` is probably two, if both of its parts occur in other labels too."""
+    """Warn of a label such as `a|b` whose parts also occur in other labels, as it is probably two."""
     found = [label for label in dict.fromkeys(labels) if isinstance(label, str)]
     for joiner in JOINERS:
         split = {label: list(map(label_key, _split(label, joiner))) for label in found}
@@ -143,3 +144,39 @@ def warn_of_joined(labels: Sequence[Any]) -> None:
                     joiner,
                 )
                 return
+
+
+def class_label_names(chunk: Chunk, column: str) -> list[str]:
+    """Return the names of a Hugging Face ClassLabel column, which are in the Parquet file's metadata."""
+    if not (metadata := (chunk.metadata or {}).get(b"huggingface")):
+        return []
+    feature = follow(metadata.decode(errors="replace"), ["info", "features"])
+    for step in chunk.find(column)[:1] or column.split("."):
+        if not step.isdecimal() or not (inner := follow(feature, ["feature"])):
+            inner = follow(feature, [step]) or follow(feature, ["feature", step])  # a list wraps its items
+        feature = inner
+    names = follow(feature, ["names"]) or follow(feature, ["feature", "names"])
+    return list(map(str, names)) if isinstance(names, list) else []
+
+
+def decode_class_labels(chunk: Chunk, cells: list[Any], names: Sequence[Any]) -> list[Any]:
+    """Replace ClassLabel numbers by `names`, if there are any. A negative number means no label."""
+
+    def decode(number: Any) -> Any:
+        if type(number) is not int:
+            return number
+        if names and number >= len(names):
+            raise MPDError(
+                f"{chunk.source.name} has the label {number}, but names only the labels 0 to "
+                f"{len(names) - 1}. Fix the file, or add --label-numbers."
+            )
+        return None if number < 0 else names[number] if names else number
+
+    return [list(map(decode, cell)) if isinstance(cell, list) else decode(cell) for cell in cells]
+
+
+def are_numbered(classes: Sequence[Any], names: Sequence[str]) -> bool:
+    """Whether `classes` are a ClassLabel's numbers, and not its `names`, which may be numerals too."""
+    if not classes or None in map(as_number, classes):
+        return False
+    return not (set(classes) <= set(names) or set(names) <= set(classes))

@@ -1,4 +1,4 @@
-"""Lists and objects inside a cell, and the dotted paths that lead into them."""
+"""Parse lists and objects inside a cell, and follow dotted paths into them."""
 
 import ast
 import json
@@ -16,7 +16,7 @@ _BRACKETS = ("[]", "{}", "()")
 
 
 def parsed(cell: Any) -> Any:
-    """The list or object that a string spells, in JSON or as Python prints it. Other cells are unchanged."""
+    """Parse a string that holds a list or an object, as JSON or a Python literal. Other cells are kept."""
     if not isinstance(cell, str) or (text := cell.strip())[:1] + text[-1:] not in _BRACKETS:
         return cell
     if _NO_COMMAS.fullmatch(text):
@@ -38,7 +38,7 @@ def is_rejected(value: Any) -> bool:
 
 
 def follow(value: Any, steps: Sequence[str]) -> Any:
-    """What lies at the end of a path, or None.
+    """Return the value at a path, or None.
 
     At a list, a number picks one item. Any other step is taken in every item, and gives one flat list.
     """
@@ -69,7 +69,7 @@ def is_indicator(value: Any) -> bool:
 
 
 def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Every plain value or indicator inside a cell, with its path."""
+    """Yield every scalar or indicator object inside a cell, with its path."""
     for item in flat(parsed(value)):
         if isinstance(item, dict) and not is_indicator(item):
             for key, part in item.items():

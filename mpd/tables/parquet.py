@@ -1,4 +1,4 @@
-"""Reading Parquet. Columns stay Arrow arrays, so that their types come back as they were."""
+"""Read Parquet. Columns stay Arrow arrays, which preserves their types."""
 
 from collections.abc import Iterator
 from pathlib import Path

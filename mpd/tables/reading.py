@@ -1,4 +1,4 @@
-"""Reading any table as a stream of chunks."""
+"""Read any table as a stream of chunks."""
 
 import io
 import zlib
@@ -9,10 +9,10 @@ from typing import IO
 from mpd.errors import MPDError
 from mpd.tables.chunks import CHUNK_ROWS, Chunk
 from mpd.tables.delimited import read_delimited
-from mpd.tables.lines import read_document, read_txt
+from mpd.tables.json_files import read_json, read_jsonl
 from mpd.tables.options import TableOptions
-from mpd.tables.records import read_json, read_jsonl
 from mpd.tables.sources import Source, is_gzip, open_bytes
+from mpd.tables.text_files import read_document, read_txt
 
 MAX_IN_MEMORY = 256_000_000  # bytes of Parquet or xlsx from a pipe or a .gz, where nothing can seek
 TEXT_READERS = {
@@ -26,7 +26,7 @@ TEXT_READERS = {
 
 
 def read_chunks(source: Source, options: TableOptions, count: int = CHUNK_ROWS) -> Iterator[Chunk]:
-    """At least one chunk, each of up to about `count` rows. The same file always gives the same chunks."""
+    """Yield one or more chunks of up to about `count` rows. The same file always gives the same chunks."""
     try:
         if source.format == "parquet":  # Arrow and openpyxl are slow to import
             from mpd.tables.parquet import read_parquet

@@ -1,4 +1,4 @@
-"""A table's rows one by one, as texts and labels, with a record of where those were found."""
+"""Read a table row by row, as texts and labels."""
 
 import logging
 from collections import Counter
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from mpd.errors import MPDError
 from mpd.tables.chunks import Chunk, as_values
 from mpd.tables.hints import likely_columns
-from mpd.tables.label_cells import cell_labels
-from mpd.tables.nested import REJECTED, follow
+from mpd.tables.label_cells import are_numbered, cell_labels, class_label_names, decode_class_labels
+from mpd.tables.nested import REJECTED
 from mpd.tables.options import TableOptions, plain
 from mpd.tables.reading import read_chunks
 from mpd.tables.sources import Source
-from mpd.tasks.labels import as_number, matrix_classes
+from mpd.tasks.labels import matrix_classes
 
 log = logging.getLogger("mpd")
 
@@ -28,6 +28,8 @@ class Row(NamedTuple):
 
 @dataclass
 class LeftOut:
+    """Counts the rows that were left out, by reason, and remembers the first of each."""
+
     counts: Counter[str] = field(default_factory=Counter)
     firsts: dict[str, str] = field(default_factory=dict)
 
@@ -41,25 +43,29 @@ class LeftOut:
 
 @dataclass
 class RowReader:
-    """The fields after the first three are what it finds out as it reads."""
+    """Yields the rows of tables. The fields after the first three are filled in while reading."""
 
     options: TableOptions
     labelled: bool | None
     skip_unlabelled: bool = False
     pairs: bool | None = None
-    text_origin: str = ""
+    text_origin: str = ""  # this and the next two are parts of the summary that the user sees
     label_origin: str = ""
     advice: str = ""
     through_path: bool = False  # the labels lie inside a cell, at a dotted path
-    empty_means_none: bool = False  # an empty cell says that no label applies, and not that none was given
+    empty_means_none: bool = (
+        False  # an empty cell means that no label applies, not that the row is unlabelled
+    )
     class_names: dict[str, Sequence[str]] = field(default_factory=dict)  # of this file's ClassLabel columns
     left_out: LeftOut = field(default_factory=LeftOut)
 
     def rows(self, sources: Iterable[Source]) -> Iterator[Row]:
         for source in sources:
             for number, chunk in enumerate(filter(len, read_chunks(source, self.options))):
-                if source.label is not None and not chunk.meant:
-                    chunk = replace(chunk, meant={self.options.label_columns[0]: [source.label] * len(chunk)})
+                if source.label is not None and not chunk.derived:
+                    chunk = replace(
+                        chunk, derived={self.options.label_columns[0]: [source.label] * len(chunk)}
+                    )
                 if number == 0:
                     self._check_columns(chunk)
                 yield from self._rows_of(chunk)
@@ -80,17 +86,17 @@ class RowReader:
         self.class_names = {
             name: self._class_names(chunk, name, names)
             for name in options.label_columns
-            if (names := _class_label_names(chunk, name))
+            if (names := class_label_names(chunk, name))
         }
         self.skip_unlabelled |= bool(self.class_names)  # ClassLabel marks an unlabelled row with -1
         if self.labelled is None and options.label_columns == ("label",):
             return
-        if source.format in ("txt", "document") and not chunk.meant and not options.columns:
+        if source.format in ("txt", "document") and not chunk.derived and not options.columns:
             raise _no_labels(chunk, options)
         for name in options.label_columns:
             chunk.require(name, "--label-column", options)
-        if chunk.meant:
-            self.label_origin = "__label__" if options.text_name in chunk.meant else "the names on disk"
+        if chunk.derived:
+            self.label_origin = "__label__" if options.text_name in chunk.derived else "the names on disk"
         if source.format == "document" and not options.input_format:
             self.advice = "\nIf each line is a text of its own, add --input-format txt."
         elif repeats := chunk.repeated(name := options.label_columns[0]):
@@ -113,7 +119,7 @@ class RowReader:
             if list(given) == names or sorted(given) != sorted(names):
                 return ()
             log.warning("%s has --label-names in another order. Its own is used.", chunk.source.name)
-        elif _are_numbered(options.classes, names):
+        elif are_numbered(options.classes, names):
             log.warning(
                 "The classes are numbers, so the labels of %s are matched by number: %s.",
                 *(chunk.source.name, ", ".join(f"{n} is {name}" for n, name in enumerate(names[:20]))),
@@ -129,8 +135,8 @@ class RowReader:
         if (names := self.class_names.get(column)) is None:
             return cells
         if given := names and self.options.label_names:  # renumber, as --label-names is applied later
-            return _decode_class_labels(chunk, cells, [given.index(name) for name in names])
-        return _decode_class_labels(chunk, cells, names)
+            return decode_class_labels(chunk, cells, [given.index(name) for name in names])
+        return decode_class_labels(chunk, cells, names)
 
     def _rows_of(self, chunk: Chunk) -> Iterator[Row]:
         options, second = self.options, self.options.text2_column or "text2"
@@ -149,20 +155,20 @@ class RowReader:
         self.empty_means_none = bool(options.label_separator or several) and not unfilled
         lines = (
             chunk.columns[options.text_name]
-            if names and chunk.meant and chunk.source.format == "txt"
+            if names and chunk.derived and chunk.source.format == "txt"
             else None
         )
         for index, text in enumerate(texts):
             place = chunk.place(index)
             if index in rejected:
                 self.left_out.add(rejected[index], place)
-            elif lines is None or lines[index]:  # among labelled lines, an empty one is no row
+            elif lines is None or lines[index]:  # skip the blank lines of a labelled text file
                 labels = [cell_labels(place, cells[index], options.label_separator) for cells in columns]
                 yield Row(place, text, labels, chunk.problems.get(index))
 
 
 def _rejected(chunk: Chunk, label_columns: Iterable[str]) -> dict[int, str]:
-    """The rows that whoever labelled them turned down, and how each is marked."""
+    """Find the rows that a labelling tool marks as rejected. Returns the reason for each, by position."""
     found: dict[int, str] = {}
     for name, marks in REJECTED.items():
         if name not in chunk.columns:
@@ -170,7 +176,7 @@ def _rejected(chunk: Chunk, label_columns: Iterable[str]) -> dict[int, str]:
         cells = chunk.values(name, "--label-column")
         if name == "answer" and not all(cell in ("accept", "", None, *marks) for cell in cells):
             continue  # a column of ordinary answers
-        if name in map(plain, label_columns):  # the verdict itself is to be learnt
+        if name in map(plain, label_columns):  # accept or reject is itself the label
             marks = ("ignore",)
         found |= {row: f"whose {name} is {cell}" for row, cell in enumerate(cells) if cell in marks}
     return found
@@ -188,39 +194,3 @@ def _no_labels(chunk: Chunk, options: TableOptions) -> MPDError:
         "line starts with its label and a space, put __label__ before each line, as fastText does.\n"
         "If it is a table with no header, name its columns: --columns text,label"
     )
-
-
-def _class_label_names(chunk: Chunk, column: str) -> list[str]:
-    """Return the names of a Hugging Face ClassLabel column, which are in the Parquet file's metadata."""
-    if not (metadata := (chunk.metadata or {}).get(b"huggingface")):
-        return []
-    feature = follow(metadata.decode(errors="replace"), ["info", "features"])
-    for step in chunk.find(column)[:1] or column.split("."):
-        if not step.isdecimal() or not (inner := follow(feature, ["feature"])):
-            inner = follow(feature, [step]) or follow(feature, ["feature", step])  # a list wraps its items
-        feature = inner
-    names = follow(feature, ["names"]) or follow(feature, ["feature", "names"])
-    return list(map(str, names)) if isinstance(names, list) else []
-
-
-def _decode_class_labels(chunk: Chunk, cells: list[Any], names: Sequence[Any]) -> list[Any]:
-    """Replace ClassLabel numbers by `names`, if there are any. A negative number means no label."""
-
-    def decode(number: Any) -> Any:
-        if type(number) is not int:
-            return number
-        if names and number >= len(names):
-            raise MPDError(
-                f"{chunk.source.name} has the label {number}, but names only the labels 0 to "
-                f"{len(names) - 1}. Fix the file, or add --label-numbers."
-            )
-        return None if number < 0 else names[number] if names else number
-
-    return [list(map(decode, cell)) if isinstance(cell, list) else decode(cell) for cell in cells]
-
-
-def _are_numbered(classes: Sequence[Any], names: Sequence[str]) -> bool:
-    """Whether `classes` are a ClassLabel's numbers, and not its `names`, which may be numerals too."""
-    if not classes or None in map(as_number, classes):
-        return False
-    return not (set(classes) <= set(names) or set(names) <= set(classes))

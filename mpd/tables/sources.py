@@ -1,4 +1,4 @@
-"""From what the user typed to files, their formats and their lines."""
+"""Resolve a path, folder or glob to input files and their formats, and open them."""
 
 import codecs
 import glob
@@ -51,7 +51,7 @@ class Source:
     path: Path | None  # None is standard input
     format: str
     partition: tuple[tuple[str, str], ...] = ()  # columns that are kept in folders' names, such as year=2024/
-    label: str | None = None  # of all its texts, where a folder or a file stands for a class
+    label: str | None = None  # the class of all its texts, if its folder's or its own name gives one
 
     @property
     def is_pipe(self) -> bool:
@@ -72,7 +72,7 @@ def _suffix(path: Path) -> str:
 
 
 def find_sources(source: str | os.PathLike[str], options: TableOptions) -> list[Source]:
-    """The files that a path, a folder, a glob or `-` stands for, in order of name."""
+    """Return the files that a path, a folder, a glob or `-` stands for, in order of name."""
     name = os.fspath(source)
     if name == "-":
         return [Source("standard input", None, options.input_format or "csv")]
@@ -143,7 +143,7 @@ def open_bytes(source: Source) -> Iterator[IO[bytes]]:
 
 
 def read_lines(source: Source, options: TableOptions, limit: int = MAX_LINE) -> Iterator[str]:
-    """Lines with their own endings, which may be part of a quoted cell."""
+    """Yield lines with their line endings kept, as those may be part of a quoted cell."""
     encoding = "utf-8-sig" if codecs.lookup(options.encoding).name == "utf-8" else options.encoding
     with open_bytes(source) as file, io.TextIOWrapper(file, encoding, newline="") as text:
         try:

@@ -1,4 +1,4 @@
-"""A first pass over the input, which finds its columns, their types and its faults before hours are spent."""
+"""A first pass over the input, which infers its schema and finds errors before the slow scoring starts."""
 
 import datetime
 from collections.abc import Iterable
@@ -54,7 +54,7 @@ def survey(chunks: Iterable[Chunk]) -> Survey:
 
 
 def _widened(kind: pa.DataType) -> pa.DataType:
-    """Each file's categories may fit a small index, and those of all the files not."""
+    """Give a categorical column a 32-bit index, as the categories of all files may not fit a smaller one."""
     return pa.dictionary(pa.int32(), kind.value_type, kind.ordered) if pa.types.is_dictionary(kind) else kind
 
 
@@ -71,7 +71,7 @@ def _type_of(column: Any) -> pa.DataType:
 
 
 def _common(one: pa.DataType, other: pa.DataType) -> pa.DataType:
-    """The type that holds both. Where there is none, text loses nothing."""
+    """Return a type that holds both, or else string."""
     if one == other:
         return one
     try:

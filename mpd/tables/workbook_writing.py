@@ -1,4 +1,4 @@
-"""Writing xlsx workbooks, in which text stays text."""
+"""Write xlsx workbooks. A text cell never becomes a formula."""
 
 import datetime
 import io
@@ -30,7 +30,7 @@ REMEDY = "Write .csv or .parquet instead."
 
 
 def fitting(chunks: Iterable[Chunk], added: int) -> Iterator[Chunk]:
-    """Pass the chunks on, and refuse as soon as a worksheet would cut them short."""
+    """Yield the chunks, but raise as soon as they exceed a worksheet's limits."""
     rows, names = 0, set[str]()
     for chunk in chunks:
         rows += len(chunk)
@@ -75,7 +75,7 @@ def write_workbook(spool: Path, path: Path) -> None:
                     sheet.append([_cell(sheet, value) for value in row])
         book.save(packed)
     except Exception as error:
-        with suppress(Exception):  # left open, it would fail again, aloud, when it is collected
+        with suppress(Exception):  # if left open, it prints a second error when garbage-collected
             sheet.close()
         if "IO_" not in str(error):  # how lxml, which openpyxl uses if it is there, reports a failed write
             raise
@@ -88,7 +88,7 @@ def _escaped(text: str) -> str:
 
 
 def _spooled(value: Any) -> Any:
-    """A value that both JSON and Excel keep exactly. Whatever Excel would round or reject becomes text."""
+    """Convert a cell to a value that JSON and Excel keep exactly. What Excel would round becomes text."""
     if isinstance(value, Decimal) and len(value.as_tuple().digits) <= 15:
         value = float(value)
     if value is None or isinstance(value, bool) or (isinstance(value, int) and abs(value) < 10**15):

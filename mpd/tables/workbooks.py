@@ -1,4 +1,4 @@
-"""Reading xlsx workbooks. A formula gives the value that was last saved with it."""
+"""Read xlsx workbooks. A formula gives the value that was last saved with it."""
 
 import re
 import warnings

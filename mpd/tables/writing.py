@@ -1,7 +1,7 @@
-"""Writing a table, with new columns added, in a way that can be cut off and continued.
+"""Write a table with added columns, in a way that can be interrupted and resumed.
 
 Every chunk becomes bytes that are appended to a spool file. For a text format the spool is the output.
-Parquet and xlsx end in an index, so they are made from the spool once it is whole.
+Parquet and xlsx end in an index, so they are made from the spool once it is complete.
 """
 
 import gzip
@@ -41,6 +41,8 @@ def output_format(target: Path, asked: str | None) -> str:
 
 @dataclass(frozen=True)
 class Writer:
+    """Encodes a header and chunks as the bytes of the spool."""
+
     format: str
     surveyed: Survey
     added: pa.Schema  # the columns that follow the input's
@@ -64,7 +66,7 @@ class Writer:
         return ipc_bytes(table)
 
     def finish(self, spool: Path, finished: Path) -> Path:
-        """The complete file: the spool itself, or one made from it at `finished`."""
+        """Return the complete file: the spool itself, or one made from it at `finished`."""
         if self.format in TEXT_FORMATS:
             return spool
         if self.format == "parquet":
@@ -89,7 +91,7 @@ class Writer:
 
 
 def input_table(chunk: Chunk, surveyed: Survey) -> pa.Table:
-    """A chunk with the columns and types of the whole input."""
+    """Convert a chunk to an Arrow table with the schema of the whole input."""
     try:
         return pa.table(
             list(map(as_arrow, _columns(chunk, surveyed), surveyed.schema.types)), schema=surveyed.schema
@@ -147,7 +149,7 @@ def _escape_formulas(texts: pa.Array) -> pa.Array:
 
 
 def _quoted(texts: pa.Array, delimiter: str) -> pa.Array:
-    """Only the cells that need it are quoted. Arrow's own writer would quote every string."""
+    """Quote only the cells that need it. Arrow's own writer would quote every string."""
     special = pc.match_substring_regex(texts, f'["\r\n{delimiter}]')
     if not pc.any(special).as_py():
         return texts
@@ -156,7 +158,7 @@ def _quoted(texts: pa.Array, delimiter: str) -> pa.Array:
 
 
 def _score_cells(columns: Sequence[pa.ChunkedArray], delimiter: str) -> pa.Array:
-    """Neighbouring columns of scores as one cell a row."""
+    """Format adjacent score columns as one delimited string for each row."""
     lists = _scores_as_json(np.column_stack([column.to_numpy() for column in columns]))
     if any(column.null_count for column in columns):
         lists = lists.replace(b"null", b"")
@@ -167,12 +169,12 @@ def _score_cells(columns: Sequence[pa.ChunkedArray], delimiter: str) -> pa.Array
 
 
 def _scores_as_json(scores: np.ndarray) -> bytes:
-    """The fewest digits that give each float32 back. orjson finds them four times as fast as Arrow does."""
+    """Format each float32 with the fewest digits that round-trip. orjson does that faster than Arrow."""
     return orjson.dumps(np.ascontiguousarray(scores), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _json_lines(chunk: Chunk, added: pa.Table) -> bytes:
-    """A row from JSON keeps its very characters, so that no number, key or absence of one is changed."""
+    """Encode a chunk as JSON Lines. A row that came from JSON keeps its original text, with keys added."""
     new = _members(added.column_names, map(_added_as_json, added.columns))
     if chunk.objects is None:
         old = _members(chunk.columns, map(as_json, chunk.columns.values()))
@@ -190,7 +192,7 @@ def _added_as_json(column: pa.ChunkedArray) -> list[str]:
 
 
 def _members(names: Iterable[str], columns: Iterable[list[str]]) -> Iterator[str]:
-    """Each row's names and values, from columns of JSON."""
+    """Yield each row's `"name": value` pairs, from columns of JSON-encoded values."""
     form = ", ".join(json_text(name).replace("%", "%%") + ": %s" for name in names)
     return map(form.__mod__, zip(*columns, strict=True))
 

@@ -1,1 +1,1 @@
-"""Scoring tables of any size: `local` on one machine, `ray_engine` on many. `mpd score` is the interface."""
+"""Batch scoring for `mpd score`: `local` runs on one machine, and `ray_engine` on a Ray cluster."""

@@ -1,9 +1,13 @@
-"""Scoring on one machine. One thread reads and tokenises, one runs the model and one writes."""
+"""Score on one machine. One thread reads and tokenises, one runs the model and one writes."""
 
-from collections.abc import Iterable, Iterator
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
 
 import pyarrow as pa
 
@@ -20,16 +24,17 @@ from mpd.serving.batch.request import (
 )
 from mpd.serving.batch.results import Summary
 from mpd.serving.batch.slices import Scorer, SortedChunk
-from mpd.serving.batch.threads import ahead, behind
 from mpd.serving.batch.workspace import ResumePoint, check_unchanged, identify, stamp, workspace
 from mpd.tables.chunks import Chunk
 from mpd.tables.sources import Source, find_sources, is_gzip
 from mpd.tables.survey import Survey, survey
 from mpd.tables.writing import TEXT_FORMATS, Writer, output_format
 
+T = TypeVar("T")
+
 
 def score_to_file(predictor: Predictor, request: Request, listener: Listener = SILENT) -> Summary:
-    """Score into `request.out`, going on from where the same request was cut off, if it was."""
+    """Score into `request.out`, resuming an interrupted run of the same request if there is one."""
     out = Path(request.out).expanduser()
     if out.is_dir():
         raise MPDError(f"{out} is a folder. Give --out a file's name, such as {out / 'scored.csv'}.")
@@ -47,12 +52,14 @@ def score_to_file(predictor: Predictor, request: Request, listener: Listener = S
         if resume_point and Spool.is_whole(work, resume_point):
             listener.note(f"Going on from the checkpoint in {work.folder}.")
         else:
-            resume_point = ResumePoint(identity, _layout(sources, scorer, request, form), {})
+            resume_point = ResumePoint(identity, _first_pass(sources, scorer, request, form), {})
             work.start()
         writer = Writer(form, resume_point.surveyed, scorer.schema, is_gzip(out), request.options.exact_cells)
         with Spool.opened(work, resume_point, writer) as spool:
             chunks = islice(_chunks(sources, scorer, request), spool.chunks, None)
-            _pump(chunks, scorer, request, spool, listener, resume_point.surveyed.rows, resume_point.scores)
+            _score_chunks(
+                chunks, scorer, request, spool, listener, resume_point.surveyed.rows, resume_point.scores
+            )
             resume_point = spool.save()
         check_unchanged(work, sources, stamps)
         work.require_scored_rows(spool.summary)
@@ -74,17 +81,17 @@ def score_to_stream(
         surveyed = survey([first := next(chunks)])
         chunks = chain([first], chunks)
     else:
-        surveyed = _layout(sources, scorer, request, form)
+        surveyed = _first_pass(sources, scorer, request, form)
         total = surveyed.rows
     writer = Writer(form, surveyed, scorer.schema, exact_cells=request.options.exact_cells)
     output = Output(stream, writer, Summary())
     stream.write(output.writer.header())
-    _pump(chunks, scorer, request, output, listener, total)
+    _score_chunks(chunks, scorer, request, output, listener, total)
     require_scored_rows(output.summary)
     return output.summary
 
 
-def _pump(
+def _score_chunks(
     chunks: Iterable[Chunk],
     scorer: Scorer,
     request: Request,
@@ -93,7 +100,7 @@ def _pump(
     total: int | None,
     known: pa.Table | None = None,
 ) -> None:
-    """Score chunks into `output`. `known` holds scores of the first, from a run that was cut off."""
+    """Score chunks into `output`. `known` holds the first chunk's scores from an interrupted run."""
 
     def prepare(chunk: Chunk) -> tuple[Chunk, SortedChunk]:
         return chunk, scorer.prepare(*texts_and_errors(chunk, request.options, scorer.predictor.pairs))
@@ -105,7 +112,7 @@ def _pump(
             output.keep(scores)
 
     done = output.summary.rows
-    with ahead(map(prepare, chunks)) as sorted_chunks, behind(write) as write_later:
+    with _prefetched(map(prepare, chunks)) as sorted_chunks, _in_background(write) as write_later:
         for chunk, sorted_chunk in sorted_chunks:
             listener.progress(done + sorted_chunk.rows_worth(len(known or ())), total)
             for scores in scorer.run(sorted_chunk, known):
@@ -118,10 +125,61 @@ def _chunks(sources: list[Source], scorer: Scorer, request: Request) -> Iterator
     return input_chunks(sources, request.options, scorer.predictor.pairs, scorer.schema)
 
 
-def _layout(sources: list[Source], scorer: Scorer, request: Request, form: str) -> Survey:
+def _first_pass(sources: list[Source], scorer: Scorer, request: Request, form: str) -> Survey:
     chunks = _chunks(sources, scorer, request)
     if form == "xlsx":
         from mpd.tables.workbook_writing import fitting
 
         chunks = fitting(chunks, len(scorer.schema))
     return survey(chunks)
+
+
+@contextmanager
+def _prefetched(items: Iterable[T]) -> Iterator[Iterator[T]]:
+    """Iterate over `items` one step ahead, in a thread. Its exceptions are raised in the caller."""
+    ready: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+    wanted, stopped = threading.Semaphore(0), threading.Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put(("item", item))
+                wanted.acquire()
+                if stopped.is_set():
+                    return
+            ready.put(("end", None))
+        except BaseException as error:
+            ready.put(("error", error))
+
+    def consume() -> Iterator[T]:
+        while (message := ready.get())[0] == "item":
+            wanted.release()
+            yield message[1]
+        if message[0] == "error":
+            raise message[1]
+
+    # A daemon, because it may be waiting on a pipe that never closes.
+    thread = threading.Thread(target=produce, daemon=True)
+    thread.start()
+    try:
+        yield consume()
+    finally:
+        stopped.set()
+        wanted.release()
+        thread.join(timeout=2)
+
+
+@contextmanager
+def _in_background(function: Callable[..., None]) -> Iterator[Callable[..., None]]:
+    """Wrap `function` to run in a thread. Each call waits for the last one, and raises its exception."""
+    calls: list[Future[None]] = []
+    with ThreadPoolExecutor(1) as pool:
+
+        def call(*args: Any) -> None:
+            if calls:
+                calls.pop().result()
+            calls.append(pool.submit(function, *args))
+
+        yield call
+        if calls:
+            calls.pop().result()

@@ -1,4 +1,4 @@
-"""Where scored chunks go: straight into a pipe, or into a spool file with resume points."""
+"""Write scored chunks to a pipe, or to a spool file with checkpoints."""
 
 import os
 import time
@@ -16,7 +16,7 @@ from mpd.serving.batch.workspace import NOTHING, ResumePoint, Workspace
 from mpd.tables.chunks import Chunk
 from mpd.tables.writing import Writer
 
-SAVE_SECONDS = 1.0  # at least this long between two, as each waits for the disk
+SAVE_SECONDS = 1.0  # the shortest time between checkpoints, as each waits for the disk
 
 
 @dataclass
@@ -31,12 +31,12 @@ class Output:
         self.summary.add(added, chunk.place)
 
     def keep(self, scores: pa.Table) -> None:
-        """Take the scores so far of a chunk that is under way. A pipe has no use for them."""
+        """Save the scores of a partly scored chunk. This does nothing for a pipe, which can't be resumed."""
 
 
 @dataclass
 class Spool(Output):
-    """A resume point says how many bytes of the spool count, and how many chunks they hold."""
+    """A resumable output file. Each checkpoint records how many of its bytes and chunks are complete."""
 
     path: Path
     work: Workspace

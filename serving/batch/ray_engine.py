@@ -1,4 +1,4 @@
-"""Scoring on Ray Data, into a folder of Parquet shards. This is the driver's side."""
+"""The driver for scoring on Ray Data, into a folder of Parquet shards."""
 
 import logging
 import os
@@ -16,8 +16,7 @@ from mpd.errors import MPDError
 from mpd.inference.scores import check_refusal
 from mpd.machine import allowed_cpus
 from mpd.manifest import value_hash
-from mpd.serving.batch.ray_pool import Pool
-from mpd.serving.batch.ray_session import ray_session
+from mpd.serving.batch.ray_cluster import ClusterOptions, ray_session
 from mpd.serving.batch.ray_workers import Plan, ShardScorer, measure_pace, read_shards
 from mpd.serving.batch.request import SILENT, Listener, Request, input_chunks
 from mpd.serving.batch.results import STAGE, Summary, added_schema
@@ -34,7 +33,9 @@ SHARD_ROWS = 32_768  # at most
 WAIT_SECONDS = 60  # for the first worker, before the user is told
 
 
-def score_on_ray(folder: str, request: Request, pool: Pool, listener: Listener = SILENT) -> Summary:
+def score_on_ray(
+    folder: str, request: Request, cluster: ClusterOptions, listener: Listener = SILENT
+) -> Summary:
     _check_out(request)
     sources = find_sources(request.source, request.options)
     if any(source.is_pipe for source in sources):
@@ -43,22 +44,24 @@ def score_on_ray(folder: str, request: Request, pool: Pool, listener: Listener =
         )
     sources = [replace(source, path=Path(str(source.path)).resolve()) for source in sources]
     stamps = [stamp(source.path) for source in sources]
-    cpus = pool.workers * pool.threads if pool.workers and pool.threads else allowed_cpus()
+    cpus = cluster.workers * cluster.threads if cluster.workers and cluster.threads else allowed_cpus()
     path = find_folder(folder).resolve()
     stages = read_stages(path)  # the model is not loaded: there may be no GPU here
-    facts, fp16 = stages[0], any(stage["readers"][0]["precision"] == "fp16" for stage in stages)
-    check_refusal(facts["head"]["kind"], request.threshold, request.max_novelty)
-    novelty = request.shows_novelty(facts["max_novelty"])
-    scores = added_schema(facts["classes"], facts["head"]["kind"], request.prefix, novelty, len(stages) > 1)
-    with workspace(request, sources) as work, ray_session(pool.address, cpus) as ray:
-        workers, threads, gpus = pool.sized(
+    stage_one, fp16 = stages[0], any(stage["readers"][0]["precision"] == "fp16" for stage in stages)
+    check_refusal(stage_one["head"]["kind"], request.threshold, request.max_novelty)
+    novelty = request.shows_novelty(stage_one["max_novelty"])
+    scores = added_schema(
+        stage_one["classes"], stage_one["head"]["kind"], request.prefix, novelty, len(stages) > 1
+    )
+    with workspace(request, sources) as work, ray_session(cluster.address, cpus) as ray:
+        workers, threads, gpus = cluster.sized(
             [node["Resources"] for node in ray.nodes() if node["Alive"]], fp16
         )
         origin = pa.schema(
             {f"{request.prefix}source_file": pa.string(), f"{request.prefix}source_row": pa.int64()}
         )
 
-        identity = identify(request, sources, facts["hash"], "ray")
+        identity = identify(request, sources, stage_one["hash"], "ray")
         identity["names of the files"] = value_hash([source.name for source in sources])
         resume_point = work.resume(identity, request, listener)
         if resume_point and work.is_published(resume_point):
@@ -69,14 +72,14 @@ def score_on_ray(folder: str, request: Request, pool: Pool, listener: Listener =
             surveyed = resume_point.surveyed
         else:
             added = pa.schema([*scores, *origin])
-            surveyed = survey(input_chunks(sources, request.options, facts["pairs"], added))
+            surveyed = survey(input_chunks(sources, request.options, stage_one["pairs"], added))
             surveyed = replace(surveyed, schema=surveyed.schema.remove_metadata())  # it is of a whole file
         plan = Plan(
             folder=path,
             threads=threads,
             gpus=gpus,
-            fingerprint=facts["hash"],
-            pairs=facts["pairs"],
+            fingerprint=stage_one["hash"],
+            pairs=stage_one["pairs"],
             request=request,
             sources=sources,
             surveyed=surveyed,
@@ -98,7 +101,7 @@ def score_on_ray(folder: str, request: Request, pool: Pool, listener: Listener =
         if (summary := _summary(shards, scores, origin)).rows != plan.surveyed.rows:
             raise MPDError(
                 f"The shards hold {summary.rows:,} rows, not {plan.surveyed.rows:,}. Every machine must see "
-                f"the same input. Put that right, delete {work.folder} and run the command again."
+                f"the same input. Fix that, delete {work.folder} and run the command again."
             )
         work.require_scored_rows(summary)
         _check_out(request)
@@ -107,7 +110,7 @@ def score_on_ray(folder: str, request: Request, pool: Pool, listener: Listener =
 
 
 def shard_rows(rows: int, workers: int, pace: float) -> int:
-    """`pace` is in rows a second, for one worker."""
+    """Choose the number of rows in a shard. `pace` is one worker's speed, in rows a second."""
     even_share = max(16, rows // (workers * SHARDS_PER_WORKER))
     return max(1, min(SHARD_ROWS, even_share, int(pace * SHARD_SECONDS)))
 

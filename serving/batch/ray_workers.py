@@ -31,7 +31,7 @@ PROBE_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Plan:
-    """All that a worker needs to know."""
+    """The job's settings, which are sent to every worker."""
 
     folder: Path
     threads: int
@@ -48,7 +48,7 @@ class Plan:
 
 
 def measure_pace(plan: Plan) -> float:
-    """The rows that one worker scores in a second, judged by the first rows of the input."""
+    """Measure one worker's speed, in rows a second, on the first rows of the input."""
     scorer, options = ShardScorer(plan).scorer, plan.request.options
     chunks = input_chunks(plan.sources, options, plan.pairs, plan.scores, PROBE_ROWS)
     for chunk in filter(len, chunks):
@@ -65,7 +65,7 @@ def measure_pace(plan: Plan) -> float:
 
 
 def read_shards(file: dict[str, Any], plan: Plan) -> Iterator[dict[str, Any]]:
-    """One row of the dataset for each shard that is not yet written, so that Ray never regroups them."""
+    """Yield each unwritten shard as a single dataset row, so that Ray never splits or merges shards."""
     source, options = plan.sources[file["id"]], plan.request.options
     for number, chunk in enumerate(input_chunks([source], options, plan.pairs, plan.scores, plan.shard_rows)):
         if (plan.shards / (name := f"part-{file['id']:06d}-{number:06d}.parquet")).exists():

@@ -1,4 +1,4 @@
-"""What is to be scored, and the checks that come before any work."""
+"""A scoring request, and reading and checking its input."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -34,13 +34,13 @@ class Request:
             raise MPDError(f"--max-novelty is a share, from 0 to 1, not {self.max_novelty}.")
 
     def shows_novelty(self, stored_limit: float | None) -> bool:
-        """Whether the output gets a column of novelty: where there is a limit on it, even one of 1."""
+        """Whether the output has a novelty column. It does if novelty has any limit, even 1."""
         return self.max_novelty is not None or stored_limit is not None
 
 
 @dataclass(frozen=True)
 class Listener:
-    """How a run tells what it is doing."""
+    """Callbacks for a run's messages and progress."""
 
     note: Callable[[str], None] = lambda message: None
     progress: Callable[[int, int | None], None] = lambda done, total: None  # in rows; a pipe has no total
@@ -52,7 +52,7 @@ SILENT = Listener()
 def input_chunks(
     sources: Iterable[Source], options: TableOptions, pairs: bool, added: pa.Schema, count: int = CHUNK_ROWS
 ) -> Iterator[Chunk]:
-    """Every file's chunks, checked to have the columns that are read and none of those that are written."""
+    """Yield every file's chunks. Raise if a text column is missing, or an `added` column exists already."""
     if options.text2_column and not pairs:
         raise MPDError("This classifier takes single texts, not pairs. Leave out --text2-column.")
     new = set(map(plain, added.names))
@@ -80,7 +80,7 @@ def require_scored_rows(summary: Summary) -> None:
 
 
 def texts_and_errors(chunk: Chunk, options: TableOptions, pairs: bool) -> tuple[list[Any], list[str | None]]:
-    """Each row's text, and why it can't be scored, if it can't."""
+    """Return each row's text, and its error, which is None if the row can be scored."""
     texts = chunk.texts(options, pairs)
     errors: list[str | None] = [None] * len(texts) if all_sound(texts) else list(map(problem, texts))
     for index, reason in chunk.problems.items():

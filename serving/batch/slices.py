@@ -1,7 +1,7 @@
-"""Running the model on one chunk of rows.
+"""Run the model on one chunk of rows.
 
 A chunk is sorted by length as a whole, which wastes least on padding. On a large model that is minutes of
-work, so it is run in slices of a few seconds, and a resume point can fall between any two.
+work, so it is run in slices of a few seconds, and a checkpoint can be saved after each.
 """
 
 import time
@@ -26,6 +26,8 @@ FIRST_SLICE = 512  # tokens, before the model's pace is known
 
 @dataclass(frozen=True)
 class SortedChunk:
+    """A chunk's distinct texts, in order of length."""
+
     texts: list[Text]  # the distinct ones that can be scored
     job: Job | None  # their tokens, unless a static student's short cut reads them
     order: np.ndarray  # of those texts, shortest first
@@ -34,12 +36,14 @@ class SortedChunk:
     errors: list[str | None]
 
     def rows_worth(self, scored: int) -> int:
-        """Progress after `scored` texts. It goes by tokens, as the short texts come first and cost less."""
+        """Estimate progress in rows after `scored` texts, by their share of the tokens."""
         return int(len(self.rows) * self.tokens[scored] // self.tokens[-1]) if self.texts else len(self.rows)
 
 
 @dataclass
 class Scorer:
+    """Scores chunks, and sizes each slice from the speed of the last."""
+
     predictor: Predictor
     request: Request
     schema: pa.Schema
@@ -48,7 +52,7 @@ class Scorer:
 
     @classmethod
     def of(cls, predictor: Predictor, request: Request) -> "Scorer":
-        """Limits that the classifier can't apply are refused here, before any row is read."""
+        """Build a scorer. Raises if the classifier can't apply the request's limits."""
         novelty = request.shows_novelty(predictor.max_novelty)
         predictor.check(request.threshold, 0 if novelty else None)
         schema = added_schema(
@@ -57,7 +61,7 @@ class Scorer:
         return cls(predictor, request, schema, novelty)
 
     def prepare(self, texts: list[Any], errors: list[str | None]) -> SortedChunk:
-        # Repeats are free, and left in they would make the model seem faster than it is.
+        # Drop repeats here, or they would inflate the measured speed that sizes the slices.
         distinct: dict[Any, int] = {}
         pairs = zip(texts, errors, strict=True)
         rows = np.array(

@@ -1,4 +1,4 @@
-"""The folder beside the target that holds unfinished work, its resume point and the lock on the target."""
+"""The private folder `OUT.partial`, which holds a run's unfinished output, its checkpoint and its lock."""
 
 import hashlib
 import json
@@ -28,10 +28,10 @@ NOTHING = pa.table({})
 
 @dataclass(frozen=True)
 class ResumePoint:
-    identity: dict[str, str]  # what must be the same for work to be continued
+    identity: dict[str, str]  # what must be unchanged for the run to be resumed
     surveyed: Survey
-    state: dict[str, Any]  # the engine's own
-    scores: pa.Table = field(default_factory=lambda: NOTHING)  # of the chunk that is under way
+    state: dict[str, Any]  # the engine's progress
+    scores: pa.Table = field(default_factory=lambda: NOTHING)  # of the partly scored chunk
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Workspace:
         return self.folder / "_work"
 
     def resume(self, identity: dict[str, str], request: Request, listener: Listener) -> ResumePoint | None:
-        """The resume point of this same job, if there is one. Another job's is dropped only when asked."""
+        """Return this job's checkpoint, or None. Another job's is an error, unless overwriting."""
         if not (path := self.files / "checkpoint").exists():
             return None
         try:
@@ -62,7 +62,7 @@ class Workspace:
         if not request.overwrite:
             raise MPDError(
                 f"{self.folder} holds unfinished work, but {cause} since.\n"
-                "Undo the change to go on, or add --overwrite to start again."
+                "Undo the change to resume it, or add --overwrite to start again."
             )
         listener.note(f"Starting again, as {cause}.")
         return None
@@ -94,7 +94,7 @@ class Workspace:
         move(self.files / "next", self.files / "checkpoint")
 
     def publish(self, finished: Path, resume_point: ResumePoint, overwrite: bool) -> None:
-        """Give the finished file or folder the target's name, in one step."""
+        """Rename the finished file or folder to the target."""
         self.check_target(overwrite)  # something may have appeared since the start
         if self.target.exists():
             shutil.copymode(self.target, finished)
@@ -123,7 +123,7 @@ class Workspace:
             raise MPDError(f"{self.target} exists. Add --overwrite to replace it, or choose another --out.")
 
     def copy_of(self, source: Source, number: int) -> Source:
-        """A pipe's bytes as a file, which can be checked, counted and recognised like any other."""
+        """Copy a pipe to a file, so that it can be hashed and read twice."""
         path = self.folder / "_piped" / str(number)
         make_private_folder(path.parent)
         with open_bytes(source) as pipe, open_private(path) as file:
@@ -133,7 +133,7 @@ class Workspace:
 
 @contextmanager
 def workspace(request: Request, sources: list[Source]) -> Iterator[Workspace]:
-    """Hold the target's lock. The folder is removed at the end, unless a failure left work to go on with."""
+    """Hold the target's lock. The folder is removed at the end, unless a failure left work to resume."""
     target = Path(request.out).expanduser().resolve()
     _check_apart(target, request, sources)
     work = Workspace(target, target.with_name(target.name + ".partial"), [source.path for source in sources])
@@ -158,11 +158,12 @@ def workspace(request: Request, sources: list[Source]) -> Iterator[Workspace]:
     except OSError as error:
         raise MPDError(
             f"{target} can't be written: {error.strerror or error}.\n"
-            "Put that right and run the same command: it goes on from its last checkpoint."
+            "Fix that and run the same command, which resumes from its last checkpoint."
         ) from None
 
 
 def identify(request: Request, sources: list[Source], fingerprint: str, engine: str) -> dict[str, str]:
+    """Return what identifies a job: its input's hash, its classifier, its options and mpd's version."""
     digest = hashlib.sha256()
     for source in sources:
         try:
@@ -181,7 +182,7 @@ def identify(request: Request, sources: list[Source], fingerprint: str, engine: 
 
 
 def stamp(path: Path | None) -> list[int]:
-    """What changes when a file is written, and not when it is renamed."""
+    """Return the size and modification time, which a write changes and a rename does not."""
     if path is None or not path.exists():
         return []
     return [path.stat().st_size, path.stat().st_mtime_ns]

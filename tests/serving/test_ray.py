@@ -20,9 +20,8 @@ import pytest
 from benchmarks.scoring import score_command
 from mpd.cli import main
 from mpd.errors import MPDError
+from mpd.serving.batch.ray_cluster import API_SERVER, ClusterOptions, ray_session
 from mpd.serving.batch.ray_engine import shard_rows
-from mpd.serving.batch.ray_pool import Pool
-from mpd.serving.batch.ray_session import API_SERVER, ray_session
 from mpd.storage.folder import load_classifier, save_classifier
 from tests import tiny
 
@@ -31,7 +30,7 @@ RAY = ["--engine", "ray", "--workers", "2", "--threads", "1"]
 
 CLUSTER = """
 import json, os, sys
-from mpd.serving.batch.ray_session import ray_session
+from mpd.serving.batch.ray_cluster import ray_session
 with ray_session(cpus=2) as ray:
     print(json.dumps([ray.get_runtime_context().gcs_address, os.environ.get("RAY_AUTH_MODE")]), flush=True)
     sys.stdin.read()
@@ -161,7 +160,7 @@ def test_the_patched_method_is_rays_only_way_to_its_api_server():
 
 def test_a_ray_without_that_method_is_not_started(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    monkeypatch.setattr("mpd.serving.batch.ray_session.API_SERVER", f"{API_SERVER}_elsewhere")
+    monkeypatch.setattr("mpd.serving.batch.ray_cluster.API_SERVER", f"{API_SERVER}_elsewhere")
     monkeypatch.setattr("ray.init", lambda *args, **kwargs: pytest.fail("Ray was started"))
     with pytest.raises(MPDError, match="--ray-address"), ray_session():
         pass
@@ -191,12 +190,12 @@ def test_what_ray_cannot_do_is_refused_before_it_starts(
 @pytest.mark.parametrize(
     ("pool", "precision", "expected"),
     [
-        (Pool(), "int8", (8, 4, 0)),
-        (Pool(workers=16), "int8", (16, 2, 0)),
-        (Pool(threads=1), "int8", (32, 1, 0)),
-        (Pool(), "fp16", (2, 4, 1)),
-        (Pool(gpus=0.5), "fp16", (4, 4, 0.5)),
-        (Pool(address="auto", workers=100, threads=2), "int8", (100, 2, 0)),
+        (ClusterOptions(), "int8", (8, 4, 0)),
+        (ClusterOptions(workers=16), "int8", (16, 2, 0)),
+        (ClusterOptions(threads=1), "int8", (32, 1, 0)),
+        (ClusterOptions(), "fp16", (2, 4, 1)),
+        (ClusterOptions(gpus=0.5), "fp16", (4, 4, 0.5)),
+        (ClusterOptions(address="auto", workers=100, threads=2), "int8", (100, 2, 0)),
     ],
 )
 def test_workers_fill_the_cluster(pool, precision, expected):
@@ -205,14 +204,16 @@ def test_workers_fill_the_cluster(pool, precision, expected):
 
 def test_each_worker_fits_on_one_machine():
     nodes = [{"memory": 1}, *[{"CPU": 2}] * 8]  # a head that does no work, and small machines
-    assert Pool().sized(nodes, False) == (8, 2, 0)
-    assert Pool(workers=2).sized(nodes, False) == (2, 2, 0)
-    assert Pool().sized([*nodes, {"CPU": 6, "GPU": 2}], True) == (2, 3, 1)
+    assert ClusterOptions().sized(nodes, False) == (8, 2, 0)
+    assert ClusterOptions(workers=2).sized(nodes, False) == (2, 2, 0)
+    assert ClusterOptions().sized([*nodes, {"CPU": 6, "GPU": 2}], True) == (2, 3, 1)
     with pytest.raises(MPDError, match="0 would fit"):
-        Pool(threads=4).sized(nodes, False)
+        ClusterOptions(threads=4).sized(nodes, False)
 
 
-@pytest.mark.parametrize("pool", [Pool(device="cuda"), Pool(workers=3), Pool(threads=3)])
+@pytest.mark.parametrize(
+    "pool", [ClusterOptions(device="cuda"), ClusterOptions(workers=3), ClusterOptions(threads=3)]
+)
 def test_workers_that_could_never_start_are_refused(pool):
     with pytest.raises(MPDError, match="too few"):
         pool.sized([{"CPU": 2}], False)

@@ -151,7 +151,7 @@ def test_a_bad_file_is_refused_by_row_and_cause(tmp_path, name, content, message
 @pytest.mark.parametrize(
     ("limit", "name", "content"),
     [
-        ("records.MAX_JSON", "a.json", VARIANTS["records.json"]),
+        ("json_files.MAX_JSON", "a.json", VARIANTS["records.json"]),
         ("reading.MAX_IN_MEMORY", "a.parquet.gz", VARIANTS["packed.parquet.gz"]),
         ("workbooks.MAX_UNPACKED", "a.xlsx", None),
     ],

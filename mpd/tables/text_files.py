@@ -1,9 +1,17 @@
-"""Reading plain text: a text on each line, with or without fastText's labels, or a text in each file."""
+"""Read plain text files, with a text on each line or in each file.
+
+Labels may come from fastText's `__label__`, or from the names of the files or their folders.
+"""
 
 import csv
+import logging
+import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from mpd.errors import MPDError
@@ -13,6 +21,8 @@ from mpd.tables.options import TableOptions, plain
 from mpd.tables.sources import MAX_LINE, Source, read_lines
 
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*(?:, )?")
+
+log = logging.getLogger("mpd")
 
 
 def read_txt(source: Source, options: TableOptions, count: int) -> Iterator[Chunk]:
@@ -71,9 +81,42 @@ def _up_to_last_text(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 def _chunk(source: Source, numbered: list[tuple[int, str]], options: TableOptions) -> Chunk:
     lines = [line for _, line in numbered]
-    meant: dict[str, list[Any]] = {}
+    derived: dict[str, list[Any]] = {}
     if "__label__" in "".join(lines):
         labels = map(FASTTEXT_LABEL.findall, lines)
-        meant[options.label_columns[0]] = [found[0] if len(found) == 1 else found or None for found in labels]
-        meant[options.text_name] = [FASTTEXT_LABEL.sub("", line).strip() for line in lines]
-    return Chunk(source, [number for number, _ in numbered], {options.text_name: lines}, meant=meant)
+        derived[options.label_columns[0]] = [
+            found[0] if len(found) == 1 else found or None for found in labels
+        ]
+        derived[options.text_name] = [FASTTEXT_LABEL.sub("", line).strip() for line in lines]
+    return Chunk(source, [number for number, _ in numbered], {options.text_name: lines}, derived=derived)
+
+
+def with_classes(sources: list[Source], options: TableOptions, by_file: bool) -> list[Source]:
+    """Label plain text files by the name of their folder, if they lie in a folder for each class.
+
+    In class folders each file is one text, as scikit-learn reads them, unless no class has two files.
+    With `by_file`, each file of a single folder is a class, named after the file.
+    """
+    paths = [source.path for source in sources if source.path and source.format in ("txt", "document")]
+    if len(paths) < max(len(sources), 2) or options.columns:
+        return sources
+    root = Path(os.path.commonpath([path.absolute() for path in paths]))
+    folders = [path.absolute().parent.relative_to(root).parts for path in paths]
+    sizes = Counter(filter(None, folders))
+    if len(sizes) < 2:
+        names = [path.name.removesuffix(".gz").rsplit(".", 1)[0] for path in paths]
+        by_file = by_file and sources[0].format == "txt"
+        return (
+            [replace(s, label=name) for s, name in zip(sources, names, strict=True)] if by_file else sources
+        )
+    if deep := [parts for parts in sizes if len(parts) > 1]:
+        raise MPDError(
+            f"{root} has folders within folders, such as {Path(*deep[0])}. Give the one that holds a folder "
+            f"for each class, such as {root / Path(*deep[0][:-1])}."
+        )
+    if beside := folders.count(()):
+        log.warning("Files left out, as they lie in no class's folder: %d.", beside)
+    form = options.input_format or ("document" if max(sizes.values()) > 1 else "txt")
+    return [
+        replace(s, label=parts[0], format=form) for s, parts in zip(sources, folders, strict=True) if parts
+    ]
