@@ -1,4 +1,4 @@
-"""The public class. It follows scikit-learn's conventions, and imports scikit-learn only when that asks."""
+"""The public class. It follows scikit-learn's conventions, but does not need scikit-learn."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -46,7 +46,7 @@ log = logging.getLogger("mpd")
 class MPDClassifier:
     """A text classifier from a few examples. The parameters are the flags of `mpd train`.
 
-    `X` is a list, array or pandas column of texts; for pairs, a list of 2-tuples or a table of two columns.
+    `X` is a list, array or column of texts; for pairs, a list of 2-tuples or a table of two columns.
     """
 
     task: Task | str | PathLike[str] | None
@@ -171,7 +171,7 @@ class MPDClassifier:
         shared = {name: getattr(self, name) for name in ("seed", "device", "threads", "progress")}
         chosen = DistillOptions(model, agreement, drop_limits=drop_limits, **shared | options)
         student = distill(self._trained, X, chosen)
-        return self._holding(student.trained)
+        return self._copy_with(student.trained)
 
     def calibrate(
         self,
@@ -183,14 +183,14 @@ class MPDClassifier:
     ) -> Self:
         """A new classifier, which answers only where it is right at least `accuracy` of the time.
 
-        The rows must be new to it. With none, it goes by its training rows, each while it is left out.
+        The rows must be new to it. With none, it uses cross-validated scores of its training rows.
         """
         rows = None if X is None else self._texts(X), None if y is None else self._labels(y)
         trained, _ = calibrate(self._trained, *rows, accuracy, max_novelty, confidence, self.progress)
-        return self._holding(trained)
+        return self._copy_with(trained)
 
     def suggest(self, X: Iterable[Any], count: int = 50, sample: int | None = None) -> list[int]:
-        """The places in `X` of the texts most worth labelling, the best first."""
+        """The indices in `X` of the texts most worth labelling, the best first."""
         return suggest(self._trained, self._texts(X), count, self.progress, sample)
 
     def label(self, X: Iterable[Any], out: str | PathLike[str], port: int = 0) -> "LabellingPage":
@@ -205,12 +205,12 @@ class MPDClassifier:
 
     @property
     def choices_(self) -> dict[str, Any]:
-        """What the recipe settled."""
+        """The models, templates and hyperparameters that training chose."""
         return self._trained.summary()
 
     @property
     def threshold_(self) -> float | None:
-        """What `calibrate` stored, if anything."""
+        """The confidence threshold that `calibrate` stored, or None."""
         return self._trained.predictor.threshold
 
     def predict(
@@ -242,13 +242,13 @@ class MPDClassifier:
         return self._score(X).probabilities
 
     def decision_function(self, X: Iterable[Any]) -> np.ndarray:
-        """The fused scores, `[texts, classes]`; for two classes, the second's lead, `[texts]`."""
+        """The raw scores, `[texts, classes]`; for two classes, the second's less the first's, `[texts]`."""
         scores = self._score(X)
         binary = scores.kind == "single" and len(scores.classes) == 2
         return scores.fused[:, 1] - scores.fused[:, 0] if binary else scores.fused
 
     def novelty(self, X: Iterable[Any]) -> np.ndarray:
-        """For each text, from 0 to 1: the share of familiar texts that look more familiar than it does."""
+        """Out-of-distribution scores from 0 to 1: the share of training texts that are more typical."""
         return np.asarray(self._score(X, novelty=True).novelty)
 
     def classify(
@@ -286,7 +286,7 @@ class MPDClassifier:
         texts, labels = self._texts(X), self._labels(y)
         if len(texts) != len(labels) or not texts:
             raise MPDError(
-                f"There are {len(texts)} texts and {len(labels)} labels. Give one or more of each, in step."
+                f"There are {len(texts)} texts and {len(labels)} labels. Give one label for each text."
             )
         scores = self._score(texts)
         if scores.kind == "regression":
@@ -336,7 +336,7 @@ class MPDClassifier:
     ) -> Self:
         """From a folder, or from a repository on the Hugging Face hub, given as `owner/name[@revision]`.
 
-        `encoder` is the URL at which a classifier's remote encoder now stands, if that has changed.
+        `encoder` is the URL of the classifier's remote encoder, if that has moved.
         """
         trained = load_classifier(_path(folder), device, threads, encoder)
         loaded = cls(**trained.settings(), device=device, threads=threads)
@@ -386,7 +386,7 @@ class MPDClassifier:
             raise not_fitted("This MPDClassifier is not trained yet. Call fit, or MPDClassifier.load.")
         return self._fitted
 
-    def _holding(self, trained: Trained) -> Self:
+    def _copy_with(self, trained: Trained) -> Self:
         other = copy(self)
         other._fitted = trained
         return other
@@ -435,7 +435,7 @@ def _path(path: str | PathLike[str]) -> str:
 
 
 def _array(labels: list[Any]) -> np.ndarray:
-    """Numbers and booleans get numpy's types. Strings, lists and None stay Python's own."""
+    """A numeric array for numbers and booleans, and an object array for strings, lists and None."""
     if all(isinstance(label, int | float) for label in labels):
         return np.array(labels)
     return np.fromiter(labels, object, len(labels))

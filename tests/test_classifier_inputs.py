@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mpd import MPDClassifier, MPDError, Task
+from mpd.cli import train
 from mpd.prompts.texts import as_texts
 from mpd.tasks.labels import as_labels, matrix_classes
 from tests import tiny
@@ -117,3 +118,33 @@ def test_labels_that_differ_in_case_merge_aloud_or_stay_apart(untrained, caplog,
 def test_a_class_in_quotes_may_hold_a_comma(mpd, tiny_model):
     mpd("train", "--classes", '"Food, drink",Tobacco', "--model", tiny_model("sentence"), "--out", "shop")
     assert list(MPDClassifier.load("shop").classes_) == ["Food, drink", "Tobacco"]
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_several_text_columns_are_remembered_and_read_from_the_unlabelled_file(
+    tiny_model, mpd, monkeypatch, joined
+):
+    saved = []
+    really_save = train.save_classifier
+    monkeypatch.setattr(
+        train, "save_classifier", lambda *given: (saved.append(given[0]), really_save(*given))
+    )
+    texts, labels = tiny.examples(2)
+    pd.DataFrame({"title": "rain", "body": texts, "label": labels}).to_csv("tickets.csv")
+    inbox = {"text": ["goal soup"]} if joined else {"title": ["goal"], "body": ["soup"]}
+    pd.DataFrame(inbox).to_parquet("inbox.parquet")
+    columns = "--text-column", "title", "--text-column", "body"
+    mpd(
+        "train",
+        "tickets.csv",
+        *columns,
+        "--unlabelled",
+        "inbox.parquet",
+        "--model",
+        tiny_model("sentence"),
+        "--out",
+        "m",
+    )
+    [trained] = saved
+    assert trained.text_columns == ("title", "body")
+    assert [text.split() for text in trained.pool.texts] == [["goal", "soup"]]

@@ -19,6 +19,7 @@ GERMAN = {
     "sport": ["tor", "spiel", "läufer", "mannschaft", "schiedsrichter", "und"],
     "weather": ["regen", "wolke", "sturm", "gewitter", "schnee", "sonnig"],
 }
+FACES = "😁😄😃😒😞😖"
 WORDS = (
     "It was The topic is about Topic Category All in it A review great bad terrible very happy angry Yes No"
 )
@@ -81,8 +82,8 @@ def write_model(kind, folder, width=64, depth=3, more_words=()):
 
 
 def write_default_models(root):
-    """Fill a folder for MPD_MODELS. Only the multilingual models know the words of `GERMAN`."""
-    german = [word for topic in GERMAN.values() for word in topic]
+    """Fill a folder for MPD_MODELS. Only the multilingual models know `GERMAN` and `FACES`."""
+    german = [*(word for topic in GERMAN.values() for word in topic), *FACES]
     for name, kind, more_words in (
         ("roberta-large", "roberta", ()),
         ("distilroberta-base", "roberta", ()),

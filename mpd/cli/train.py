@@ -58,7 +58,9 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    settings, options = replace(from_flags(Settings, args), task=read_task(args)), table_options(args)
+    task = read_task(args)
+    settings = replace(from_flags(Settings, args), task=task)
+    options = table_options(args, classes=task.label_words)
     if not (args.train or args.classes or args.descriptions or args.task):
         raise MPDError("Give a table of labelled rows, or name the classes with --classes or --descriptions.")
     with output_folder(Path(args.out), args.overwrite):
@@ -76,6 +78,8 @@ def run(args: argparse.Namespace) -> None:
         trained = train(
             rows.texts, rows.labels, settings, classes, unlabelled=pool, descriptions=descriptions
         )
+        if len(options.text_columns) > 1:
+            trained = replace(trained, text_columns=options.text_columns)
         save_classifier(trained, Path(args.out), args.overwrite, not args.no_examples)
     print_saved(trained, args)
 
@@ -88,8 +92,11 @@ def _read_pool(source: str, options: TableOptions, seed: int) -> list[Text]:
 
 def _pool_options(args: argparse.Namespace, options: TableOptions) -> TableOptions:
     """The flags describe TRAIN. A file of another kind shares only the columns' names and the encoding."""
-    if not args.train or Path(args.train).suffix == Path(args.unlabelled).suffix:
+    if not args.train:
         return options
-    return TableOptions(
-        text_column=options.text_column, text2_column=options.text2_column, encoding=options.encoding
-    )
+    if Path(args.train).suffix != Path(args.unlabelled).suffix:
+        options = TableOptions(
+            text_column=options.text_column, text2_column=options.text2_column, encoding=options.encoding
+        )
+    # In place of several text columns, the file may have its texts already joined.
+    return replace(options, from_classifier=len(options.text_columns) > 1)

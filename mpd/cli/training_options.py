@@ -70,10 +70,12 @@ def read_task(args: argparse.Namespace) -> Task:
 
 def read_training_sets(args: argparse.Namespace) -> tuple[TrainingSet, TrainingSet | None]:
     """The training rows, and the dev rows if there are any."""
-    task, rows = read_task(args), read_training_rows(args.train, table_options(args))
+    task = read_task(args)
+    options = table_options(args, classes=task.label_words)
+    rows = read_training_rows(args.train, options)
     train = TrainingSet.of(task, rows.texts, rows.labels).first_shots(args.shots)
     train.describe()
     if not args.dev:
         return train, None
-    rows = read_training_rows(args.dev, table_options(args))
+    rows = read_training_rows(args.dev, options)
     return train, train.dev(rows.texts, rows.labels)

@@ -1,4 +1,4 @@
-"""Differences between texts that a reader ignores and a tokenizer does not: spaces, accents, case, stops."""
+"""Normalising what people overlook but tokenizers do not: spaces, accents, capitals and full stops."""
 
 import re
 import string
@@ -27,15 +27,15 @@ def stretches(text: str) -> list[str]:
 
 
 def plain_spacing(text: str) -> str:
-    """Odd spaces and line ends become plain spaces, and invisible characters go."""
-    if text.isprintable():  # none of these is
+    """Replace unusual spaces and line ends with plain spaces, and remove invisible characters."""
+    if text.isprintable():  # all the characters to change are unprintable
         return text
     text = _STRAY_JOINERS.sub("", _INVISIBLE.sub("", _SPACES.sub(" ", text)))
     return " ".join(filter(None, map(str.strip, text.splitlines())))
 
 
 def composed(text: str) -> str:
-    """In Unicode's NFC. That takes quadratic time in a run of accents, so it is done stretch by stretch."""
+    """Normalise to NFC, in short parts, since that takes quadratic time in a run of accents."""
     return text if text.isascii() else "".join(unicodedata.normalize("NFC", part) for part in stretches(text))
 
 
@@ -43,13 +43,13 @@ def mostly_capitals(text: str) -> bool:
     sample = text[:_CASE_SAMPLE]
     encoded = sample.encode("ascii", "ignore")
     if len(encoded) - len(encoded.translate(None, _SMALL_LETTERS)) > (1 - MOSTLY) * len(sample):
-        return False  # a quick way out for most texts
+        return False  # the fast path, which most texts take
     capitals = sum(map(str.isupper, sample))
     return capitals >= _FEWEST_CAPITALS and capitals >= MOSTLY * sum(map(str.isalpha, sample))
 
 
 def with_full_stop(text: str) -> str:
-    """A stop is added unless punctuation ends the last word. Quotes, brackets and emoji end nothing."""
+    """Add a full stop unless punctuation follows the last word. Quotes, brackets and emoji don't count."""
     if not text or text.endswith("."):  # the empty text, which calibrates the label words, stays empty
         return text
     text = text.rstrip()

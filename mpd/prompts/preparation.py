@@ -1,4 +1,4 @@
-"""The one step between a text as it was typed and the tokenizer. A folder records what it does."""
+"""Preprocessing a text before it is tokenised. A classifier folder stores these settings."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from mpd.prompts.templates import split_template
 from mpd.prompts.texts import Text
 
 STRIPS = tuple(STRIPPERS)
-MAX_PREPARED = 1_000_000  # characters of a text; the rest follows as it is, so a cut is still reported
+MAX_PREPARED = 1_000_000  # characters of a text; the rest is kept as it is, so truncation is still reported
 
 _NEXT_WORD = re.compile(r"\s*(\w|\{mask\})")
 
@@ -33,11 +33,11 @@ class Preparation:
 
     @classmethod
     def for_templates(cls, templates: Sequence[str], strip: Sequence[str] = ()) -> "Preparation":
-        """A text needs a final stop where it would otherwise run into a template's next sentence."""
+        """The preparation for these templates. It adds a full stop where a word or mask follows the text."""
         runs_on = {
             slot
-            for stretches, slots in map(split_template, templates)
-            for slot, after in zip(slots, stretches[1:], strict=True)
+            for literals, slots in map(split_template, templates)
+            for slot, after in zip(slots, literals[1:], strict=True)
             if _NEXT_WORD.match(after)
         }
         return cls(True, (0 in runs_on, 1 in runs_on), strip)
@@ -48,11 +48,11 @@ class Preparation:
         return self._prepare(text[0], self.full_stops[0]), self._prepare(text[1], self.full_stops[1])
 
     def for_windows(self) -> tuple["Preparation", "Preparation"]:
-        """What applies to a long text before it is split, and what then applies to each of its windows."""
+        """Two preparations: one for a long text before it is split, and one for each of its windows."""
         return replace(self, full_stops=(False, False)), Preparation(full_stops=self.full_stops)
 
     def _prepare(self, text: str, full_stop: bool) -> str:
-        """A step that would leave nothing to read is left out."""
+        """Apply the steps in order, skipping any that would leave the text empty."""
         text, rest = text[:MAX_PREPARED], text[MAX_PREPARED:]
         for name in self.strip:
             text = STRIPPERS[name](text).strip() or text

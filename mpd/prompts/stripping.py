@@ -1,11 +1,11 @@
-"""Taking markup and quoted e-mail replies out of a text, for a classifier that was trained to."""
+"""Removing HTML and the quoted parts of e-mail replies, for a classifier trained with `--strip`."""
 
 import html
 import re
 
 from mpd.prompts.characters import plain_spacing, stretches
 
-# An HTML parser would also take the line ends and the <name@host> of a plain text, so it must have a tag.
+# Only a text with a tag is parsed, since the parser would drop a plain text's line ends and <name@host>.
 _TAG = re.compile(r"</[a-z]\w*>|<(br|p|div|img|hr|li|html|body)[\s/>]", re.IGNORECASE)
 _ENTITY = re.compile(r"&#?\w{1,32};")
 _LINES_SEARCHED = 1000  # for the start of a quotation; each costs some fifty regular expressions

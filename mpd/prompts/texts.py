@@ -1,4 +1,4 @@
-"""What counts as a text, checked once where texts enter."""
+"""Checking the texts that users pass in, and converting them from other libraries' containers."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import filterfalse, takewhile
@@ -20,7 +20,7 @@ def problem(text: object) -> str | None:
 
 
 def all_sound(texts: Sequence[Any]) -> bool:
-    """Whether these are all single texts with no `problem`. It is much quicker than asking of each."""
+    """Whether these are all single texts with no `problem`. Much faster than checking each one."""
     filled = set(map(type, texts)) == {str} and all(texts) and not any(map(str.isspace, texts))
     return filled and not any(map(problem, filterfalse(str.isascii, texts)))
 
@@ -132,7 +132,10 @@ def text_key(text: Text) -> Text:
 
 
 def tidied(text: Text) -> Text:
-    """A pair, ready to be one sentence. "I", acronyms and the first text's names keep capitals."""
+    """Make a pair read as one sentence: drop the first text's final stop and the second's opening capital.
+
+    "I", acronyms, and names that occur in the first text keep their capitals. A single text is unchanged.
+    """
     if isinstance(text, str):
         return text
     first, second = text[0].rstrip().rstrip(".!?"), text[1].lstrip()

@@ -1,1 +1,1 @@
-"""What is asked of the model: templates, label words, labels and presets. It knows no model."""
+"""Task definitions: templates, label words, labels and presets. Nothing here runs a model."""

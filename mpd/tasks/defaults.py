@@ -1,4 +1,4 @@
-"""The templates and label words for a task that brings none."""
+"""The templates and label words that are used when a task has none of its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ TOPIC = "[ Topic : {mask} ] {text}", "[ Category : {mask} ] {text}", "{text} The
 REQUEST = "{mask} : {text}", "{text} The answer is a {mask}.", "{text} I want the {mask}."
 PAIR = "{text}? {mask}, {text2}", "{text}. {mask}, {text2}", "{text}! {mask}, {text2}"
 
-# Common names of classes that would read badly at a mask. They are replaced only if all of a task's are here.
+# Better label words for common class names. They are used only if every class of the task is listed here.
 OPINION_WORDS = {
     **dict.fromkeys(("positive", "pos"), "great"),
     **dict.fromkeys(("negative", "neg"), "bad"),
@@ -32,7 +32,7 @@ def usual_words(pairs: bool) -> dict[str, str]:
 
 
 def end_words(pairs: bool) -> tuple[str, str]:
-    """For the low and the high end of a regression."""
+    """The label words for the low and the high end of a regression's scale."""
     return ("No", "Yes") if pairs else ("bad", "great")
 
 
@@ -41,7 +41,7 @@ def is_opinion(classes: Sequence[Any]) -> bool:
 
 
 def template_sets(classes: Sequence[Any], pairs: bool, regression: bool) -> list[Sequence[str]]:
-    """The built-in sets of templates, the likeliest first."""
+    """The built-in sets of templates, the one most likely to suit the task first."""
     if pairs:
         return [PAIR]
     if regression or is_opinion(classes):

@@ -1,4 +1,4 @@
-"""Which words stand for a class: the task's, or else its name."""
+"""Choosing each class's label words: those that the task gives, or else the class's name."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ _CODE = re.compile(
     r"|[\W_]*|true|false",
     re.IGNORECASE,
 )
-# A class of everything else is not about its name.
+# The name of a catch-all class says nothing about its texts.
 _CATCH_ALL = {
     "other",
     "others",
@@ -42,7 +42,7 @@ def class_names(classes: Sequence[Any]) -> list[str | None]:
 
 
 def names_as_texts(task: Task, classes: Sequence[Any]) -> list[str | None]:
-    """For each class, a text that may stand as one of its rows: its label words, or else its name."""
+    """For each class, a text to use as an extra training example: its label words, or else its name."""
     given = {task.key(label): ", ".join(words) for label, words in task.label_words.items()}
     return [
         None if str(name).lower() in _CATCH_ALL else given.get(task.key(label)) or name
@@ -51,9 +51,9 @@ def names_as_texts(task: Task, classes: Sequence[Any]) -> list[str | None]:
 
 
 def choose_words(task: Task, classes: Sequence[Any], usual: Mapping[str, str]) -> list[Sequence[str]] | None:
-    """Each class's words: the task's, else its name or what is `usual` for it. None if most have none.
+    """Each class's label words: the task's, or else its name, or that name's replacement in `usual`.
 
-    Among names, a code stands for itself, so that the other classes keep their words.
+    The result is None if half or more of the classes are codes. If fewer are, each is its own label word.
     """
     given = {task.key(label): words for label, words in task.label_words.items()}
     names = dict(zip(classes, class_names(classes), strict=True))

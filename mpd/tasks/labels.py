@@ -1,4 +1,4 @@
-"""Labels as users give them, and as a matrix of targets."""
+"""Checking labels, matching them to classes, and converting them to a matrix of targets."""
 
 import math
 import re
@@ -68,7 +68,7 @@ def _turkish_key(label: Any) -> str:
 
 
 def _of_type(label: Any, like: Any) -> Any:
-    """A CSV file's "3" among numbers is 3, and its "3.0" among "1" and "2" is "3"."""
+    """Convert a label to the type of `like`: "3" becomes 3 among numbers, and "3.0" "3" among strings."""
     whole = _WHOLE_NUMBER.fullmatch(str(label))
     if isinstance(like, str):
         return whole[1] if whole and "." not in like else str(label)
@@ -78,7 +78,7 @@ def _of_type(label: Any, like: Any) -> Any:
 
 
 def map_labels(change: Callable[[Any], Any], labels: Sequence[Any]) -> list[Any]:
-    """Change every label, in lists too. A list holds each label once, and loses those that become None."""
+    """Apply `change` to every label, in lists too. Repeats and None are then removed from each list."""
     return [
         [part for part in dict.fromkeys(map(change, row)) if part is not None]
         if isinstance(row, list)
@@ -162,16 +162,16 @@ def as_labels(
 
 
 def refuse_broken_matrix(labels: list[Any]) -> None:
-    """An indicator matrix with a gap or a stray value would otherwise teach the classes 0 and 1."""
-    marks = [isinstance(row, list) and set(row) <= {0, 1, "0", "1"} for row in labels]
-    wide = sum(marked and len(row) > 2 for marked, row in zip(marks, labels, strict=True))
-    if wide and all(marks):
+    """Refuse an indicator matrix with a gap or a stray value, which would be read as the classes 0 and 1."""
+    binary = [isinstance(row, list) and set(row) <= {0, 1, "0", "1"} for row in labels]
+    wide = sum(is_binary and len(row) > 2 for is_binary, row in zip(binary, labels, strict=True))
+    if wide and all(binary):
         raise MPDError(
             "The labels are lists of 0 and 1, of different lengths or with gaps. Give each a number for "
             "every class."
         )
     if 2 * wide > len(labels):
-        odd = labels[marks.index(False)]
+        odd = labels[binary.index(False)]
         raise MPDError(f"The labels are lists of 0 and 1, but one is {odd!r:.100}. Fix or remove that row.")
 
 
@@ -237,7 +237,7 @@ def as_number(label: Any) -> float | None:
 
 
 def as_numbers(labels: Sequence[Any]) -> list[float]:
-    """A regression's labels."""
+    """A regression's labels as floats. Any other label is an error."""
     numbers = []
     for label in labels:
         if (number := as_number(label)) is None:
@@ -247,7 +247,7 @@ def as_numbers(labels: Sequence[Any]) -> list[float]:
 
 
 def shares_of_ends(numbers: Sequence[float], ends: Sequence[float]) -> np.ndarray:
-    """`[N, 2]`: each number as a mix of the range's two ends."""
+    """`[N, 2]`: soft targets, which give each number as a weighted mean of the range's two ends."""
     low, high = ends
     if outside := [number for number in numbers if not low <= number <= high]:
         raise MPDError(f"The label {outside[0]:g} is outside the task's range, {low:g} to {high:g}.")
@@ -260,7 +260,7 @@ def targets_of(labels: Sequence[Any], classes: Sequence[Any], regression: bool) 
 
 
 def first_shots(targets: np.ndarray, shots: int) -> np.ndarray:
-    """The rows that are among the first `shots` of one of their classes, or of the rows with no label."""
+    """The indices of the first `shots` rows of each class. Rows with no label count as one more class."""
     chosen = targets >= 0.5  # a number counts for its nearer end
-    marks = np.column_stack([chosen, ~chosen.any(axis=1)])
-    return np.unique(np.concatenate([np.flatnonzero(column)[:shots] for column in marks.T]))
+    members = np.column_stack([chosen, ~chosen.any(axis=1)])
+    return np.unique(np.concatenate([np.flatnonzero(column)[:shots] for column in members.T]))

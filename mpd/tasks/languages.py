@@ -37,20 +37,18 @@ _PHRASES = {
 _GRADES = {"terrible": 0, "bad": 1, "okay": 2, "good": 3, "great": 3, "amazing": 4}
 
 
-def detect_language(
-    texts: Sequence[Text], english: Callable[[], Tokenizer], multilingual: Callable[[], Tokenizer]
-) -> str:
+def detect_language(texts: Sequence[Text], english: Tokenizer, multilingual: Callable[[], Tokenizer]) -> str:
     """The ISO 639-1 code of the language that should choose the models: "en" unless many texts are not.
 
     A text is foreign if the English tokenizer breaks up its words and the multilingual one needs clearly
     fewer tokens. Names and jargon, which both break up, are not. A statistical detector is often wrong about
-    short texts, so it only names the language of the foreign ones. The tokenizers are loaded when needed.
+    short texts, so it only names the language of the foreign ones. `multilingual` is called only if needed.
     """
     sample = _sample(texts)
     if not sample:
         return "en"
     needed = max(MIN_FOREIGN_SHARE * len(sample), min(2, len(sample)))
-    counts = zip(sample, _token_counts(english(), sample), strict=True)
+    counts = zip(sample, _token_counts(english, sample), strict=True)
     broken = [
         (text, count) for text, count in counts if count > MAX_ENGLISH_TOKENS_PER_WORD * len(text.split())
     ]

@@ -25,7 +25,7 @@ _PLACEHOLDER = re.compile(r"\{\s*\w+\s*\}")
 
 @dataclass(frozen=True)
 class Task:
-    """How to ask the language model. What is left out, the recipe fills in.
+    """The prompts for the language model. Training chooses whatever is left out.
 
     `templates` read like `"{text} It was {mask}."`. `label_words` maps a label to a word or several.
     `expand` says whether to add each word's neighbours, and `beta` weighs their scores in the paper's recipe.
@@ -79,7 +79,7 @@ def preset_names() -> list[str]:
 
 
 def load_task(source: Task | str | PathLike[str] | None) -> Task:
-    """The task that a preset's name or a TOML file's path stands for."""
+    """Load a task from a preset's name or a TOML file's path. None gives the empty task."""
     if source is None or isinstance(source, Task):
         return source or Task()
     path = Path(str(files("mpd.tasks.presets") / f"{source}.toml") if source in preset_names() else source)

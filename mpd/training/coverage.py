@@ -12,7 +12,7 @@ from mpd.errors import MPDError
 from mpd.inference.reader import Reader
 from mpd.prompts.readability import training_scripts, unreadable
 from mpd.prompts.texts import Text
-from mpd.tasks.languages import detect_language
+from mpd.tasks.languages import UNKNOWN_LANGUAGE, detect_language
 from mpd.training.settings import (
     DEFAULT_MODEL,
     MULTILINGUAL_MODEL,
@@ -38,21 +38,26 @@ def load_tokenizer(model: str) -> Tokenizer:
 
 
 def language_of(texts: Sequence[Text]) -> str:
-    """The texts' language, as the default models' tokenizers see it."""
+    """The texts' language. Emoji are in no language, but only the multilingual models have words for them."""
+    if not texts:
+        return "en"
     try:
-        return detect_language(
-            texts,
-            lambda: load_tokenizer(default_model(DEFAULT_MODEL)),
-            lambda: load_tokenizer(default_model(MULTILINGUAL_MODEL)),
-        )
+        english = load_tokenizer(default_model(DEFAULT_MODEL))
+        found = detect_language(texts, english, lambda: load_tokenizer(default_model(MULTILINGUAL_MODEL)))
     except MPDError as error:
         log.warning("Can't detect the language, so English is assumed. --language names another. %s", error)
         return "en"
+    if found == "en" and unreadable(english, texts).sum() > MAX_UNREADABLE_SHARE * len(texts):
+        return UNKNOWN_LANGUAGE
+    return found
 
 
 def unreadable_rows(readers: Sequence[Reader], texts: Sequence[Text]) -> np.ndarray:
     """`[N]`: the texts that none of the readers' models can read, even when trained on these texts."""
-    return np.logical_and.reduce([_unreadable(r.encoder.tokenizer, r.prepared(texts)) for r in readers])
+    if not texts:
+        return np.zeros(0, bool)
+    learned = training_scripts(texts).tolist()
+    return np.logical_and.reduce([reader.unreadable(texts, learned) for reader in readers])
 
 
 def check_readable(reader: Reader, rows: TrainingSet) -> None:
@@ -63,18 +68,15 @@ def check_readable(reader: Reader, rows: TrainingSet) -> None:
 
 def remedy(rows: TrainingSet) -> str:
     """A sentence that names a default model whose tokenizer does read the rows."""
+    learned = training_scripts(rows.texts).tolist()
     for name in MULTILINGUAL_SENTENCE_MODEL, MULTILINGUAL_MODEL, DEFAULT_MODEL:
         try:
             tokenizer = load_tokenizer(model := default_model(name))
         except MPDError:
             continue
-        if not _unreadable(tokenizer, rows.texts).any():
-            return f"Use --model {model}, which reads them."
+        if not _too_many(unreadable(tokenizer, rows.texts, learned), rows):
+            return f"Use --model {model}, which can read such texts."
     return "Remove those rows, or use a --model that was trained on such texts."
-
-
-def _unreadable(tokenizer: Tokenizer, texts: Sequence[Text]) -> np.ndarray:
-    return unreadable(tokenizer, texts, training_scripts(texts).tolist())
 
 
 def _too_many(unread: np.ndarray, rows: TrainingSet) -> str | None:

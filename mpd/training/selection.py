@@ -10,7 +10,7 @@ from mpd.errors import MPDError
 from mpd.inference.trained import EncodedRows
 from mpd.tasks.defaults import is_opinion
 from mpd.tasks.labels import first_shots, target_matrix
-from mpd.tasks.languages import task_in
+from mpd.tasks.languages import UNKNOWN_LANGUAGE, task_in
 from mpd.training.coverage import UnreadableError, remedy, unreadable_rows
 from mpd.training.head_trainer import HeadTrainer
 from mpd.training.opening import Trainers
@@ -146,7 +146,8 @@ class Selection:
             )
             best = english if english.beats(best) else best
         models = " and ".join(reader.encoder.spec.model for reader in best.trainer.readers)
-        log.info("The texts are in the language %r, and will be read by %s.", language, models)
+        named = "no known language" if language == UNKNOWN_LANGUAGE else f"the language {language!r}"
+        log.info("Texts in %s will be read by %s.", named, models)
         return best
 
     def _cheapest(self, both: FittedTrainer, alone: FittedTrainer) -> FittedTrainer:

@@ -14,7 +14,7 @@ PAGE = '<html><head><style>{}</style></head><body><div class="main content"><p>{
 @pytest.fixture(scope="module")
 def language():
     english, multilingual = map(load_tokenizer, ("distilbert/distilroberta-base", MULTILINGUAL_MODEL))
-    return lambda texts: detect_language(texts, lambda: english, lambda: multilingual)
+    return lambda texts: detect_language(texts, english, lambda: multilingual)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,10 @@ def test_a_model_that_cannot_read_the_rows_is_refused_and_one_that_can_is_named(
         assert {result["label"] for result in classifier.classify(rows[0])} == set(rows[1])
 
 
+def test_emoji_get_the_multilingual_models_which_have_tokens_for_them():
+    assert models(MPDClassifier().fit(list(tiny.FACES), ["happy"] * 3 + ["sad"] * 3)) == MULTILINGUAL
+
+
 def test_a_few_unreadable_rows_teach_nothing(tiny_model, caplog):
     (texts, labels), pool = tiny.examples(5), tiny.examples(20, seed=1)[0]
     clean, mixed = (
@@ -99,3 +103,9 @@ def test_a_class_of_unreadable_rows_is_refused_however_small(tiny_model):
     texts, labels = tiny.examples()
     with pytest.raises(MPDError, match="can't read 2 of the 2 texts of 'joy'"):
         MPDClassifier(model=tiny_model("sentence")).fit([*texts, "😀", "🎉"], [*labels, "joy", "joy"])
+
+
+def test_predict_gives_an_unreadable_text_a_class_only_where_no_limit_applies(tiny_model):
+    classifier = MPDClassifier(model=tiny_model("sentence")).fit(*tiny.examples(2))
+    assert classifier.predict(["😀"])[0] in classifier.classes_
+    assert classifier.predict(["😀"], threshold=0.1)[0] is classifier.classify(["😀"])[0]["label"] is None
