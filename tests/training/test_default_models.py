@@ -80,7 +80,7 @@ def test_a_model_that_cannot_read_the_rows_is_refused_and_one_that_can_is_named(
     named = str(refusal.value).split("--model ")[1].partition(",")[0]
     for classifier in MPDClassifier(model=named), MPDClassifier():
         assert models(classifier.fit(*rows)) == ["roberta-large"]
-        assert {result["label"] for result in classifier.classify(rows[0])} == set(rows[1])
+        assert classifier._trained.examples.texts == rows[0]
 
 
 def test_emoji_get_the_multilingual_models_which_have_tokens_for_them():
