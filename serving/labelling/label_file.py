@@ -51,6 +51,7 @@ class LabelFile:
         self._columns = [*self._text_columns, "label"]
         self._escapes = not exact_cells
         self.earlier: dict[Text, Any] = {}
+        self._stamp: tuple[int, int] | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
