@@ -57,6 +57,7 @@ class Learner:
         self._base = replace(trained, predictor=predictor, promise=None, calibration=None)
         self._trained = self._base
         self._features: Features = {}
+        self._unreadable: Set[int] = frozenset()  # rows such as emoji, on which the model has no evidence
         self._read, self._pool = 0, min(len(texts), MAX_READ)
         self._labels: Mapping[Text, Any] = {}
         self._learnt: Mapping[Text, Any] | None = None
@@ -85,9 +86,9 @@ class Learner:
         self._changed.set()
 
     def probabilities(self, row: int) -> dict[Any, float]:
-        """Each class's probability for a text, or nothing if the text has not been encoded."""
+        """Each class's probability for a text, or nothing if it is not encoded yet, or is unreadable."""
         ranking = self.ranking
-        if row >= ranking.read:
+        if row >= ranking.read or row in self._unreadable:
             return {}
         features = {name: values[[row]].astype(np.float32) for name, values in self._features.items()}
         head = ranking.predictor.head
@@ -160,6 +161,9 @@ class Learner:
             if name not in self._features:
                 self._features[name] = np.empty((self._pool, *values.shape[1:]), values.dtype)
             self._features[name][rows] = values
+        scripts = predictor.learned_scripts.tolist()
+        unreadable = np.all([one.unreadable(self.texts[rows], scripts) for one in predictor.readers], axis=0)
+        self._unreadable |= set((rows.start + np.flatnonzero(unreadable)).tolist())
         self._read = rows.stop
 
     def _is_from_another_thread(self, record: logging.LogRecord) -> bool:

@@ -175,6 +175,25 @@ def test_a_classifier_without_its_rows_still_suggests_and_says_what_it_lacks(tin
     assert len(rows_of(tmp_path / "labels.csv")) == 2
 
 
+@pytest.mark.parametrize("fault", ["damaged", "unwritable"])
+def test_it_learns_with_a_broken_cache(start, tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("MPD_CACHE", str(cache := tmp_path / "cache"))
+    if fault == "unwritable":
+        cache.write_text("A file is where the folder should be.")
+    page, client = start()
+    settled(client)
+    if fault == "damaged":  # while the page is open, and again for a restart
+        [database] = cache.rglob("*.sqlite")
+        database.write_bytes(damaged := database.read_bytes()[:5000] + b"\xff" * 20_000)
+    label_truly(client, 12)
+    assert settled(client)["status"]["accuracy"] is not None
+    page.close()
+    if fault == "damaged":
+        database.write_bytes(damaged)
+    status = settled(start()[1])["status"]
+    assert status["labelled"] == 12 and status["accuracy"] is not None
+
+
 def test_a_classifier_with_limits_learns(tiny_folder, tmp_path):
     trained = load_classifier(tiny_folder)
     limited = replace(trained, predictor=replace(trained.predictor, threshold=0.9, max_novelty=0.99))

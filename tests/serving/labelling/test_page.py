@@ -224,6 +224,14 @@ def test_a_digit_is_no_shortcut_where_a_name_starts_with_one(browser, visit, tin
     assert [row["label"] for row in saved()] == [1, -1]
 
 
+def test_enter_gives_no_label_to_a_text_that_the_model_cannot_read(browser, visit, shop):
+    saved = visit(["😡😡"], shop)
+    press(browser, Keys.ENTER)
+    assert saved() == [] and not any(browser.texts("#choices .quiet"))
+    press(browser, Keys.ARROW_DOWN, Keys.ENTER)
+    assert saved() == [{"text": "😡😡", "label": "billing"}]
+
+
 def test_near_matches_come_first_and_a_new_class_is_confirmed(browser, visit, shop):
     saved = visit(POOL[:9], shop)
     for typed, meant in ("biling", "billing"), ("topup", "top_up_failed"), ("Délivrey", "delivery"):
