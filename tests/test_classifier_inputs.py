@@ -148,3 +148,8 @@ def test_several_text_columns_are_remembered_and_read_from_the_unlabelled_file(
     [trained] = saved
     assert trained.text_columns == ("title", "body")
     assert [text.split() for text in trained.pool.texts] == [["goal", "soup"]]
+
+
+def test_two_spellings_of_a_class_keep_both_descriptions(untrained):
+    untrained.fit(classes={"food": "bread", "Food": "soup", "sport": "goal"})
+    assert untrained._trained.descriptions == {"food": "bread soup", "sport": "goal"}

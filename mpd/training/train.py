@@ -98,10 +98,11 @@ def _by_class(descriptions: Mapping[Any, str], rows: TrainingSet) -> dict[Any, s
         descriptions.values(),
         strict=True,
     )
-    found = {label: text for label, text in spelt if text}
-    for label, text in found.items():
+    found: dict[Any, str] = {}
+    for label, text in filter(lambda item: item[1], spelt):
         if reason := problem(text) or (not isinstance(text, str) and "it is a pair"):
             raise MPDError(f"The description of {label!r} can't be read: {reason}.")
+        found[label] = f"{found[label]} {text}" if label in found else text
     if found and (rows.pairs or rows.task.regression):
         raise MPDError("Descriptions are for classes of single texts, not for pairs or a regression.")
     return found
