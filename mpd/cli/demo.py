@@ -64,7 +64,7 @@ def _show_cascade(teacher: Trained, args: argparse.Namespace) -> None:
     print("", *curve_lines(distilled.curve), "", sep="\n")
     _route(distilled.trained, demo.new_texts())
     print(f"\nWith 95% confidence, it agrees with its teacher on at least {AGREEMENT:.0%} of such messages.")
-    print(f"By each stage's time and share, it is about {distilled.curve.chosen.speed:,.1f} times as fast.")
+    print(f"From its stages' timings, it is about {distilled.curve.chosen.speed:,.1f} times as fast.")
     print("These messages are few and easy. Try mpd distill --agreement 0.95 on a few thousand of your own.")
 
 

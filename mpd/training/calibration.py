@@ -188,7 +188,8 @@ def _threshold(
     enough = next((times * len(right) for times in GROWTHS if prove(accuracy, times)), None)
     causes = [f"{rows} are too few to promise {promise}."]
     if distinct.sum() < fewest:
-        causes.append(f"That takes at least {fewest:,} different texts, even if none is missed.")
+        different = " with different texts" * (not distinct.all())
+        causes.append(f"That takes at least {fewest:,} labelled rows{different}, even if none is missed.")
     elif not enough:
         causes = [f"On {rows}, even the surest answers are wrong too often to promise {promise}."]
         causes.append("Look for wrong labels, or teach it more rows.")

@@ -103,7 +103,7 @@ def test_calibration_counts_every_repeat_of_a_message(teacher):
 
 def test_near_copies_are_no_further_evidence(teacher):
     texts, labels = tiny.examples(4, seed=1)
-    with pytest.raises(MPDError, match=r"240 rows \(\d+ without repeats.* at least 29 different texts"):
+    with pytest.raises(MPDError, match=r"240 rows \(\d+ without repeats.* 29 labelled rows with different"):
         calibrate(teacher, with_tickets(texts, 20), np.repeat(labels, 20).tolist(), 0.9)
 
 
