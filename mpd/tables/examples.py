@@ -198,6 +198,7 @@ def _is_labelled(row: Row, reader: RowReader) -> bool:
     if not (reader.skip_unlabelled or reader.options.skip_unlabelled or reader.through_path):
         raise MPDError(
             f"{row.place}: the label is empty. Fill it in, or add --skip-unlabelled to leave such rows out."
+            "\nIf such rows are a class of their own, name it with --empty-label."
         )
     reader.left_out.add("with no label", row.place)
     return False

@@ -35,7 +35,7 @@ def read_txt(source: Source, options: TableOptions, count: int) -> Iterator[Chun
             f"{source.name} starts with what looks like a header. If it is a table, add --input-format tsv "
             "(or csv). If every line is a text, add --input-format txt."
         )
-    if options.input_format is None and source.label is None and (rows := _as_table(head)):
+    if not (options.input_format or options.columns or source.label) and (rows := _as_table(head)):
         raise MPDError(
             f"{source.name} looks like a table with no header. If every line is a text, add "
             f"--input-format txt.\nIf it is a table, add: {likely_columns(rows)}"

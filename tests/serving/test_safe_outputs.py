@@ -127,3 +127,12 @@ def test_scoring_fails_if_every_row_does(tiny_folder, capfd, out):
     assert main(["score", str(tiny_folder), "in.csv", "--out", out, "--quiet"]) == 1
     assert "No row could be scored, of 2. The first is in.csv, row 2" in capfd.readouterr().err
     assert os.listdir() == ["in.csv"]
+
+
+def test_score_joins_several_text_columns(tiny_folder):
+    write_csv("in.csv", [["title", "body"], ["soup", "a late goal"], ["", "rain"]])
+    write_csv("joined.csv", [["text"], ["soup\na late goal"], ["rain"]])
+    flags = ["--text-column", "title", "--text-column", "body"]
+    assert main(["score", str(tiny_folder), "in.csv", "--out", "a.csv", *flags]) == 0
+    assert main(["score", str(tiny_folder), "joined.csv", "--out", "b.csv"]) == 0
+    assert [row[2:] for row in cells_of("a.csv")] == [row[1:] for row in cells_of("b.csv")]
