@@ -1,28 +1,35 @@
-"""Novelty: the share of familiar texts that look more familiar than a text does.
+"""Novelty, an out-of-distribution score: the percentile of the distance to the nearest training centroid.
 
-A text looks familiar when its vector lies near the mean of a group of training rows. The groups are the
-classes, halved while they are large, since one class is often several ways of saying a thing.
+Large classes are split into several centroids, since one class is often several ways of saying a thing. The
+percentile is taken among the training texts, each measured against centroids that were fitted without it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+from tokenizers import Tokenizer
 
-from mpd.encoders import Features
+from mpd.encoders import Encoder, Features
 from mpd.inference.rarity import Rarity
+from mpd.inference.wording import fit_wording, wording
 from mpd.prompts.readability import training_scripts
 from mpd.prompts.texts import Text
 
-# On CLINC150's dev rows at 16 shots, whole classes gave an AUROC of 98.7 and halves 98.9. The cosine gave
-# 98.4, the nearest row 97.7, and whitening lost up to a point.
-MIN_GROUP = 6  # rows; a group that has twice as many is halved
-MAX_GROUPS = 512  # halving stops here, so that novelty costs a few microseconds a text
-MAX_ROWS = 4096  # about so many familiar texts are used, but at least `2 * MIN_GROUP` of each class
+MIN_GROUP = 6  # rows; a group that has twice as many is split in two
+MIN_DISTINCT = 3  # rows in a centroid, so that a saved folder holds no single row's vector
+MAX_GROUPS = 512  # splitting stops here, so that novelty costs a few microseconds a text
+MAX_ROWS = 4096  # about so many training texts are used, but at least `2 * MIN_GROUP` of each class
 FOLDS = 10
-_STEPS = 2048  # in a unit of length. Products of such whole numbers add up exactly in float32, in any batch.
-_POWER_ROUNDS = 8  # to find the direction in which a group is widest
+# For `wording`, in standard deviations of the training texts' log distances.
+TOPIC_WEIGHT, FEW_ROWS = 0.5, 64  # with more rows than this, the weight falls in proportion
+FRAGMENT_WEIGHT, USUAL_FRAGMENTS = 80.0, 0.28  # a share of fragments up to this far above the mean is ignored
+SLACK = 3.0  # over the square root of the rows: a small sample shows too few styles, so allow for others
+_MIN_DEVIATIONS = 0.05, 0.005  # of the log distance and the topic
+_STEPS = 2048  # in a unit of length. Products of such integers add up exactly in float32, in any batch.
+_ROUNDING = 1.5  # steps by which rounding may change a unit vector's length
+_POWER_ROUNDS = 8  # of power iteration, to find a group's principal direction
 
 
 def _absent() -> np.ndarray:
@@ -32,27 +39,70 @@ def _absent() -> np.ndarray:
 
 @dataclass(frozen=True)
 class Familiar:
-    means: np.ndarray  # [K, H], in `_STEPS`
-    reference: np.ndarray  # [R], ascending: familiar texts' squared distances to means made without them
+    """What a classifier keeps of its training texts, to tell how unlike them a new text is."""
+
+    means: np.ndarray  # [K, H]: the centroids, in `_STEPS`
+    reference: np.ndarray  # [R], ascending: the training texts' held-out `scores`
     scripts: np.ndarray = field(default_factory=_absent)  # the `training_scripts`
     token_costs: np.ndarray = field(default_factory=_absent)  # [V], of a student's `rarity`
     rarity_limit: np.ndarray = field(default_factory=_absent)  # [1]
+    word_cosines: np.ndarray = field(default_factory=_absent)  # [V], for `wording`
+    scaling: np.ndarray = field(default_factory=_absent)  # [2, 3]: offsets and factors of the three measures
+
+    @classmethod
+    def fit(
+        cls,
+        features: Features,
+        targets: np.ndarray,
+        texts: Sequence[Text] = (),
+        encoder: Encoder | None = None,
+    ) -> "Familiar":
+        """From two or more texts' features, and their labels or probabilities `[N, C]`.
+
+        With the `texts` it notes their scripts. With their `encoder` too, it weighs their `wording`, unless
+        the features have a sentence vector, which needs no such help, or the encoder is remote.
+        """
+        members = _members(targets)
+        rows = _sample(members)
+        vectors, members = _on_sphere(topic_vectors(features)[rows]), members[rows]
+        folds = np.arange(len(rows)) % FOLDS  # the rows come class by class, so each fold has some of each
+        distances = np.empty(len(rows), np.float32)
+        for fold in np.unique(folds):
+            held = folds == fold
+            distances[held] = _distances(vectors[held], _means(vectors[~held], members[~held]))
+        familiar = cls(_means(vectors, members), np.sort(distances), training_scripts(texts))
+        if "pooled" in features or encoder is None or encoder.url:
+            return familiar
+        cosines, words = fit_wording(encoder, [texts[row] for row in rows])
+        measures = np.column_stack([np.log1p(distances), words])
+        weights = np.array([1, TOPIC_WEIGHT * min(1, FEW_ROWS / len(rows))])
+        factors = [*weights / np.maximum(measures[:, :2].std(axis=0), _MIN_DEVIATIONS), FRAGMENT_WEIGHT]
+        scaling = np.array([np.add(measures.mean(axis=0), [0, 0, USUAL_FRAGMENTS]), factors])
+        reference = np.sort(_combined(measures, scaling)) + SLACK / np.sqrt(len(rows))
+        return replace(familiar, reference=reference, word_cosines=cosines, scaling=scaling)
 
     @property
     def rarity(self) -> Rarity | None:
         return Rarity(self.token_costs, float(self.rarity_limit[0])) if len(self.token_costs) else None
 
-    @classmethod
-    def fit(cls, features: Features, targets: np.ndarray, texts: Sequence[Text] = ()) -> "Familiar":
-        members = _members(targets)
-        rows = _sample(members)
-        vectors, members = _on_sphere(topic_vectors(features)[rows]), members[rows]
-        folds = np.arange(len(rows)) % FOLDS  # the rows come class by class, so each fold has some of each
-        reference = [
-            _distances(vectors[folds == fold], _means(vectors[folds != fold], members[folds != fold]))
-            for fold in np.unique(folds)
-        ]
-        return cls(_means(vectors, members), np.sort(np.concatenate(reference)), training_scripts(texts))
+    def scores(self, vectors: np.ndarray, texts: Sequence[Text], tokenizer: Tokenizer | None) -> np.ndarray:
+        """`[N]`: the squared distance to the nearest centroid, combined with any `wording`."""
+        distances = _distances(_on_sphere(vectors), self.means)
+        if not len(self.word_cosines):
+            return distances
+        assert tokenizer, "This novelty needs the texts and their tokenizer."
+        words = wording(self.word_cosines, tokenizer, texts)
+        return _combined(np.column_stack([np.log1p(distances), words]), self.scaling)
+
+    def anonymised(self) -> "Familiar":
+        """With each centroid of a single row, which has unit length, merged with its nearest neighbours."""
+        single = np.linalg.norm(self.means, axis=1) > _STEPS - _ROUNDING
+        if not single.any():
+            return self
+        # The other centroids' counts are unknown, so each stands for the fewest rows that are allowed.
+        copies = np.where(single, 1, MIN_DISTINCT)
+        groups = np.split(np.arange(copies.sum()), copies.cumsum()[:-1])
+        return replace(self, means=_merged_means(self.means.repeat(copies, axis=0), groups))
 
 
 class Novelty:
@@ -62,9 +112,15 @@ class Novelty:
         self._familiar = familiar
 
     @classmethod
-    def fit(cls, features: Features, targets: np.ndarray, texts: Sequence[Text] = ()) -> "Novelty":
-        """From the features of two or more familiar texts, and their labels or probabilities `[N, C]`."""
-        return cls(partial(Familiar.fit, features, targets, texts))
+    def fit(
+        cls,
+        features: Features,
+        targets: np.ndarray,
+        texts: Sequence[Text] = (),
+        encoder: Encoder | None = None,
+    ) -> "Novelty":
+        """As `Familiar.fit`."""
+        return cls(partial(Familiar.fit, features, targets, texts, encoder))
 
     @property
     def familiar(self) -> Familiar:
@@ -77,11 +133,13 @@ class Novelty:
         """Only a student has one. It is never fitted lazily, so asking for it fits nothing."""
         return None if callable(self._familiar) else self._familiar.rarity
 
-    def __call__(self, vectors: np.ndarray) -> np.ndarray:
-        """`[N]`, from the texts' `topic_vectors`."""
+    def __call__(
+        self, vectors: np.ndarray, texts: Sequence[Text] = (), tokenizer: Tokenizer | None = None
+    ) -> np.ndarray:
+        """`[N]`, from 0 to 1, from the texts and their `topic_vectors`."""
         familiar = self.familiar
-        distances = _distances(_on_sphere(vectors), familiar.means)
-        return np.searchsorted(familiar.reference, distances) / len(familiar.reference)
+        scores = familiar.scores(vectors, texts, tokenizer)
+        return np.searchsorted(familiar.reference, scores) / len(familiar.reference)
 
 
 def topic_vectors(features: Features) -> np.ndarray:
@@ -92,36 +150,63 @@ def topic_vectors(features: Features) -> np.ndarray:
 
 
 def _members(targets: np.ndarray) -> np.ndarray:
-    """`[N, classes]`. A number counts for its nearer end, and the rows with no label are a class too."""
+    """`[N, classes]`. A regression's row counts for its nearer end. Rows with no label are a class too."""
     top = targets.max(axis=1, keepdims=True)
     members = np.column_stack([(targets >= 0.5) | ((targets == top) & (top > 0)), top == 0])
     return members[:, members.any(axis=0)]
 
 
 def _sample(members: np.ndarray) -> np.ndarray:
-    """Rows, class by class, each class keeping about its share."""
+    """A stratified sample of the rows, sorted by class."""
     kept, rng = min(1, MAX_ROWS / members.sum()), np.random.default_rng(0)
     shuffled = [rng.permutation(np.flatnonzero(column)) for column in members.T]
     rows = np.concatenate([own[: max(2 * MIN_GROUP, round(kept * len(own)))] for own in shuffled])
     return rows[np.sort(np.unique(rows, return_index=True)[1])]
 
 
+def _combined(measures: np.ndarray, scaling: np.ndarray) -> np.ndarray:
+    """`[N]`: the sum of the standardised measures `[N, 3]`. Fragments count only where they are unusual."""
+    distance, topic, fragments = ((measures - scaling[0]) * scaling[1]).T
+    return distance + topic + np.maximum(fragments, 0)
+
+
 def _means(vectors: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """`[K, H]`: the centroids. Copies of a row count once."""
+    first: dict[bytes, int] = {}
+    original = np.array([first.setdefault(vector.tobytes(), row) for row, vector in enumerate(vectors)])
     smallest = max(MIN_GROUP, members.sum() / MAX_GROUPS)
-    groups = [group for column in members.T if column.any() for group in _halved(vectors[column], smallest)]
-    return np.rint([group.mean(axis=0) for group in groups])
+    classes = [np.unique(original[column]) for column in members.T if column.any()]
+    return _merged_means(vectors, [group for rows in classes for group in _halved(vectors, rows, smallest)])
 
 
-def _halved(vectors: np.ndarray, smallest: float) -> Iterator[np.ndarray]:
-    if len(vectors) < 2 * smallest:
-        yield vectors
+def _halved(vectors: np.ndarray, rows: np.ndarray, smallest: float) -> Iterator[np.ndarray]:
+    """The rows in groups, split again and again at the median of their principal direction."""
+    if len(rows) < 2 * smallest:
+        yield rows
         return
-    centred = vectors - vectors.mean(axis=0)
+    centred = vectors[rows] - vectors[rows].mean(axis=0)
     along = centred @ centred[(centred**2).sum(axis=1).argmax()]
     for _ in range(_POWER_ROUNDS):
         along = centred @ (along / max(np.abs(along).max(), 1) @ centred)
     for half in np.array_split(np.argsort(along, kind="stable"), 2):
-        yield from _halved(vectors[half], smallest)
+        yield from _halved(vectors, rows[half], smallest)
+
+
+def _merged_means(vectors: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
+    """The means of groups of rows, once each group under `MIN_DISTINCT` has joined its nearest."""
+    means = np.array([vectors[rows].mean(axis=0) for rows in groups])
+    sizes, kept = np.array(list(map(len, groups))), np.ones(len(groups), bool)
+    squares = (means**2).sum(axis=1)
+    while kept.sum() > 1 and len(small := np.flatnonzero(kept & (sizes < MIN_DISTINCT))):
+        one = small[0]
+        kept[one] = False
+        # Ward's criterion. By plain distance the largest group would attract all the others.
+        costs = (squares - 2 * (means @ means[one]) + squares[one]) * sizes / (sizes + sizes[one])
+        other = np.where(kept, costs, np.inf).argmin()
+        groups[other] = rows = np.union1d(groups[other], groups[one])
+        means[other], sizes[other] = vectors[rows].mean(axis=0), len(rows)
+        squares[other] = (means[other] ** 2).sum()
+    return np.rint(means[kept])
 
 
 def _distances(vectors: np.ndarray, means: np.ndarray) -> np.ndarray:

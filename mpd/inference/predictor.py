@@ -188,8 +188,10 @@ class Predictor:
             raise MPDError(
                 "The model gave NaN or infinite scores. Export the classifier with --precision fp32."
             )
-        novelties = self.novelty(job.by_text(vectors)) if self.novelty and vectors is not None else None
-        return job.by_text(fused), novelties
+        if not self.novelty or vectors is None:
+            return job.by_text(fused), None
+        tokenizer = self.readers[0].encoder.tokenizer
+        return job.by_text(fused), self.novelty(job.by_text(vectors), job.texts, tokenizer)
 
     def _scores(
         self,

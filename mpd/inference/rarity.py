@@ -42,7 +42,7 @@ class Rarity:
         templates = texts == rows  # tokens that every prompt has say nothing of a text
         if unknown is not None:
             texts[unknown] = 0
-        surprisal = FRAGMENT_COST * _fragments(tokenizer) - np.log(texts + 0.5)
+        surprisal = FRAGMENT_COST * fragments(tokenizer) - np.log(texts + 0.5)
         tokens[templates] = 0
         mean = tokens @ surprisal / max(tokens.sum(), 1)
         costs = np.rint(_STEPS * np.where(templates, 0, surprisal - mean)).astype(np.int32)
@@ -68,7 +68,7 @@ def dampen(fused: np.ndarray, excess: np.ndarray) -> None:
     fused[rows] *= np.exp2(-np.minimum(excess[rows, None] / HALVING, 8)).astype(np.float32)
 
 
-def _fragments(tokenizer: Tokenizer) -> np.ndarray:
+def fragments(tokenizer: Tokenizer) -> np.ndarray:
     """`[V]`: whether each token is a run of letters that continues a word."""
     prefix = getattr(tokenizer.model, "continuing_subword_prefix", None)
     found = np.zeros(tokenizer.get_vocab_size(), bool)

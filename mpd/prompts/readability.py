@@ -12,6 +12,8 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
+from itertools import repeat
+from operator import contains
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
@@ -25,6 +27,7 @@ MIN_CJK_PIECES = 1000  # an English vocabulary has a few hundred Chinese charact
 MIN_TRAINING_TEXTS, MIN_TRAINING_SHARE = 3, 0.02  # in a script, for a classifier to have learned it
 
 _LATIN, _SYMBOLS = "LATIN", "SYMBOLS"
+_ASCII = bytes(range(128))
 _NOT_LETTERS = bytes(byte for byte in range(256) if chr(byte) not in string.ascii_letters)
 _CHARACTERS = 1 << 15  # whose properties are cached
 _LONG_WORD = 100  # WordPiece gives the unknown token for any longer word
@@ -39,7 +42,10 @@ def unreadable(tokenizer: Tokenizer, texts: Sequence[Text], learned: Collection[
     found = np.zeros(len(texts), bool)
     columns = zip(*texts, strict=True) if len(texts) and isinstance(texts[0], tuple) else [texts]
     for column in columns:
-        for row in [row for row, text in enumerate(column) if not (text.isascii() and " " in text)]:
+        # ASCII with a space in it is readable. A static student's speed depends on finding that quickly.
+        plain = np.frombuffer(bytes(map(str.isascii, column)), bool)
+        spaced = np.frombuffer(bytes(map(contains, column, repeat(" "))), bool)
+        for row in np.flatnonzero(~(plain & spaced)).tolist():
             found[row] |= _is_unreadable(column[row][:SAMPLE], tokenizer, learned)
     return found
 
@@ -61,12 +67,15 @@ def training_scripts(texts: Sequence[Text]) -> np.ndarray:
 def _is_unreadable(text: str, tokenizer: Tokenizer, learned: Collection[int]) -> bool:
     if len(text) <= _LONG_WORD and text.isascii() and text.isprintable():
         return False
-    # Most texts have enough plain ASCII words to be readable whatever their other characters are.
+    vocabulary, others = _vocabulary(tokenizer), text.encode().translate(None, _ASCII).decode()
+    if others and all(map(vocabulary.reads, others)) and any(map(str.isalpha, text)):
+        return False
+    # Most other texts have enough plain ASCII words to be readable whatever their other characters are.
     plain = "".join([word for word in text.split() if word.isascii() and len(word) <= _LONG_WORD])
     letters = len(plain.encode().translate(None, _NOT_LETTERS))
     if letters and UNREAD_PER_READ * letters >= len(text) - len(plain):
         return False
-    return _vocabulary(tokenizer).cannot_read(text, learned)
+    return vocabulary.cannot_read(text, learned)
 
 
 class _Vocabulary:
@@ -75,15 +84,13 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._byte_level = isinstance(tokenizer.model, models.BPE) and tokenizer.token_to_id("Ġ") is not None
-        self._reads = lru_cache(maxsize=_CHARACTERS)(self._reads_alone)
+        self.reads = lru_cache(maxsize=_CHARACTERS)(self._reads_alone)
         # No vocabulary has this unassigned code point. Unigram does not name its unknown token otherwise.
         name = getattr(tokenizer.model, "unk_token", None)
         probe = tokenizer.model.tokenize("\U000d0000") if isinstance(tokenizer.model, models.Unigram) else []
         self._unknown = probe[0].id if len(probe) == 1 else tokenizer.token_to_id(name or "")
 
     def cannot_read(self, text: str, learned: Collection[int]) -> bool:
-        if not text.isascii() and all(map(self._reads, text)) and any(map(str.isalpha, text)):
-            return False
         # One unknown character can make its whole word unknown, so the text itself is tokenised.
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         unknown = {
@@ -96,7 +103,7 @@ class _Vocabulary:
         for place, character in enumerate(text):
             script = _script(character)
             if script or character.isalnum() or place in unknown:
-                read = place not in unknown and (self._reads(character) or _script_id(script) in learned)
+                read = place not in unknown and (self.reads(character) or _script_id(script) in learned)
                 (letters if character.isalpha() else symbols)[read] += 1
         if letters.total():
             return letters[False] > UNREAD_PER_READ * letters[True]

@@ -7,9 +7,10 @@ import pytest
 from scipy.stats import kstest
 from sklearn.metrics import pairwise_distances, roc_auc_score
 
-from mpd import MPDError
+from mpd import MPDClassifier, MPDError
 from mpd.inference import novelty
-from mpd.inference.novelty import Novelty
+from mpd.inference.novelty import Familiar, Novelty
+from mpd.training.familiar import with_novelty
 from tests.stored_folders import TEXTS, stored
 
 CENTRES = np.random.default_rng(0).standard_normal((40, 96))
@@ -81,3 +82,46 @@ def test_a_folder_with_no_rows_says_how_to_get_it(kind):
     assert predictor.check(max_novelty=1) is False
     with pytest.raises(MPDError, match=r"can't measure novelty.*again"):
         predictor.check(max_novelty=0.95)
+
+
+def rows_in_each_centroid(means):
+    """For rows that are orthogonal unit vectors, a centroid has a coordinate for each of its rows."""
+    return (means > 0).sum(axis=1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_centroid_averages_three_distinct_rows(seed):
+    rng = np.random.default_rng(seed)
+    distinct = rng.integers(3, 40)
+    rows = np.concatenate([np.arange(distinct), np.zeros(rng.integers(100), int)])  # with copies of one
+    targets = rng.random((distinct, rng.integers(2, 40))) < 0.1 if seed % 2 else np.eye(distinct, dtype=bool)
+    means = Familiar.fit({"pooled": np.eye(distinct, dtype=np.float32)[rows]}, targets[rows]).means
+    assert rows_in_each_centroid(means).min() >= 3 and means.max() <= 2048 / 3 + 1
+    assert (means > 0).any(axis=0).all()
+
+
+def test_an_old_centroid_of_one_row_is_merged_and_the_others_stay():
+    rows = 2048 * np.eye(16, dtype=np.float32)
+    rows[:10, 0] = rows[10:, 15] = 2048  # two topics
+    rows = novelty._on_sphere(rows)
+    groups = np.rint([rows[4:10].mean(axis=0), rows[10:].mean(axis=0)])
+    means = Familiar(np.vstack([rows[:4], groups]), np.zeros(1)).anonymised().means
+    assert rows_in_each_centroid(means).min() >= 3 and (means > 0).any(axis=0).all()
+    assert groups[1].tolist() in means.tolist()
+    assert Familiar(groups, np.zeros(1)).anonymised().means is groups
+
+
+def test_a_masked_model_finds_gibberish_more_novel_than_a_review_in_another_style():
+    subjects = "the film", "this movie", "the director 's latest", "its script", "the cast", "this sequel"
+    good = "is a warm , funny delight", "keeps you smiling to the end", "finds real beauty in small moments"
+    bad = "is a dull , lifeless mess", "drags on for two long hours", "never earns its cheap tears"
+    texts = [f"{subject} {verdict} ." for verdict in (*good, *bad) for subject in subjects]
+    labels = np.repeat(["positive", "negative"], 18)
+    classifier = MPDClassifier(model="distilbert/distilroberta-base", device="cpu").fit(texts, labels)
+    predictor = with_novelty(classifier._trained.predictor, texts, labels[:, None] == np.unique(labels))
+    asked = ["this movie is a tedious bore .", "I hated this movie.", "asdf qwer zxcv", "sdfkj weoiru"]
+    familiar, reader = predictor.novelty.familiar, predictor.readers[0]
+    vectors = novelty.topic_vectors(reader.encoder.encode(reader.prompts(asked)[0][0]))
+    scores = familiar.scores(vectors, asked, reader.encoder.tokenizer)
+    assert scores[:2].max() < scores[2:].min()
+    assert (predictor.score(asked, novelty=True).novelty[2:] == 1).all()

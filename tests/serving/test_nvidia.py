@@ -83,7 +83,7 @@ def test_triton_gives_the_librarys_answers(server, odd_folder, tiny_pair_folder,
     for folder, texts in (odd_folder, TEXTS), (tiny_pair_folder, PAIRS):
         model, result = MPDClassifier.load(folder), client.infer(folder.name, tensors(texts, module=module))
         np.testing.assert_allclose(result.as_numpy("probabilities"), model.predict_proba(texts), **CLOSE)
-        assert result.as_numpy("label").tolist() == [[label.encode()] for label in model.predict(texts)]
+        assert labels_of(result) == [record["label"] for record in model.classify(texts)]
         assert result.as_numpy("cut")[-1, 0] and not result.as_numpy("cut")[0, 0]
 
 

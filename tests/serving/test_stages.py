@@ -176,6 +176,7 @@ def test_drift_adds_up_the_answers(folders):
         classify(server, ASKED[:9])
         classify(server, ASKED[9:], threshold=threshold, max_novelty=most)
         limited, chosen = np.arange(len(ASKED)) >= 9, np.array(scores.labels())
+        limited &= ~scores.unreadable
         novel, unsure = limited & (scores.novelty > most), limited & (scores.confidence < threshold)
         for label in scores.classes:
             own = chosen == label
@@ -189,6 +190,7 @@ def test_drift_adds_up_the_answers(folders):
                 assert server.metric(f"mpd_class_{name}_total", label=label) == pytest.approx(
                     values[own].sum()
                 )
+        assert server.metric("mpd_refused_total", reason="unreadable") == scores.unreadable.sum() > 0
         assert server.metric("mpd_refused_total", reason="novelty") == novel.sum()
         assert server.metric("mpd_refused_total", reason="threshold") == (unsure & ~novel).sum()
         assert server.metric("mpd_confidence_bucket", le="0.9") == (scores.confidence <= 0.9).sum()
