@@ -188,7 +188,8 @@ def test_a_name_in_a_comma_list_may_hold_a_quoted_comma():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce RLIMIT_AS")
-def test_a_wide_table_is_read_in_limited_address_space(tmp_path):
+def test_a_wide_table_is_read_in_limited_address_space(tmp_path, monkeypatch):
+    monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")  # as mpd score sets it
     header = ",".join(["text", *map(str, range(2000))])
     path = save(tmp_path, "a.csv", header + "\n" + ("soup" + ",0.123456789" * 2000 + "\n") * 400)
     code = (
