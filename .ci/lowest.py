@@ -27,6 +27,8 @@ TESTS = [
     "tests/export/test_export.py::test_fp32_gives_the_logits_of_transformers_on_the_written_out_prompt",
     "tests/export/test_export.py::test_int8_is_near_torch_and_the_same_alone_as_in_any_batch",
     "tests/export/test_cache.py",
+    "tests/encoders/test_cached.py",
+    "tests/encoders/test_process.py::test_a_forked_child_predicts_and_exits_cleanly",
     "tests/encoders/test_source.py",
     "tests/network/test_connection.py",
     "tests/prompts/test_preparation.py",

@@ -3,7 +3,7 @@
 #   docker run -p 127.0.0.1:8000:8000 -v "$PWD/sentiment:/models/sentiment:ro" mpd-serve /models/sentiment
 FROM python:3.12-slim
 
-# For a GPU: --build-arg EXTRAS=serve,gpu
+# For a GPU: --build-arg EXTRAS=serve,gpu. That installs the CUDA libraries, so the host needs only the driver.
 ARG EXTRAS=serve
 # Triton, which runs our GPU kernels, builds a C file when it first launches one.
 RUN case "$EXTRAS" in *gpu*) \

@@ -23,7 +23,7 @@ _NAMES = {
     "bert": "attention.self.query attention.self.key attention.self.value attention.output.dense "
     f"attention.output.LayerNorm {_FEED}",
 }
-_MPNET_REACH = 128  # all distances past this share a bias
+_MPNET_MAX_DISTANCE = 128  # all distances past this share a bias
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ class Bert:
             positions = positions + array(embeddings.token_type_embeddings.weight)[0]
         relative = None
         if kind == "mpnet":
-            buckets = stack.relative_position_bucket(torch.arange(-_MPNET_REACH, _MPNET_REACH + 1))
+            buckets = stack.relative_position_bucket(
+                torch.arange(-_MPNET_MAX_DISTANCE, _MPNET_MAX_DISTANCE + 1)
+            )
             relative = array(stack.relative_attention_bias(buckets))
         modules = attrgetter(*_NAMES.get(kind, _NAMES["bert"]).split())
         layers = [_layer(*modules(layer)) for layer in stack.layer]
@@ -80,7 +82,7 @@ def _layer(query: Any, key: Any, value: Any, out: Any, first: Any, up: Any, down
 
 
 def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
-    """Each norm runs twice: once for the residual, and once scaled for int8. That beats scaling after it."""
+    """Add the model to `g`. Each norm runs twice, for the residual and scaled for int8, which is fastest."""
     bert, head_width = Bert.of(checkpoint), spec.width // spec.heads
     packing = packed.Packing.of(g, spec, head_width)
     bias, masks = bert.attention_bias(g), packing.mask_rows() if spec.masked else None

@@ -62,7 +62,7 @@ def cached_encoder(source: ModelSource, precision: str) -> Path:
     If the cache is full or read-only, the encoder is built in a temporary folder instead.
     """
     folder = _folder(source, precision)
-    if _is_whole(folder):  # checked before locking, because a read-only cache can't be locked
+    if _is_intact(folder):  # checked before locking, because a read-only cache can't be locked
         return folder
     try:
         return _build(source, precision, folder)
@@ -90,13 +90,13 @@ def _build(source: ModelSource, precision: str, folder: Path) -> Path:
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        if not _is_whole(folder):  # another process may have built it meanwhile
+        if not _is_intact(folder):  # another process may have built it meanwhile
             log.info("Building %s in %s. This is done once.", source.name, precision)
             log.info("Against torch: %s.", build_encoder(load_checkpoint(source), precision, folder))
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         check_encoder(folder)
     except MPDError:
@@ -105,7 +105,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def locate_encoder(model: str, precision: str, device: str) -> str:
-    """The folder or URL of `model`'s encoder, which is built if need be."""
+    """Return the folder or URL of `model`'s encoder, building it if need be."""
     if is_url(model):
         return model
     if Path(model, MANIFEST).exists():

@@ -1,4 +1,4 @@
-"""Every export runs beside torch before it is kept, on texts and shapes that it was not built with."""
+"""Compares an export with torch, on texts and shapes that it was not calibrated on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class MismatchError(MPDError):
 @dataclass(frozen=True)
 class Mismatch:
     error: float  # the largest difference, as a share of the largest value
-    cosine: float  # the mean over texts, once what all texts have in common is taken away
+    cosine: float  # the mean cosine similarity over texts, after subtracting the mean vector
 
     def __str__(self) -> str:
         return f"largest error {self.error:.1e}, centred cosine {self.cosine:.4f}"

@@ -1,4 +1,4 @@
-"""From a checkpoint to a checked encoder folder."""
+"""Builds an encoder folder from a checkpoint, and checks it against torch."""
 
 from dataclasses import replace
 from importlib.resources import files
@@ -64,7 +64,7 @@ def _check_folder(folder: Path, checkpoint: Checkpoint) -> Mismatch:
 
 
 def export_tuned(checkpoint: Checkpoint, precision: str, folder: Path) -> tuple[Path, Path]:
-    """Keep a tuned model's weights in `folder`, and build its encoder from them. Gives the two paths."""
+    """Save a tuned model's weights in `folder`, and build its encoder from them. Returns both paths."""
     tuned, built = folder / "checkpoint", folder / "encoder"
     with staged(tuned) as new:
         checkpoint.model.cpu()

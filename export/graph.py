@@ -1,4 +1,4 @@
-"""A small builder of ONNX graphs whose weights lie in a safetensors file beside them."""
+"""A small builder of ONNX graphs, whose weights can be stored in a safetensors file beside them."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ Shape = list[int | str]
 
 
 class Graph:
-    """Values are names. A number, list or array given in place of a name becomes a constant."""
+    """Tensors are passed by name. A number, list or array in place of a name becomes a constant."""
 
     def __init__(self) -> None:
         self.opset = OPSET

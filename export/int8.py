@@ -89,7 +89,7 @@ def _dot(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
 
 
 def quantise_weights(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """int8 `[out, in]` and a scale for each output, such that no two neighbours add up past 128.
+    """int8 `[out, in]` and a scale for each output, such that no two adjacent weights sum past 128.
 
     An x86 CPU without VNNI adds two neighbouring uint8 × int8 products in 16 bits, which saturate.
     255 × 128 fits, so these weights give the same sums on every CPU, at a cost of about half a bit.
@@ -116,13 +116,13 @@ class Int8Dense:
         return Affine(scale.astype(np.float32), (-inputs.mean * scale).astype(np.float32))
 
     def bounded(self, name: str, x: str, linear: Linear, entry: Affine) -> str:
-        """For a norm's or attention's output, which has much the same size for every token."""
+        """A layer with a fixed input scale, for the output of a norm or of attention, which varies little."""
         weights, scales, bias = self._weights(name, linear, entry)
         steps = self.g("QuantizeLinear", x, 1.0, MIDDLE)
         return self._product(steps, weights, scales, MIDDLE, self.g.weight(f"{name}.bias", bias))
 
     def after_gelu(self, name: str, x: str, linear: Linear) -> tuple[str, np.ndarray]:
-        """The product, and the bias that the caller has yet to add."""
+        """A layer after GELU, with a scale for each token. Returns the product, and the bias to add."""
         width = linear.weight.shape[1]
         weights, scales, bias = self._weights(name, linear, Affine(np.ones(width, "f"), np.zeros(width, "f")))
         top = self.g("Mul", self.g("ReduceMax", x, [1], keepdims=0), 1 / (255 - int(GELU_ZERO)))
@@ -130,9 +130,9 @@ class Int8Dense:
         return self._per_token(x, step, weights, scales, GELU_ZERO), bias
 
     def unbounded(self, name: str, x: str, linear: Linear) -> str:
-        """For any input, at the price of more passes over memory.
+        """A layer with a scale for each token. It suits any input, but takes more passes over memory.
 
-        It is smoothed but not centred: an activation's output is mostly zeros, which then stay exact.
+        The input is smoothed but not centred: an activation's output is mostly zeros, which then stay exact.
         """
         g, smooth = self.g, self.entry(linear, TOKEN_ALPHA).scale
         entry = Affine(smooth, np.zeros_like(smooth))
@@ -143,7 +143,7 @@ class Int8Dense:
 
     def _weights(self, name: str, linear: Linear, entry: Affine) -> tuple[str, str, np.ndarray]:
         steps, scales = quantise_weights(linear.weight / entry.scale)
-        # The bias makes the layer exact at the mean input, which takes out rounding's constant part.
+        # The bias makes the layer exact at the mean input, which removes the rounding error's mean.
         mean = self.ranges[linear.module].mean
         error = _dot(linear.weight, mean) - scales * _dot(steps, mean * entry.scale + entry.shift)
         bias = (linear.bias + error).astype(np.float32)

@@ -26,7 +26,7 @@ class Linear:
 
     @classmethod
     def of(cls, *modules: Any) -> "Linear":
-        """One layer that does the work of several on the same input."""
+        """Concatenate layers that read the same input into one."""
         biases = [np.zeros(m.out_features, np.float32) if m.bias is None else array(m.bias) for m in modules]
         weights = [array(m.weight) for m in modules]
         return cls(np.concatenate(weights) if modules[1:] else weights[0], np.concatenate(biases), modules[0])

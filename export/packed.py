@@ -58,7 +58,7 @@ def attention_bias(g: Graph) -> str:
 
 
 def distances(g: Graph) -> str:
-    """Each key's position less its query's: `[B, L, L]`."""
+    """Each key's position minus its query's: `[B, L, L]`."""
     return g("Sub", g("Unsqueeze", "position_ids", [1]), g("Unsqueeze", "position_ids", [2]))
 
 
@@ -130,7 +130,7 @@ class Packing:
 
 
 def attend(g: Graph, query: str, key: str, value: str, bias: str, scale: float) -> str:
-    """On a CPU these four nodes take under half the time of `MultiHeadAttention`."""
+    """Attention from four plain nodes, which on a CPU take under half the time of `MultiHeadAttention`."""
     scores = g("com.microsoft.FusedMatMul", query, key, transB=1, alpha=scale)
     return g("MatMul", g("Softmax", g("Add", scores, bias)), value)
 
@@ -142,7 +142,7 @@ def pooled_output(g: Graph, padded: str, spec: EncoderSpec) -> None:
         present = g("Cast", g("Greater", "owners", PADDING), to=FLOAT)
         if spec.precision == "fp16":
             total = g("Squeeze", g("MatMul", g("Unsqueeze", present, [1]), padded), [1])
-        else:  # a running sum has one order, so padding changes no bit of it
+        else:  # CumSum adds in a fixed order, so padding can't change the result
             total = g("Gather", g("CumSum", g("Mul", padded, g("Unsqueeze", present, [2])), 1), -1, axis=1)
         pooled = g("Div", total, g("ReduceSum", present, [1]))
     if spec.normalised:
@@ -156,7 +156,7 @@ def pooled_output(g: Graph, padded: str, spec: EncoderSpec) -> None:
 
 
 def mask_outputs(g: Graph, states: list[str], transformed: str, spec: EncoderSpec) -> None:
-    """From each kept layer's states and the transformed ones, all `[B * P, H]`."""
+    """Add the graph's outputs, from each kept layer's states and the transformed ones, all `[B * P, H]`."""
     lead = g("Shape", "mask_positions")
     for name, rows, shape in (
         ("states", g("Concat", *states, axis=1), [len(states), spec.width]),

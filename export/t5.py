@@ -28,7 +28,7 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
             f"{spec.model} uses {config.dense_act_fn}. mpd runs T5 with {', '.join(_ACTIVATIONS)}."
         )
     packing = packed.Packing.of(g, spec, config.d_kv)
-    read = _encode(packing, dense, model)
+    encoded = _encode(packing, dense, model)
     exact = packed.FloatDense(g)  # the decoder sees two tokens a text, so int8 would gain little
 
     def heads(x: str) -> str:
@@ -43,21 +43,21 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
 
     opening = g("Expand", [[config.decoder_start_token_id, spec.special.mask]], g("Shape", "mask_positions"))
     x = packed.look_up(g, "words", array(model.shared.weight), g("Reshape", opening, [-1]), spec)
-    ahead = np.array([[0, HIDDEN], [0, 0]], np.float32)
-    causal = array(model.decoder.block[0].layer[0].SelfAttention.compute_bias(2, 2)) + ahead
+    future_mask = np.array([[0, HIDDEN], [0, 0]], np.float32)
+    causal = array(model.decoder.block[0].layer[0].SelfAttention.compute_bias(2, 2)) + future_mask
     present = g("Where", g("Equal", g("Unsqueeze", "owners", [1, 2]), PADDING), HIDDEN, 0.0)
     states = []
     for number, block in enumerate(model.decoder.block, 1):
-        name, (own, across, feed) = f"decoder{number}", block.layer
+        name, (own, cross, feed) = f"decoder{number}", block.layer
         a, normed = own.SelfAttention, _norm(g, f"{name}.own", x, own.layer_norm)
         query, key, value = project(f"{name}.own", normed, a.q, a.k, a.v)
         x = add_context(
             f"{name}.own.out", x, packed.attend(g, query, key, value, g("Identity", causal), 1.0), a.o
         )
 
-        a, normed = across.EncDecAttention, _norm(g, f"{name}.across", x, across.layer_norm)
+        a, normed = cross.EncDecAttention, _norm(g, f"{name}.across", x, cross.layer_norm)
         (query,) = project(f"{name}.across", normed, a.q)
-        both = g("Gather", dense.unbounded(f"{name}.across.kv", read, Linear.of(a.k, a.v)), packing.rows)
+        both = g("Gather", dense.unbounded(f"{name}.across.kv", encoded, Linear.of(a.k, a.v)), packing.rows)
         both = g("Transpose", g("Reshape", both, [0, 0, 2 * spec.heads, config.d_kv]), perm=[0, 2, 1, 3])
         key, value = g.several(2, "Split", both, axis=1, num_outputs=2)
         x = add_context(f"{name}.across.out", x, packed.attend(g, query, key, value, present, 1.0), a.o)

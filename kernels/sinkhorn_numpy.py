@@ -11,7 +11,7 @@ import numpy as np
 # On cosines the scalings stay within exp(±3 / reg). float32 holds that down to this reg; below it the
 # rounds run on logarithms, which is slower.
 LOG_DOMAIN_BELOW = 0.05
-RELAXED = 0  # as `rounds`: only the views' marginal is met, so each goes to the prototypes that are nearest
+RELAXED = 0  # as `rounds`: only the views' marginal is enforced, so each goes to its nearest prototypes
 MIN_NORM = 1e-12  # a zero vector has cosine 0 to everything
 _CHUNK = 1 << 16  # plan entries worked on at once: they stay in the cache, and memory stays bounded
 

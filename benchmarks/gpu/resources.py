@@ -36,11 +36,10 @@ def kernels(architecture: int) -> Iterator[tuple[str, Variant, list[str]]]:
         Variant(operators._attend, sizes, options),
         ["*fp16", "*i32", "*fp32", "*fp16", "i32"],
     )
-    overflow = Variant(operators._confine_overflow, {"H": 768, "BLOCK": operators.OVERFLOW_BLOCK}, {})
+    fused = {"enable_fp_fusion": True}
+    overflow = Variant(operators._confine_overflow, {"H": 768, "BLOCK": operators.OVERFLOW_BLOCK}, fused)
     yield "confine overflow", overflow, ["*fp16", "i32"]
-    norm = Variant(
-        operators._add_and_norm, {"H": 768, "BLOCK_H": 1024, "ROWS": 2}, {"enable_fp_fusion": True}
-    )
+    norm = Variant(operators._add_and_norm, {"H": 768, "BLOCK_H": 1024, "ROWS": 2}, fused)
     yield "add and norm", norm, ["*fp16"] * 5 + ["i32", "fp32"]
 
 

@@ -1,4 +1,4 @@
-"""The language model behind one protocol: prompts in, named arrays out. It knows no task."""
+"""The `Encoder` protocol: a language model that turns tokenised prompts into features, whatever the task."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -14,6 +14,8 @@ from mpd.prompts.layout import SpecialTokens
 # `transformed[B, P, H]`, the last after the LM head's transform. A sentence model gives `pooled[B, H]`.
 Features = dict[str, np.ndarray]
 
+_BLOCK = 8192  # rows of the LM head that are converted to float32 at once
+
 
 @dataclass(frozen=True)
 class EncoderSpec:
@@ -24,10 +26,10 @@ class EncoderSpec:
     width: int
     heads: int
     depth: int
-    layers: Sequence[int]  # whose mask states are kept, counted from 1; none for a sentence model
+    layers: Sequence[int]  # the layers whose mask states are output, from 1; empty for a sentence model
     pooling: str | None  # "mean" or "first" for a sentence model
     max_length: int
-    shares_passes: bool
+    shares_passes: bool  # several templates can run in one forward pass
     special: SpecialTokens
     hash: str = ""  # of the built files
     normalised: bool = False  # a sentence model's vector is scaled to unit length
@@ -48,15 +50,15 @@ class Encoder(Protocol):
     device: str  # "cpu", "cuda" or "remote"
     token_budget: int  # tokens in one batch
     url: str | None  # of a remote encoder
-    queries: int  # sequences that a remote encoder has read for us
+    queries: int  # sequences that have been sent to a remote encoder
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """It adds no special tokens, and finds none in a text."""
+        """Adds no special tokens, and treats those written in a text as ordinary characters."""
         ...
 
     def encode(self, prompts: Prompts) -> Features:
-        """float32 features, in the prompts' order, for any number of rows. Safe from several threads."""
+        """Return float32 features in the prompts' order, for any number of rows. Thread-safe."""
         ...
 
     def word_rows(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -66,3 +68,32 @@ class Encoder(Protocol):
     def neighbours(self, ids: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Ids and cosines `[N, count]` of the nearest rows of the LM head, nearest first, itself included."""
         ...
+
+
+class LMHead:
+    """Implements `word_rows` and `neighbours` for an encoder that holds its own output matrix."""
+
+    def output_layer(self) -> tuple[np.ndarray, np.ndarray]:
+        """The LM head's weights `[V, H]` and biases `[V]`."""
+        raise NotImplementedError
+
+    def word_rows(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, biases = self.output_layer()
+        return rows[ids].astype(np.float32), biases[ids].astype(np.float32)
+
+    def neighbours(self, ids: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        rows, _ = self.output_layer()
+        queries = _unit(rows[ids])
+        nearest, cosines = np.empty((len(ids), 0), np.int64), np.empty((len(ids), 0), np.float32)
+        for start in range(0, len(rows), _BLOCK):
+            block = queries @ _unit(rows[start : start + _BLOCK]).T
+            cosines = np.hstack([cosines, block])
+            nearest = np.hstack([nearest, np.broadcast_to(start + np.arange(block.shape[1]), block.shape)])
+            best = np.argsort(-cosines, axis=1, kind="stable")[:, :count]
+            nearest, cosines = np.take_along_axis(nearest, best, 1), np.take_along_axis(cosines, best, 1)
+        return nearest, cosines
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    rows = rows.astype(np.float32)
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

@@ -1,4 +1,4 @@
-"""Batches of similar lengths, sized by tokens."""
+"""Batching: rows are sorted by length, and each batch has a budget of tokens."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from mpd.prompts.layout import PADDING
 
 
 def token_batches(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
-    """Row numbers of batches, longest rows first, each within `budget` tokens when padded (or one row)."""
+    """Each batch's row numbers, longest rows first. A batch has one row, or fits `budget` when padded."""
     order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0
     while start < len(order):
@@ -21,7 +21,7 @@ def token_batches(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
 
 
 def encode_in_batches(prompts: Prompts, run: Callable[[Prompts], Features], budget: int) -> Features:
-    """Apply `run` to each batch, and put the rows back in their order. A ready batch is run as it is."""
+    """Apply `run` to each batch, and restore the rows' order. Prompts that fit one batch are not sorted."""
     if 0 < prompts.input_ids.size <= budget and (prompts.owners[:, -1] != PADDING).any():
         return {name: values.astype(np.float32, copy=False) for name, values in run(prompts).items()}
     features: Features = {}

@@ -42,7 +42,7 @@ class Checkpoint:
     dropped_head: bool = False  # its files held a trained classification head, which `model` lacks
 
     def save(self, folder: Path) -> None:
-        """As a folder that `load_checkpoint` reads."""
+        """Write a folder that `load_checkpoint` can read."""
         self.model.save_pretrained(folder)
         self.original_tokenizer.save_pretrained(folder)
         if self.sentence:
@@ -59,7 +59,7 @@ class Checkpoint:
 
     @property
     def output_scale(self) -> float:
-        """T5 shrinks its last state where the output matrix is the embedding table."""
+        """The factor by which T5 scales its last state when its input and output embeddings are tied."""
         config = self.model.config
         return (
             config.d_model**-0.5
@@ -69,9 +69,9 @@ class Checkpoint:
 
 
 def load_checkpoint(source: ModelSource, pooled: bool = False) -> Checkpoint:
-    """A model is read as a sentence model if it is one, or if it has no LM head.
+    """Load a model in fp32. It counts as a sentence model if it has pooling settings or no LM head.
 
-    `pooled` asks for any model as a sentence model that is about to be tuned. Its vector is then not
+    `pooled` loads any model as a sentence model, for fine-tuning. Its vector is then not
     normalised, and it reads as many tokens as it has positions.
     """
     with _loading(source):
@@ -102,7 +102,7 @@ def load_checkpoint(source: ModelSource, pooled: bool = False) -> Checkpoint:
 def describe(
     model: Any, original: Any, name: str, revision: str, sentence: SentenceSettings | None
 ) -> Checkpoint:
-    """The checkpoint of a transformers model and its `original` tokenizer."""
+    """Wrap a transformers model and its `original` tokenizer in a Checkpoint."""
     config = model.config
     t5 = config.model_type == "t5"
     depth = config.num_decoder_layers if t5 else config.num_hidden_layers
@@ -133,7 +133,7 @@ def describe(
 
 
 def _prompt_ids(name: str, prompt: str, tokenizer: Tokenizer) -> list[int]:
-    """A sentence model's prompt joins the tokens that open every text, if it leaves the text's own alone."""
+    """Tokenise a sentence model's default prompt. One that changes how the text is tokenised is refused."""
     opening, word, both = (tokenizer.encode(text).ids for text in (prompt, "a", f"{prompt}a"))
     if opening + word != both:
         raise refusal(name, f"the default prompt {prompt!r}")
@@ -156,7 +156,7 @@ def _check_architecture(name: str, config: Any) -> None:
 
 @contextmanager
 def _loading(source: ModelSource) -> Iterator[None]:
-    """Turn transformers' pages of reports into one line, and only if loading fails."""
+    """Silence transformers' logging, and turn a failure to load into a one-line error."""
     reports = transformers.utils.logging
     verbosity = reports.get_verbosity()
     reports.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""A file that is read or mapped long after it was checked, and so must be known not to have changed."""
+"""Detects changes to a file that is read or memory-mapped long after its hash was checked."""
 
 import hashlib
 import os
@@ -18,15 +18,15 @@ if sys.platform == "linux":
     import fcntl
 
 _CHUNK = 1 << 20  # bytes
-_QUIET_SECONDS = 0.25  # with no write, after which a copy is taken to be over
+_QUIET_SECONDS = 0.25  # a copy is assumed to have finished after this long with no write
 
 _Stamp = tuple[int, int, int]
 
 
 class HeldFile:
-    """It stays open, so renaming, replacing or deleting the path does it no harm.
+    """A file that is kept open, so that renaming, replacing or deleting its path does not affect readers.
 
-    `cp` does: it writes into the very file. That is what `unchanged` guards against.
+    `cp` overwrites the file in place, which does affect them. `unchanged` guards against that.
     """
 
     def __init__(self, path: Path, sha256: str) -> None:
@@ -36,19 +36,19 @@ class HeldFile:
         weakref.finalize(self, self.file.close)
         self._lock = threading.RLock()
         self._checked = self._stamp()
-        self._whole = self._has_its_hash()
+        self._whole = self._hash_matches()
         if not self._whole:
             raise MPDError(f"{path} is damaged or incomplete. {REMEDY}")
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """What is read inside is what was checked. Being written over with the same bytes does no harm."""
+        """Raise an error unless the file has its expected content throughout the block."""
         while True:
             lease = _take_lease(self.file.fileno())
             try:
-                if self._whole and self._is_as(stamp := self._checked):
+                if self._whole and self._has_stamp(stamp := self._checked):
                     yield
-                    if not self._is_as(stamp):
+                    if not self._has_stamp(stamp):
                         raise self._written_over()
                     return
             finally:
@@ -59,12 +59,12 @@ class HeldFile:
 
     def is_whole(self) -> bool:
         with self._lock:
-            if not self._is_as(self._checked):
+            if not self._has_stamp(self._checked):
                 stamp = None
                 while stamp != (stamp := self._stamp()):
                     time.sleep(_QUIET_SECONDS)
-                self._whole = False  # for threads that look between the next two steps
-                self._whole, self._checked = self._has_its_hash(), stamp
+                self._whole = False  # other threads read this without the lock
+                self._whole, self._checked = self._hash_matches(), stamp
             return self._whole
 
     @contextmanager
@@ -97,12 +97,12 @@ class HeldFile:
         stat = os.fstat(self.file.fileno())
         return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns if stat.st_nlink else 0
 
-    def _is_as(self, old: _Stamp) -> bool:
-        """`cp -p` can set the time of writing, but not the time of change. Deleting moves the latter."""
+    def _has_stamp(self, old: _Stamp) -> bool:
+        """Compare size, mtime and ctime. `cp -p` can't restore ctime, but deletion changes it too."""
         now = self._stamp()
         return now[:2] == old[:2] and now[2] in (old[2], 0)
 
-    def _has_its_hash(self) -> bool:
+    def _hash_matches(self) -> bool:
         digest = hashlib.sha256()
         for chunk in self._chunks():
             digest.update(chunk)
@@ -123,15 +123,15 @@ class HeldFile:
 
 
 def _take_lease(descriptor: int) -> int | None:
-    """Hold writers off until the descriptor that this returns is closed.
+    """Take a Linux read lease, which blocks writers until the returned descriptor is closed.
 
-    Reading a mapped file while `cp` empties it is a bus error, but under a lease `cp` waits its turn. Linux
-    gives leases to a file's owner and to root. Windows needs none, as it lets nobody empty a mapped file.
+    Reading a mapped file while `cp` truncates it is a bus error, but under a lease `cp` waits. Only the
+    owner and root get leases. Windows needs none, because a mapped file can't be truncated there.
     """
     own = None
     if sys.platform == "linux":
         with suppress(OSError):
             own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)  # so that each thread has its own
-            fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)  # the usual notice, SIGIO, would end the process
+            fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGURG)  # the default, SIGIO, would end the process
             fcntl.fcntl(own, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     return own

@@ -1,4 +1,4 @@
-"""Choosing the engine and the device for an encoder. One copy of each serves the whole process."""
+"""Opens an encoder on the right device and engine. Each encoder is opened once in a process, and shared."""
 
 import logging
 import sys
@@ -26,7 +26,7 @@ def is_url(location: str) -> bool:
 
 
 def choose_precision(precision: str, device: str, architecture: str | None = None) -> str:
-    """What "auto" means for a model that is about to be built: fp16 if it will run on a GPU, or else int8."""
+    """Resolve "auto" for a model that is about to be built: fp16 if it will run on a GPU, or else int8."""
     if architecture in cuda.CPU_ONLY:
         choose_device(device, precision, "", architecture)  # refuses a GPU that was asked for and is absent
         return "int8" if precision == "auto" else precision
@@ -34,7 +34,7 @@ def choose_precision(precision: str, device: str, architecture: str | None = Non
         raise MPDError(f"{precision} runs on the CPU. For CUDA, use --precision fp16.")
     if precision != "auto" and device != "cuda":
         return precision
-    return "fp16" if _takes_gpu(device) else "int8"
+    return "fp16" if _can_use_gpu(device) else "int8"
 
 
 def choose_device(device: str, precision: str, name: str, architecture: str | None = None) -> str:
@@ -46,20 +46,20 @@ def choose_device(device: str, precision: str, name: str, architecture: str | No
             f"mpd export {name} --precision fp16 --out NEW_FOLDER"
         )
     wanted = device == "cuda" or precision == "fp16"  # otherwise torch is not even imported
-    return "cuda" if wanted and _takes_gpu(device) and precision == "fp16" else "cpu"
+    return "cuda" if wanted and _can_use_gpu(device) and precision == "fp16" else "cpu"
 
 
 def training_device(device: str) -> str:
-    """Where torch trains or generates, which it does for any architecture."""
-    return "cuda" if _takes_gpu(device) and not cuda.rehearsing() else "cpu"
+    """The device on which torch trains or generates. Any architecture can use a GPU for that."""
+    return "cuda" if _can_use_gpu(device) and not cuda.rehearsing() else "cpu"
 
 
-def _takes_gpu(device: str) -> bool:
+def _can_use_gpu(device: str) -> bool:
     check_choice("device", device, DEVICES)
     if device == "cpu":
         return False
     if (reason := cuda.unavailable()) and device == "cuda":
-        raise MPDError(f"CUDA was asked for, but {reason}. Mend that, or use --device cpu.")
+        raise MPDError(f"CUDA was asked for, but {reason}. Fix that, or use --device cpu.")
     return not reason
 
 
@@ -74,7 +74,7 @@ def open_encoder(location: str, device: str = "auto", threads: int | None = None
     on_gpu = choose_device(device, spec.precision, location, spec.architecture) == "cuda"
     key = (spec.hash, "cuda", None) if on_gpu else (spec.hash, "cpu", threads)
     with _opening:
-        if (encoder := _open.get(key)) and _will_do(encoder, needs_gpu=on_gpu and device == "cuda"):
+        if (encoder := _open.get(key)) and _can_reuse(encoder, needs_gpu=on_gpu and device == "cuda"):
             check_encoder(folder)
         elif on_gpu:
             _open[key] = encoder = _open_on_gpu(folder, device, threads)
@@ -83,8 +83,8 @@ def open_encoder(location: str, device: str = "auto", threads: int | None = None
         return encoder
 
 
-def _will_do(encoder: Encoder, needs_gpu: bool) -> bool:
-    """Not if its weights were written over, nor if it stands in for a GPU that is now insisted on."""
+def _can_reuse(encoder: Encoder, needs_gpu: bool) -> bool:
+    """False if its weights were overwritten, or if it fell back to the CPU and a GPU is now required."""
     whole = isinstance(encoder, StoredEncoder) and encoder.is_whole()
     return whole and (encoder.device == "cuda" or not needs_gpu)
 
@@ -96,7 +96,7 @@ def _open_on_gpu(folder: Path, device: str, threads: int | None) -> Encoder:
         return cuda.open_encoder(folder)
     except cuda.NoEngineError as error:
         if device == "cuda":
-            raise MPDError(f"{error} Mend that, or use --device cpu.") from None
+            raise MPDError(f"{error} Fix that, or use --device cpu.") from None
         log.warning("%s It runs on the CPU instead. %s", error, _SLOW)
         return CpuEncoder(folder, threads)
 
@@ -113,4 +113,4 @@ def _open_on_cpu(folder: Path, spec: EncoderSpec, device: str, threads: int | No
 
 def _gpu_in_use(device: str) -> bool:
     """Whether the user expects a GPU. Under "auto", it is not worth importing torch to find out."""
-    return device == "cuda" or (("torch" in sys.modules or cuda.rehearsing()) and _takes_gpu(device))
+    return device == "cuda" or (("torch" in sys.modules or cuda.rehearsing()) and _can_use_gpu(device))

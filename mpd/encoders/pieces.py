@@ -1,4 +1,4 @@
-"""Features in pieces, as a server's batches give them, left where they lie: on the host or on the GPU."""
+"""Features of a request that the server split across batches. They stay on the CPU or GPU until needed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,18 +8,18 @@ import numpy as np
 from mpd.encoders import Encoder, Features
 from mpd.prompts import Prompts
 
-# Some row numbers of one pass's prompts, and those rows' features: numpy's arrays, or tensors on the GPU.
+# Row numbers within a request's prompts, and those rows' features, as numpy arrays or GPU tensors.
 # Any thread may slice the tensors, which moves no data. All else is done on the device's thread.
 Piece = tuple[np.ndarray, dict[str, Any]]
 
 
 def encode_in_place(encoder: Encoder, prompts: Prompts) -> dict[str, Any]:
-    """As `encoder.encode`, but a GPU keeps the features. Returns once they are computed."""
+    """Like `encoder.encode`, but features that a GPU computes stay on it. Returns once they are computed."""
     return getattr(encoder, "encode_on_device", encoder.encode)(prompts)
 
 
 def to_features(pieces: Sequence[Piece]) -> Features:
-    """All rows of a pass, in their order and on the host. For pieces on the GPU, this waits for it."""
+    """Join the pieces into numpy arrays in row order, copying them from the GPU if need be."""
     first = pieces[0][1]
     if not all(isinstance(values, np.ndarray) for values in first.values()):
         from mpd.encoders.cuda.device import assemble, download, on_device_thread

@@ -1,6 +1,6 @@
-"""Probes: a few texts with the features that a CPU gives them, by which an engine is checked at load.
+"""Probes: a few texts and their features on a CPU, against which a GPU engine is checked at load.
 
-They lie in an encoder's folder but not in its manifest, so its hash is the same with them and without.
+They are stored in an encoder's folder but not in its manifest, so they don't affect its hash.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ class Probes:
 
     @classmethod
     def of(cls, encoder: Encoder) -> "Probes":
-        """With the answers of an encoder that is trusted."""
+        """Compute the probes with a trusted encoder."""
         spec = encoder.spec
         templates = _TEMPLATES[: None if spec.shares_passes else 1] if spec.masked else ["{text}"]
         layouts = lay_out(templates, encoder.tokenizer, spec.special, True, spec.max_length)
@@ -47,35 +47,35 @@ class Probes:
 
     @classmethod
     def read(cls, content: bytes, encoder_hash: str) -> "Probes | None":
-        """From the file's content. None if it is damaged, or was left in the folder by another encoder."""
+        """Parse the file's content. Returns None if it is damaged, or belongs to another encoder."""
         try:
             arrays = load(content)
         except SafetensorError:
             return None
-        if not np.array_equal(arrays.pop("seal", ()), _seal(arrays, encoder_hash)):
+        if not np.array_equal(arrays.pop("seal", ()), _checksum(arrays, encoder_hash)):
             return None
         return cls(Prompts(*(arrays.pop(field.name) for field in fields(Prompts))), arrays)
 
     def write(self, folder: Path, encoder_hash: str) -> None:
         arrays = vars(self.prompts) | self.features
         arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
-        (folder / PROBES).write_bytes(save(arrays | {"seal": _seal(arrays, encoder_hash)}))
+        (folder / PROBES).write_bytes(save(arrays | {"seal": _checksum(arrays, encoder_hash)}))
 
     def deviation(self, encode: Callable[[Prompts], Features]) -> float:
-        """The largest distance of a vector from its answer, as a share of how far the answers lie apart.
+        """The largest error of a vector, relative to the expected vectors' mean distance from their centroid.
 
         All texts run together, and then the first two alone. Those have one shape, so the second replays
         the graph that was captured for the first. NaN among the features gives NaN.
         """
-        shares = []
+        errors = []
         for rows in (slice(None), slice(0, 1), slice(1, 2)):
             found = encode(self.prompts.take(rows))
-            for name, answers in self.features.items():
-                spread = np.linalg.norm(answers - answers.mean(axis=0), axis=-1).mean(axis=0)
-                shares.append((np.linalg.norm(found[name] - answers[rows], axis=-1) / spread).max())
-        return float(np.max(shares))
+            for name, expected in self.features.items():
+                spread = np.linalg.norm(expected - expected.mean(axis=0), axis=-1).mean(axis=0)
+                errors.append((np.linalg.norm(found[name] - expected[rows], axis=-1) / spread).max())
+        return float(np.max(errors))
 
 
-def _seal(arrays: dict[str, np.ndarray], encoder_hash: str) -> np.ndarray:
+def _checksum(arrays: dict[str, np.ndarray], encoder_hash: str) -> np.ndarray:
     content = b"".join([encoder_hash.encode(), *(arrays[name].tobytes() for name in sorted(arrays))])
     return np.frombuffer(hashlib.sha256(content).digest(), np.uint8)

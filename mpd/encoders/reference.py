@@ -5,10 +5,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mpd.encoders import Features
+from mpd.encoders import Features, LMHead
 from mpd.encoders.batching import encode_in_batches
 from mpd.encoders.checkpoint import Checkpoint
-from mpd.encoders.lexicon import Lexicon
 from mpd.machine import has_bf16
 from mpd.prompts import Prompts
 from mpd.prompts.layout import PADDING
@@ -16,17 +15,17 @@ from mpd.prompts.tokens import HIDDEN
 
 # Not cuDNN's attention, which torch prefers from sm_90 on: it builds a plan for each new shape.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-SHORT = 128  # tokens; up to here, plain attention's gradient is up to 5 times as quick on a CPU as flash's
+SHORT = 128  # tokens; up to here, a CPU's backward pass is faster with plain attention than with flash
 
 
 def fast_products(device: torch.device) -> torch.autocast:
-    """bf16 products where the hardware has them, which triples the speed of training. Weights stay fp32."""
+    """Autocast matrix products to bf16 if the hardware supports it. The weights stay in fp32."""
     native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else has_bf16()
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
 
 
-class TorchEncoder(Lexicon):
-    device = "cpu"  # where its features arrive, wherever the model lies
+class TorchEncoder(LMHead):
+    device = "cpu"  # the features are returned on the CPU, whichever device the model is on
     url: str | None = None
     queries = 0
 
@@ -96,7 +95,7 @@ class TorchEncoder(Lexicon):
         return torch.nn.functional.normalize(pooled) if self.spec.normalised else pooled
 
     def _decode(self, ids: Tensor, present: Tensor) -> dict[str, Tensor]:
-        """T5's mask state is the decoder's, where it is about to write what the mask hides."""
+        """For T5, the mask's state is the decoder's state at the step that predicts the masked span."""
         config, decoder = self.model.config, self.model.decoder
         opening = ids.new_tensor([config.decoder_start_token_id, self.spec.special.mask]).expand(len(ids), 2)
         read = self.model.encoder(input_ids=ids, attention_mask=present).last_hidden_state

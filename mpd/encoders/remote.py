@@ -1,4 +1,4 @@
-"""An encoder that `mpd serve` runs elsewhere. This side needs no weights, and no extra."""
+"""The client for an encoder that `mpd serve` runs elsewhere. It needs no weights and no extra."""
 
 import threading
 from dataclasses import replace
@@ -24,7 +24,7 @@ TIMEOUT = 120.0  # for one request, with its retries
 class RemoteEncoder:
     """`url` is the server's, if it has one encoder, or else ends in `/v1/models/NAME`.
 
-    `queries` counts the sequences that the model has read for us.
+    `queries` counts the sequences that have been sent to it.
     """
 
     device = "remote"
@@ -45,7 +45,7 @@ class RemoteEncoder:
             self._max_rows, self._max_words = int(found["max_rows"]), int(found["max_words"])
         except (KeyError, TypeError):
             raise MPDError(f"{url} {NOT_OURS}") from None
-        # The server refuses if it has another encoder by now.
+        # The server refuses a request if its encoder has been replaced since.
         self._server.headers["if-match"] = f'"{self.spec.hash}"'
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The settings that sentence-transformers keeps beside a model. Each is followed, or refused by name."""
+"""Reads and writes the settings files of sentence-transformers. An unsupported setting is an error."""
 
 import json
 import logging
@@ -31,7 +31,7 @@ class SentenceSettings:
     normalised: bool = False  # the vector is scaled to unit length
     lower_case: bool = False
     max_length: int | None = None
-    prompt: str = ""  # stands before every text
+    prompt: str = ""  # is prepended to every text
 
 
 def refusal(name: str, setting: str) -> MPDError:
@@ -42,7 +42,7 @@ def refusal(name: str, setting: str) -> MPDError:
 
 
 def read_settings(source: ModelSource, has_lm_head: bool) -> SentenceSettings | None:
-    """None for a masked model: one that has an LM head, and no settings."""
+    """Return the model's settings, or None for a masked model, which has an LM head and no settings files."""
     try:
         modules = source.read_json(_MODULES)
     except FetchError:
@@ -88,7 +88,7 @@ def _pooling(name: str, config: dict[str, Any]) -> str:
 
 
 def write_settings(settings: SentenceSettings, width: int, folder: Path) -> None:
-    """In the older form, which every version of sentence-transformers reads."""
+    """Write the settings in the older format, which every version of sentence-transformers reads."""
     modules = list(_FOLDERS.items())[: 2 + settings.normalised]
     files: dict[str, Any] = {
         _MODULES: [

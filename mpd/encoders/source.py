@@ -1,4 +1,4 @@
-"""Where a model comes from, and which revision of it, found without loading it."""
+"""Resolves a model's name to a folder or a commit on the hub, without loading the model."""
 
 import json
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class ModelSource:
 
 
 def find_model(name: str, revision: str | None = None) -> ModelSource:
-    """A folder, or a model on the hub (at `revision`, or its newest)."""
+    """Find a model in a folder, or on the hub at `revision` (by default its newest)."""
     require("train", "torch", "transformers", "onnx")
     if (folder := Path(name)).is_dir():
         if not (folder / "config.json").is_file():

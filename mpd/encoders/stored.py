@@ -1,4 +1,4 @@
-"""An encoder's folder, as export writes it: the graph, its weights and the tokenizer."""
+"""Reading and writing an encoder folder: the ONNX graph, its weights, the tokenizer and a manifest."""
 
 import json
 import shutil
@@ -12,9 +12,8 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 from tokenizers import Tokenizer
 
-from mpd.encoders import EncoderSpec, Features
+from mpd.encoders import EncoderSpec, Features, LMHead
 from mpd.encoders.held import HeldFile
-from mpd.encoders.lexicon import Lexicon
 from mpd.encoders.probes import PROBES
 from mpd.files import Scratch
 from mpd.manifest import check_files, read_manifest, value_hash, write_manifest
@@ -26,10 +25,10 @@ FILES = GRAPH, WEIGHTS, TOKENIZER
 _COMPARISON = "against_torch"  # the manifest's key for how closely the export matched torch
 
 
-class StoredEncoder(Lexicon, ABC):
-    """What every engine that runs an encoder folder has in common.
+class StoredEncoder(LMHead, ABC):
+    """Base class of the engines that run an encoder folder.
 
-    An engine opens `folder` inside `opening`. If it maps the weights, it runs inside `unchanged`.
+    A subclass opens the files inside `opening()`. If it maps the weights, it runs inside `unchanged()`.
     """
 
     device = "cpu"
@@ -60,7 +59,7 @@ class StoredEncoder(Lexicon, ABC):
             yield
 
     def unchanged(self) -> AbstractContextManager[None]:
-        """Fails by name if the weights' file has been written over."""
+        """A context that raises an error if the weights file has been overwritten."""
         return self._files[WEIGHTS].unchanged()
 
     def is_whole(self) -> bool:
@@ -90,13 +89,13 @@ def read_spec(folder: Path) -> EncoderSpec:
 
 
 def read_check(folder: Path) -> str:
-    """How closely the export matched torch."""
+    """Return the recorded comparison of the export with torch."""
     values = read_manifest(folder / MANIFEST, FORMAT)
     return values.get(_COMPARISON) or values["check"]  # its key in older folders
 
 
 def check_encoder(folder: Path) -> EncoderSpec:
-    """The folder's spec, once all its files are known to be whole."""
+    """Verify the hashes of the folder's files, and return its spec."""
     values = read_manifest(folder / MANIFEST, FORMAT)
     check_files(folder, values["files"])
     return _spec(values)
@@ -111,7 +110,7 @@ def copy_encoder(folder: Path, target: Path) -> None:
 
 
 def map_weights(path: Path) -> dict[str, np.memmap]:
-    """A safetensors file's arrays, mapped rather than read. Each knows its `offset` in the file."""
+    """Memory-map the arrays of a safetensors file. Each array's `offset` is its position in the file."""
     with path.open("rb") as file:
         return _mapped(file)
 
@@ -137,7 +136,10 @@ def _spec(values: dict[str, Any]) -> EncoderSpec:
 
 
 def _link_side_by_side(folder: Path) -> Scratch | None:
-    """ONNX Runtime refuses weights that lie apart from the graph, as links in the hub's cache can lead to."""
+    """Put the graph and its weights in one temporary folder if they are symlinks into different ones.
+
+    The hub's cache can lay them out that way, and ONNX Runtime refuses weights outside the graph's folder.
+    """
     graph, weights = (folder / GRAPH).resolve(), (folder / WEIGHTS).resolve()
     if graph.parent == weights.parent or not (graph.is_file() and weights.is_file()):
         return None

@@ -1,4 +1,4 @@
-"""From transformers' tokenizer to the plain one that an encoder's folder keeps."""
+"""Converts transformers' tokenizer to the plain one that is stored in an encoder folder."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from mpd.errors import MPDError
 from mpd.prompts.layout import SpecialTokens
 
-_FEWEST_TOKENS = 10  # beside the special ones; where the files are missing, transformers makes up one or two
+_FEWEST_TOKENS = 10  # besides special ones; if the files are missing, transformers invents one or two
 
 
 def check_tokenizer(name: str, original: Any) -> None:
@@ -43,11 +43,11 @@ def plain_tokenizer(original: Any, lower_case: bool) -> Tokenizer:
     if lower_case:
         steps = [{"type": "Lowercase"}, *filter(None, [content["normalizer"]])]
         content["normalizer"] = {"type": "Sequence", "normalizers": steps}
-    if content["model"]["type"] == "Unigram":  # it would still find them among its own pieces
+    if content["model"]["type"] == "Unigram":  # Unigram would still match them in its vocabulary
         for index, piece in enumerate(content["model"]["vocab"]):
             if index in special:
                 piece[0] = f" unused {index}"
-    # Added tokens are numbered in order, so the special ones keep their places, under unwritable names.
+    # Added tokens are numbered in order, so the special ones stay, under names that no text contains.
     known = content["model"]["vocab"]
     content["added_tokens"] = [
         {**token, "content": f"\0unused {token['id']}\0"} if token["special"] else token

@@ -36,7 +36,7 @@ class Address:
 
     @classmethod
     def of(cls, url: str) -> "Address":
-        """The URL is never echoed, as it may hold a password."""
+        """Parse a URL. Errors never quote it, because it may hold a password."""
         try:
             parts = urlsplit(url)
             address = cls(
@@ -71,7 +71,10 @@ def check_key(key: str | None) -> str | None:
 
 
 def key_headers(address: Address, named: bool, key: str | None = None) -> dict[str, str]:
-    """MPD_API_KEY goes to the server at MPD_API_URL or, if that is unset, to one that the user `named`."""
+    """The authorization header, if any.
+
+    MPD_API_KEY is sent only to the server at MPD_API_URL or, if that is unset, to one that the user `named`.
+    """
     owner = os.environ.get(URL_VARIABLE)
     if key is None and (Address.of(owner).origin == address.origin if owner else named):
         key = key_in_environment()

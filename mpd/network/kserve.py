@@ -1,4 +1,4 @@
-"""One model on a KServe v2 server, over HTTP or over NVIDIA Triton's gRPC."""
+"""Clients for one model on a KServe v2 server, over HTTP or over NVIDIA Triton's gRPC."""
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
@@ -26,7 +26,7 @@ class HttpModel:
 
 
 class GrpcModel:
-    """It has the methods of `HttpModel`, and gives errors the statuses that HTTP would."""
+    """The same interface as `HttpModel`. gRPC's errors are mapped to HTTP statuses."""
 
     def __init__(self, address: Address, name: str, headers: dict[str, str], timeout: float) -> None:
         try:

@@ -1,4 +1,4 @@
-"""One HTTP connection: uvicorn's fast parser, with the limits that it lacks."""
+"""uvicorn's httptools protocol, with limits on the size of a request's headers and on its arrival time."""
 
 import asyncio
 import json
@@ -69,7 +69,7 @@ class Connection(HttpToolsProtocol):
             self.flow.resume_reading()
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 unasked. The parser then skips the body, so it has to start again."""
+        """Parse the request again without the Upgrade header that Java sends, as httptools skips the body."""
         line = b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)
         headers = [b"%s: %s" % (name, value) for name, value in self.headers if name != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)

@@ -1,4 +1,4 @@
-"""Running the server: its port, its start and its end."""
+"""Starts the HTTP server, loads its models, and shuts it down gracefully."""
 
 import logging
 import signal
@@ -56,7 +56,7 @@ def serve(
         log.warning("Anyone who can reach %s can use it. To require a key, set %s.", url, KEY_VARIABLE)
     server, stop = web_server(build_app(service, key, origins)), threading.Event()
 
-    def keep_models() -> None:
+    def load_and_watch() -> None:
         try:
             for name in service.folders:
                 if stop.is_set():
@@ -73,14 +73,14 @@ def serve(
     # uvicorn raises SIGTERM again once it has drained, which would end the process as if it had been killed.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     with ThreadPoolExecutor(1) as pool:
-        keeper = pool.submit(keep_models)
+        loader = pool.submit(load_and_watch)
         try:
             server.run([listener])
         finally:
             stop.set()
             pool.shutdown()
             service.close()
-    keeper.result()
+    loader.result()
 
 
 def listen(host: str, port: int) -> socket.socket:

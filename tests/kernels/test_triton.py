@@ -61,15 +61,15 @@ def test_wrong_shapes_are_refused():
         transport_scores(draw(1, 3, 4), draw(2, 3, 4).to("meta"))
 
 
-def test_every_kernel_builds_for_ampere_hopper_and_blackwell():
+def test_every_kernel_builds_for_turing_ampere_hopper_and_blackwell():
     # A process either interprets Triton or compiles it.
     printed = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks.gpu.resources", "80", "90", "100"],
+        [sys.executable, "-m", "benchmarks.gpu.resources", "75", "80", "90", "100"],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     rows = [json.loads(line) for line in printed.splitlines()]
-    assert [row["sm"] for row in rows if row["kernel"] == "sinkhorn, default"] == [80, 90, 100]
+    assert [row["sm"] for row in rows if row["kernel"] == "sinkhorn, default"] == [75, 80, 90, 100]
     for row in rows:
         one_spill = row["sm"] == 100 and row["kernel"] == "attention, MPNet"
         assert row["registers"] > 0 and row["stack"] <= 8 * one_spill, row

@@ -23,12 +23,12 @@ class NoEngineError(MPDError):
 
 
 def rehearsing() -> bool:
-    """Whether the CPU stands in for a GPU: the same code runs, with no graphs, in Triton's interpreter."""
+    """Whether the GPU code runs on the CPU, for tests: in Triton's interpreter, and with no CUDA graphs."""
     return os.environ.get("MPD_CUDA_REHEARSAL") == "1"
 
 
 def unavailable() -> str | None:
-    """Why CUDA can't be used, to follow "but", or None if it can."""
+    """Return why CUDA can't be used, as a clause, or None if it can."""
     if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
         return f"it needs {' and '.join(missing)} (on Linux, in a clone of mpd: pip install '.[gpu]')"
     if rehearsing():
@@ -44,7 +44,7 @@ def unavailable() -> str | None:
 
 
 def compiler_problem() -> str | None:
-    """Triton builds a C file when it first launches a kernel. What it lacks for that, if anything."""
+    """Return what is missing, if anything, for the C file that Triton compiles at its first launch."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         return f"Triton's kernels need a C compiler, and there is no {' or '.join(compilers)}. Install gcc."
@@ -76,7 +76,7 @@ def provider_problem() -> str | None:
 
 
 def open_encoder(folder: Path) -> Encoder:
-    """An fp16 encoder folder on the GPU. The encoder's `device` is "cuda"."""
+    """Open an fp16 encoder folder on the GPU. The encoder's `device` is "cuda"."""
     from mpd.encoders.cuda.encoder import CudaEncoder
 
     return CudaEncoder(folder, os.environ.get("MPD_CUDA_ENGINE") or "auto", "cpu" if rehearsing() else "cuda")

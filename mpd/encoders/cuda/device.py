@@ -1,4 +1,4 @@
-"""The one thread and stream that do a process's GPU work, and the sizes that its graphs are built for."""
+"""The single thread and CUDA stream that do a process's GPU work, and helpers for moving tensors."""
 
 import os
 import weakref
@@ -36,9 +36,11 @@ def _start_thread() -> None:
 
 
 _worker = ThreadPoolExecutor(1, "mpd-cuda", _start_thread)
-_retired: deque[list[Any]] = deque()  # it takes no lock, so the garbage collector may add to it anywhere
+_unreferenced: deque[list[Any]] = deque()  # it takes no lock, so the garbage collector may add to it anywhere
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: never_free(_retired))  # a child can't free its parent's graphs
+    os.register_at_fork(
+        after_in_child=lambda: never_free(_unreferenced)
+    )  # a child can't free its parent's graphs
 
 
 def on_device_thread(work: Callable[..., T], *arguments: Any) -> T:
@@ -51,12 +53,12 @@ def on_device_thread(work: Callable[..., T], *arguments: Any) -> T:
     if _owner not in (None, os.getpid()):
         raise MPDError(FORKED)
 
-    def turn() -> T:
+    def call() -> T:
         release_retired()
         return work(*arguments)
 
     try:
-        return _worker.submit(turn).result()
+        return _worker.submit(call).result()
     except torch.OutOfMemoryError as error:
         raise MPDError(OUT_OF_MEMORY) from error
 
@@ -72,14 +74,14 @@ def reason(error: Exception) -> str:
 
 
 class DeviceOwned(Generic[T]):
-    """Holds a value that only the GPU's thread may free, which it does before its next turn.
+    """Holds a value that only the GPU's thread may free, which it does before its next call.
 
     While ONNX Runtime captures a graph, freeing a session or a graph on any thread voids the capture.
     """
 
     def __init__(self, value: T) -> None:
         self._box = [value]
-        weakref.finalize(self, _retired.append, self._box)
+        weakref.finalize(self, _unreferenced.append, self._box)
 
     @property
     def value(self) -> T:
@@ -88,8 +90,8 @@ class DeviceOwned(Generic[T]):
 
 def release_retired() -> None:
     """Free the values whose `DeviceOwned` has gone. Call it on the device's thread."""
-    while _retired:
-        _retired.popleft().clear()
+    while _unreferenced:
+        _unreferenced.popleft().clear()
 
 
 def upload(array: np.ndarray, device: str) -> Tensor:
@@ -103,7 +105,7 @@ def download(features: Tensors) -> Features:
 
 
 def assemble(pieces: Sequence[tuple[np.ndarray, Tensors]]) -> Tensors:
-    """The features of all rows in their order, from pieces that each have some row numbers and theirs."""
+    """Join pieces, each of which is row numbers and those rows' features, into features in row order."""
     first, order = pieces[0][1], np.concatenate([rows for rows, _ in pieces]).argsort()
     if len(pieces) == 1 and (np.diff(order) > 0).all():
         return first

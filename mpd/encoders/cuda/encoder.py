@@ -1,4 +1,4 @@
-"""An fp16 encoder folder on the GPU, under the first engine that passes a check against the CPU."""
+"""Runs an fp16 encoder folder on the GPU, with the first engine that passes a check against the CPU."""
 
 import gc
 import logging
@@ -22,7 +22,7 @@ from mpd.errors import MPDError, check_choice
 from mpd.prompts import Prompts
 
 ENGINES: dict[str, Callable[..., "Engine"]] = {"onnxruntime": OrtEngine, "torch": TorchEngine}
-ROWS = 4096  # whose features are on the device at once
+ROWS = 4096  # the most rows whose features are on the device at once
 
 log = logging.getLogger("mpd")
 
@@ -70,7 +70,7 @@ class CudaEncoder(StoredEncoder):
         return features
 
     def encode_on_device(self, prompts: Prompts) -> Tensors:
-        """The features stay on the device. This waits for them, so that a batcher can time its batches."""
+        """Encode, leaving the features on the device. It waits, so that a batcher can time its batches."""
 
         def run() -> Tensors:
             features = self.queue(prompts)
@@ -85,7 +85,7 @@ class CudaEncoder(StoredEncoder):
         return _queue(self._engine.value, prompts)
 
     def _start(self, probes: Probes, options: dict[str, Any]) -> str | None:
-        """Open an engine, and keep it if it answers the probes rightly. If not, say why."""
+        """Open an engine, and keep it if it passes the probes. Otherwise return why it failed."""
         # ONNX Runtime can't use what torch has cached, such as the memory of a model that was just tuned.
         gc.collect()
         gpu.release_retired()

@@ -17,7 +17,7 @@ _POSITION, _OWNER, _FIRST, _END, _TEMPLATES, _COLUMNS, _TEXT = map(
     tl.constexpr, (POSITION, OWNER, FIRST, END, TEMPLATES, COLUMNS, TEXT)
 )
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_NEVER = tl.constexpr(-1e30)  # finite, because a block of keys may hold none of a query's own text
+_MASKED = tl.constexpr(-1e30)  # finite, because a block of keys may hold none of a query's own text
 
 OVERFLOW_BLOCK = 2048  # values for one program of `_confine_overflow`
 ATTENTION_OPTIONS = {"num_warps": 4, "num_stages": 2, "enable_fp_fusion": True}
@@ -45,37 +45,38 @@ def _attend(
     """One head of a block of queries, against the keys of every text that the block touches."""
     head, block = tl.program_id(0), tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
     rows, dims = tl.minimum(block, count - 1), tl.arange(0, BLOCK_D)[None, :]
-    mine = tokens + rows * _COLUMNS
-    owner, first, end = tl.load(mine + _OWNER), tl.load(mine + _FIRST), tl.load(mine + _END)
+    query_tokens = tokens + rows * _COLUMNS
+    first, end = tl.load(query_tokens + _FIRST), tl.load(query_tokens + _END)
+    owner, templates = tl.load(query_tokens + _OWNER), tl.load(query_tokens + _TEMPLATES)
     # `Prompts.attention_bias` for another template's token: the text sees it at 1/P, and a template never.
-    foreign = tl.where(owner == _TEXT, -tl.log2(tl.load(mine + _TEMPLATES).to(tl.float32)), _NEVER)
+    cross_bias = tl.where(owner == _TEXT, -tl.log2(templates.to(tl.float32)), _MASKED)
     qkv += head * D + dims
     query = tl.load(qkv + rows[:, None] * (3 * HEADS * D), dims < D, 0.0)
 
-    top = tl.full((QUERIES,), _NEVER, tl.float32)
-    mass, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, BLOCK_D), tl.float32)
+    running_max = tl.full((QUERIES,), _MASKED, tl.float32)
+    denominator, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, BLOCK_D), tl.float32)
     for start in range(tl.min(first), tl.max(end), KEYS):
         keys = start + tl.arange(0, KEYS)
         real = tl.minimum(keys, count - 1)
-        theirs, vectors = tokens + real[None, :] * _COLUMNS, qkv + real[:, None] * (3 * HEADS * D)
+        key_tokens, vectors = tokens + real[None, :] * _COLUMNS, qkv + real[:, None] * (3 * HEADS * D)
         key = tl.load(vectors + HEADS * D, dims < D, 0.0)
         scores = tl.dot(query, tl.trans(key)) * (_LOG2_E * D**-0.5)
         if relative is not None:
-            distance = tl.load(theirs + _POSITION) - tl.load(mine + _POSITION)[:, None]
+            distance = tl.load(key_tokens + _POSITION) - tl.load(query_tokens + _POSITION)[:, None]
             distance = tl.minimum(tl.maximum(distance, -REACH), REACH)
             scores += tl.load(relative + (distance + REACH) * HEADS + head) * _LOG2_E
-        their_owner = tl.load(theirs + _OWNER)
-        scores += tl.where((their_owner == _TEXT) | (their_owner == owner[:, None]), 0.0, foreign[:, None])
-        scores = tl.where((keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None]), scores, _NEVER)
+        key_owner = tl.load(key_tokens + _OWNER)
+        scores += tl.where((key_owner == _TEXT) | (key_owner == owner[:, None]), 0.0, cross_bias[:, None])
+        scores = tl.where((keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None]), scores, _MASKED)
 
-        # The softmax is kept relative to the highest score so far.
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
+        # Online softmax: the sums are kept relative to the highest score so far.
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
         value = tl.load(vectors + 2 * HEADS * D, dims < D, 0.0)
-        total = tl.dot(weights.to(value.dtype), value, total * fade[:, None])
-        top, mass = higher, mass * fade + tl.sum(weights, 1)
+        total = tl.dot(weights.to(value.dtype), value, total * rescale[:, None])
+        running_max, denominator = new_max, denominator * rescale + tl.sum(weights, 1)
     target = context + block[:, None] * (HEADS * D) + head * D + dims
-    tl.store(target, total * (1 / mass)[:, None], (block < count)[:, None] & (dims < D))
+    tl.store(target, total * (1 / denominator)[:, None], (block < count)[:, None] & (dims < D))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -99,7 +100,9 @@ def attend(qkv: Tensor, tokens: Tensor, heads: int, relative: Tensor | None) -> 
     Entries of `qkv` that have overflowed are changed in place.
     """
     count, width = len(qkv), qkv.shape[1] // 3
-    _confine_overflow[(-(-count * width // OVERFLOW_BLOCK),)](qkv, count, width, OVERFLOW_BLOCK)
+    _confine_overflow[(-(-count * width // OVERFLOW_BLOCK),)](
+        qkv, count, width, OVERFLOW_BLOCK, enable_fp_fusion=True
+    )
     context = qkv.new_empty((count, width))
     reach, block = 0 if relative is None else len(relative) // 2, triton.next_power_of_2(width // heads)
     major, minor = torch.cuda.get_device_capability(qkv.device) if qkv.is_cuda else (8, 0)

@@ -69,7 +69,7 @@ class TorchEngine:
             target[:count] = values
 
     def _capture(self) -> dict[int, Callable[[], None]]:
-        """All graphs now, so that no request waits for one. The rest fit in the memory of the largest."""
+        """Capture all graphs at load, so that no request waits. They reuse the largest one's memory."""
         graphs, pool = {}, torch.cuda.graph_pool_handle()
         # A graph uses the cuBLAS workspace of the stream that captured it, and freeing any graph frees that
         # workspace. So no two engines capture on the same stream.
@@ -99,7 +99,7 @@ def _unused_stream(taken: set[int]) -> torch.cuda.Stream:
 
 
 def _padding(count: int) -> np.ndarray:
-    """A table of tokens that are each a text by themselves."""
+    """A token table of padding: each token is a text of its own, and so attends only to itself."""
     tokens = np.zeros((count, COLUMNS), np.int32)
     tokens[:, FIRST], tokens[:, END], tokens[:, TEMPLATES] = np.arange(count), np.arange(count) + 1, 1
     return tokens
