@@ -1,4 +1,4 @@
-"""Writing a static encoder, and the vectors of word pieces from which one starts.
+"""Exporting a static encoder, and computing the token embeddings that it is initialised from.
 
 It is an ordinary encoder folder whose graph has no transformer, so whatever runs an encoder runs this one.
 """
@@ -34,7 +34,7 @@ class StaticTable:
 
 
 def piece_vectors(encoder: Encoder) -> np.ndarray:
-    """`[V, H]`: what a sentence model makes of each word piece alone. It is worked out once, and kept."""
+    """`[V, H]`: the sentence model's vector for each word piece alone. It is cached on disk."""
     path = cache_folder() / "word-pieces" / f"{encoder.spec.hash[:16]}.safetensors"
     if not path.exists():
         log.info("Reading every word piece with %s. This is done once.", encoder.spec.model)
@@ -88,7 +88,7 @@ def _graph(table: StaticTable) -> Graph:
 def _sums(g: Graph, name: str, table: np.ndarray, rows: str, present: str) -> str:
     """`[B, 1, H]`: the sum of each text's `rows[B, L]` of the table, where `present[B, 1, L]` is 1.
 
-    The table is stored as whole numbers. Their sums are exact in any order, so no batch changes a vector.
+    The table is stored as int8. Integer sums are exact in any order, so no batch changes a vector.
     """
     scales = np.maximum(np.abs(table).max(axis=0), 1e-12).astype(np.float32) / 127
     found = g("Gather", g.weight(name, np.rint(table / scales).astype(np.int8)), rows)

@@ -23,7 +23,7 @@ __all__ = ["Client", "ServerError"]
 
 @dataclass(frozen=True)
 class _Model:
-    """The answers of two that are equal can be read together."""
+    """A served model's configuration. Answers can be combined only while it stays equal."""
 
     classes: list[Any]
     kind: str

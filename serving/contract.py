@@ -72,7 +72,7 @@ def parameters(
 
 @dataclass(frozen=True)
 class Asked:
-    """Which texts a request wants refused, where None is the stored limit, and whether it needs novelty."""
+    """A request's options: its limits, where None means the stored one, and whether it wants novelty."""
 
     threshold: float | None = None
     max_novelty: float | None = None
@@ -80,14 +80,14 @@ class Asked:
 
     @classmethod
     def of(cls, predictor: Predictor, threshold: Any, max_novelty: Any, novelty: bool) -> "Asked":
-        """Refuses what the classifier can't do, before any text is read."""
+        """Raises an error for options that the classifier can't apply, before any text is read."""
         if novelty:
             predictor.check(max_novelty=0)
         return cls(threshold, max_novelty, predictor.check(threshold, max_novelty) or novelty)
 
 
 def read_parameters(predictor: Predictor, values: Mapping[str, Any], named: Collection[str] = ()) -> Asked:
-    """From a request's parameters, and the outputs that it `named`."""
+    """A request's options, from its parameters and the outputs that it `named`."""
     if not isinstance(novelty := values.get("novelty", False), bool):
         raise MPDError('The parameter "novelty" is true or false.')
     threshold, max_novelty = (_number(name, values.get(name)) for name in ("threshold", "max_novelty"))
@@ -111,7 +111,7 @@ def config_type(datatype: str) -> str:
 
 
 def read_texts(tensors: Tensors, pairs: bool) -> list[Any]:
-    """Texts or pairs, for `check_texts`."""
+    """Decode the input tensors into texts or pairs, which `check_texts` then validates."""
     wanted = list(inputs(pairs))
     if sorted(tensors) != wanted:
         raise MPDError(f"This model takes the inputs {wanted}, and was given {sorted(tensors)}.")

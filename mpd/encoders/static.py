@@ -1,7 +1,7 @@
-"""A static encoder: a row of whole numbers for each word piece and for some pairs, summed over the text.
+"""A static encoder: an int8 embedding for each token and for common bigrams, summed over the text.
 
-Its graph does that for any caller. For many texts `Columns` gives the same bits several times as fast, as
-it reads only the columns that are needed, and takes the tokens with no padding.
+The ONNX graph computes that for any caller. For many texts, `Columns` gives the same bits several times as
+fast, because it reads only the columns that are needed, and takes the tokens with no padding.
 """
 
 from pathlib import Path
@@ -16,11 +16,11 @@ SLOTS = 1 << 20  # of the hash table of pairs: with 50,000 pairs in it, 5% of th
 MULTIPLIER = 648_055  # odd, and SLOTS over the golden ratio, which spreads neighbouring ids over the table
 GRAPH_TOKENS = 8192  # in one batch of the graph; their rows then stay in the CPU's cache
 _ENTRIES, _TOKENS = 1 << 19, 1 << 14  # at most, in one batch of `Columns`, for the same reason
-_SHORT = np.iinfo(np.int16).max // np.iinfo(np.int8).max  # rows whose sum is sure to fit 16 bits
+_SHORT = np.iinfo(np.int16).max // np.iinfo(np.int8).max  # the most rows whose sum always fits 16 bits
 
 
 def pair_slots(ids: np.ndarray) -> np.ndarray:
-    """From `ids[B, L]`, the slot `[B, L]` of each piece with the one before it, or with 0 if it is first."""
+    """From `ids[B, L]`, the hash slot `[B, L]` of each token paired with the one before, or with 0."""
     slots = ids.astype(np.int64)
     slots[:, 1:] += ids[:, :-1] * np.int64(MULTIPLIER)
     return slots & (SLOTS - 1)
@@ -31,7 +31,7 @@ class Columns:
 
     def __init__(self, weights: dict[str, np.memmap], width: int) -> None:
         def table(name: str) -> tuple[np.ndarray, np.ndarray]:
-            """Its last row, of zeros, is for padding."""
+            """The first columns, with a last row of zeros for padding, and their scales."""
             return np.pad(weights[name][:, :width], ((0, 1), (0, 0))), np.array(
                 weights[f"{name}.scales"][:width]
             )
@@ -69,6 +69,6 @@ class StaticEncoder(CpuEncoder):
         self.token_budget = GRAPH_TOKENS
 
     def columns(self, width: int) -> Columns | None:
-        """None if the tables' scales are in the graph alone."""
+        """The first `width` columns; None for an older folder, whose scales are only in its graph."""
         with self.unchanged():
             return Columns(self._weights, width) if "words.scales" in self._weights else None

@@ -1,4 +1,4 @@
-"""Encoders and head on the GPU: tokens go up, and only the fused scores come down."""
+"""Running encoders and head on the GPU, so that only tokens and fused scores are copied."""
 
 import logging
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from mpd.heads.device import DeviceHead
 from mpd.heads.head import Head
 from mpd.prompts import Prompts
 
-CHECKED_ROWS = 8  # of the first batch, which numpy scores too
+CHECKED_ROWS = 8  # of the first batch, scored in numpy too as a check on the GPU's head
 MAX_LOGIT_ERROR = 0.02  # it moves no probability by more than a point
 
 Rows = tuple[np.ndarray, np.ndarray | None]  # fused scores [N, C] and, for novelty, topic vectors [N, H]
@@ -24,7 +24,7 @@ log = logging.getLogger("mpd")
 
 
 class Runner:
-    """A classifier's head, where its encoders leave their features. Safe from several threads."""
+    """Runs a classifier's head on the device that holds its features. Safe from several threads."""
 
     def __init__(self, encoders: Sequence[Any], head: Head) -> None:
         self._encoders, self._head = encoders, head
@@ -32,7 +32,7 @@ class Runner:
         self._checked = False
 
     def run(self, prompts: Sequence[Prompts], novelty: bool = False) -> Rows:
-        """From the prompts for each pass."""
+        """Encode and score the prompts of each pass."""
 
         def work() -> Rows:
             results = []
@@ -45,7 +45,7 @@ class Runner:
         return on_device_thread(work)
 
     def finish(self, passes: Sequence[Sequence[Piece]], novelty: bool = False) -> Rows:
-        """From each pass's features, as a server's batches left them on the device."""
+        """Score each pass's features, which a server's batcher left on the device."""
         return on_device_thread(lambda: _download([self._queue(list(map(assemble, passes)), novelty)]))
 
     def _queue(self, passes: Sequence[Tensors], novelty: bool) -> Tensors:
@@ -62,9 +62,9 @@ class Runner:
         return results
 
     def _check(self, features: Tensors) -> None:
-        """Take the device's head only if its kernel builds, runs and gives numpy's scores."""
+        """Use the GPU's head only if its kernel builds, runs and gives numpy's scores."""
         expected = self._head.fused(download(features))
-        if not np.isfinite(expected).all():  # the predictor reports these features, and others will come
+        if not np.isfinite(expected).all():  # the predictor raises for these; check the next batch
             return
         self._checked = True
         try:
@@ -86,7 +86,7 @@ def _join(passes: Sequence[Tensors]) -> Tensors:
 
 
 def _download(results: Sequence[Tensors]) -> Rows:
-    """The only wait for the device."""
+    """Copy the results to the host. Nothing else waits for the device."""
     parts = list(map(download, results))
     whole = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return whole["fused"], whole.get("vectors")

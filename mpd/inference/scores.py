@@ -37,7 +37,7 @@ class Scores:
 
     @property
     def confidence(self) -> np.ndarray:
-        """The top probability; with several labels a text, that of the least sure yes or no."""
+        """The top probability; with several labels a text, that of the least certain yes or no."""
         if self.kind == "multi":
             return np.maximum(self.probabilities, 1 - self.probabilities).min(axis=1)
         return self.probabilities.max(axis=1)
@@ -46,7 +46,7 @@ class Scores:
     def margin(self) -> np.ndarray:
         """From 0 to 1: the top probability less the second.
 
-        With several labels a text, the gap between yes and no for the least sure label. A regression's two
+        With several labels a text, the gap between yes and no for the least certain label. A regression's two
         classes are the ends of its scale, so its margin is 0 in the middle and 1 at either end.
         """
         if self.kind == "multi":
@@ -86,7 +86,7 @@ class Scores:
     def records(
         self, threshold: float | None = None, top_k: int | None = None, max_novelty: float | None = None
     ) -> list[dict[str, Any]]:
-        """For JSON. With `top_k`, only that many probabilities are given, the highest first."""
+        """A dict for each text, ready for JSON. With `top_k`, it has only the highest probabilities."""
         columns = self.labels(threshold, max_novelty), self.confidence.tolist(), self._by_class(top_k)
         records = [
             {"label": label, "confidence": confidence, "probabilities": probabilities, "cut": cut}
@@ -144,7 +144,7 @@ def needs_novelty(max_novelty: float | None) -> bool:
 
 
 def check_refusal(kind: str, threshold: Any, max_novelty: Any) -> None:
-    """Refuse limits that can't be applied to a classifier of this kind."""
+    """Raise an error for limits that don't apply to a classifier of this kind."""
     for what, value in (
         ("The threshold is a probability", threshold),
         ("max_novelty is a share", max_novelty),

@@ -1,4 +1,4 @@
-"""A short cut from many texts to a static student's scores. They are the usual path's, bit for bit."""
+"""A static student's fast path for many texts. Its scores equal the usual path's, bit for bit."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,11 +14,13 @@ from mpd.inference.rarity import Rarity, dampen
 from mpd.inference.reader import Reader
 from mpd.prompts.texts import Text
 
-BLOCK = 2048  # texts at once: fewer leave more of the time to Python, and more overflow the CPU's cache
+BLOCK = 2048  # texts at once: fewer add Python overhead, and more overflow the CPU's cache
 
 
 @dataclass(frozen=True)
 class ShortCut:
+    """Sums only the table's columns of class scores, with no padding and no ONNX graph."""
+
     reader: Reader
     columns: Columns
     head: Head
@@ -52,7 +54,7 @@ class ShortCut:
         if len(texts) <= BLOCK:
             fill(slice(None))
         else:
-            blocks = self.threads * ceil(len(texts) / (self.threads * BLOCK))  # as many for each thread
+            blocks = self.threads * ceil(len(texts) / (self.threads * BLOCK))  # a multiple of the threads
             size = ceil(len(texts) / blocks)
             with ThreadPoolExecutor(self.threads) as pool:
                 list(pool.map(fill, (slice(start, start + size) for start in range(0, len(texts), size))))

@@ -37,7 +37,7 @@ class Layout:
 
     @property
     def span(self) -> int:
-        """Positions that are not left for the texts."""
+        """The number of positions that the templates take up."""
         return max(self.positions) + 1
 
 

@@ -67,11 +67,14 @@ def training_scripts(texts: Sequence[Text]) -> np.ndarray:
 def _is_unreadable(text: str, tokenizer: Tokenizer, learned: Collection[int]) -> bool:
     if len(text) <= _LONG_WORD and text.isascii() and text.isprintable():
         return False
+    words = text.split()
+    if len(words) > 2 * (len(text.encode()) - len(text)) + 2:  # so most of the words are ASCII
+        return False
     vocabulary, others = _vocabulary(tokenizer), text.encode().translate(None, _ASCII).decode()
     if others and all(map(vocabulary.reads, others)) and any(map(str.isalpha, text)):
         return False
     # Most other texts have enough plain ASCII words to be readable whatever their other characters are.
-    plain = "".join([word for word in text.split() if word.isascii() and len(word) <= _LONG_WORD])
+    plain = "".join([word for word in words if word.isascii() and len(word) <= _LONG_WORD])
     letters = len(plain.encode().translate(None, _NOT_LETTERS))
     if letters and UNREAD_PER_READ * letters >= len(text) - len(plain):
         return False

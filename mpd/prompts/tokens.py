@@ -1,4 +1,4 @@
-"""Texts, put into a layout: the arrays that an encoder reads."""
+"""Tokenising texts and inserting them into a layout, to get the arrays that an encoder reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -97,7 +97,7 @@ def fit_texts(
 
 
 def share_room(lengths: np.ndarray, room: int) -> np.ndarray:
-    """Cut each row of `lengths[B, S]` to `room` in all, at one level: a short text stays whole."""
+    """Cut each row of `lengths[B, S]` to a total of `room`, longest text first, so short ones stay whole."""
     ascending = np.sort(lengths, axis=1)
     left = room - (ascending.cumsum(axis=1) - ascending)
     level = (left // np.arange(lengths.shape[1], 0, -1)).max(axis=1, keepdims=True)

@@ -1,4 +1,4 @@
-"""WordPiece on all the bytes of many texts at once, with no work in Python for an ASCII word."""
+"""A WordPiece tokenizer vectorised in numpy, for the ASCII words of many texts at once."""
 
 import string
 from collections.abc import Callable, Sequence
@@ -47,7 +47,7 @@ class PieceTable:
         starts, ends = _words(data)
         # At each byte, the 16 bytes that start there.
         windows = np.ndarray(len(data) - 15, "V16", data.translate(self._folding), strides=(1,))
-        placed = np.full(len(data), -1, ID)  # each token, at a byte of its word: it never has fewer bytes
+        placed = np.full(len(data), -1, ID)  # tokens, at their words' bytes: a word has no more than that
         for word in self._place(windows, starts, ends, placed).tolist():
             start, end = starts[word], ends[word]
             ids = np.frombuffer(spell(data[start:end].decode()), ID)
@@ -60,7 +60,7 @@ class PieceTable:
     def _place(
         self, windows: np.ndarray, starts: np.ndarray, ends: np.ndarray, placed: np.ndarray
     ) -> np.ndarray:
-        """Take each word's longest first piece, and so on to its end. Gives the words where that fails."""
+        """Greedy longest-match tokenisation of all the words. Returns the words for which it fails."""
         sizes = ends - starts
         placed[starts] = whole = self._find(windows[starts], np.minimum(sizes, LONGEST), _BEGINS)
         failed = [np.flatnonzero(sizes > self._longest)]
@@ -98,7 +98,7 @@ def _hashes(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
 
 
 def _words(data: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Where each run of letters, and each punctuation mark, starts and ends. A space is first and last."""
+    """Where each run of letters, and each punctuation mark, starts and ends. `data` is space-padded."""
     kinds = np.frombuffer(data.translate(_KINDS), np.uint8)
     before, after = kinds[:-1], kinds[1:]
     breaks = (before & after) != _LETTER

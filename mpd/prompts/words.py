@@ -1,4 +1,4 @@
-"""From texts to token ids. For BERT's kind of tokenizer, each word is tokenised once and remembered.
+"""From texts to token ids. For BERT's kind of tokenizer, each word is tokenised once and cached.
 
 Tokenising costs a static classifier more than all the rest of its work, and most words recur.
 """
@@ -12,12 +12,12 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from mpd.prompts.wordpiece import ID, PieceTable
 
-MAX_WORDS, LONGEST_WORD = 200_000, 40  # remembered, and their characters: about 30 MB
-MANY_TEXTS = 256  # from here on, arrays are quicker than remembered words
+MAX_WORDS, LONGEST_WORD = 200_000, 40  # the cache's limits, in words and characters: about 30 MB
+MANY_TEXTS = 256  # from this many, the vectorised tokenizer is quicker than the cache
 
 
 class Spellings(dict[str, bytes]):
-    """Each word's token ids, as bytes. A word stands between two spaces. Safe from several threads."""
+    """A cache from each space-separated word to its token ids, as bytes. Safe from several threads."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -44,7 +44,7 @@ class Spellings(dict[str, bytes]):
 
 @lru_cache(maxsize=8)
 def spellings_of(tokenizer: Tokenizer) -> Spellings | None:
-    """None unless a word is sure to have the same tokens alone as in any text."""
+    """The tokenizer's word cache; None if a word's tokens could depend on its neighbours."""
     by_words = (
         isinstance(tokenizer.normalizer, normalizers.BertNormalizer)
         and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.BertPreTokenizer)

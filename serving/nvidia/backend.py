@@ -42,7 +42,7 @@ class TritonPythonModel:
                 stage.score(texts, novelty=self.predictor.has_novelty)
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        """The requests' texts run together. One that is bad or abandoned is answered by itself."""
+        """Score all the requests in one batch. An invalid or cancelled one gets its own error."""
         responses, batch = {}, {}
         for index, request in enumerate(requests):
             if request.is_cancelled():

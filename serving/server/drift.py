@@ -97,7 +97,7 @@ class Drift:
 
 @dataclass(frozen=True)
 class DriftCollector:
-    """For Prometheus, which wants all the models' samples of one metric together."""
+    """Collects every model's counts, grouped by metric as Prometheus requires."""
 
     models: Mapping[str, Drift]
 

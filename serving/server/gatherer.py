@@ -1,4 +1,4 @@
-"""Batching for a light model, whose texts cost less than a trip to another thread would.
+"""Batching for a very fast model, for which a switch to another thread would cost more than scoring.
 
 Calling such a model costs far more than one more text does. So the requests that have arrived in one round
 of the event loop are tokenised and scored together, on the loop itself. An idle server adds no wait.
@@ -28,24 +28,24 @@ class Gatherer:
     def __init__(self, predictor: Predictor, novelty: bool) -> None:
         """`predictor` is one stage by itself."""
         self._predictor, self._novelty = predictor, novelty
-        self._line: deque[_Waiting] = deque()
+        self._queue: deque[_Waiting] = deque()
         self.pace = Pace()
 
     def submit(self, texts: Sequence[Text], size: int) -> asyncio.Future[Scores]:
         """`size` is at most a `SLICE`. Cancelling the future drops the texts."""
         loop = asyncio.get_running_loop()
-        if not self._line:
+        if not self._queue:
             loop.call_soon(self._next_batch)
-        self._line.append(waiting := _Waiting(texts, size, loop.create_future()))
+        self._queue.append(waiting := _Waiting(texts, size, loop.create_future()))
         return waiting.future
 
     def _next_batch(self) -> None:
         batch, size = [], 0
-        while self._line and size + self._line[0].size <= SLICE:
-            if not (waiting := self._line.popleft()).future.cancelled():
+        while self._queue and size + self._queue[0].size <= SLICE:
+            if not (waiting := self._queue.popleft()).future.cancelled():
                 batch.append(waiting)
                 size += waiting.size
-        if self._line:  # the loop gets a round in between
+        if self._queue:  # let the event loop run between batches
             asyncio.get_running_loop().call_soon(self._next_batch)
         if batch:
             self._run(batch)
@@ -57,7 +57,7 @@ class Gatherer:
         except Exception as error:
             if len(batch) == 1:
                 return batch[0].future.set_exception(error)
-            for waiting in batch:  # find whose fault it was
+            for waiting in batch:  # so that only the request at fault fails
                 self._run([waiting])
             return
         start = 0

@@ -47,7 +47,7 @@ class Classifier:
         self.drift = Drift(predictor)
 
     def admit(self, texts: Sequence[Text], reply_seconds: float, explained: int = 0) -> Ticket:
-        """To the first stage. A later one admits only what it is handed, so easy texts pass its overload."""
+        """Admit texts to the first stage only, so that an overloaded later stage blocks no easy text."""
         return self._stages[0].admit(texts, explained, reply_seconds)
 
     async def classify(
@@ -60,7 +60,7 @@ class Classifier:
         return replace(scores, novelty=None), reasons
 
     async def warm_up(self) -> None:
-        """Run every stage, which also gives admission its first paces."""
+        """Run every stage, which also gives admission control its first timings."""
         for stage in self._stages:
             for texts in warm_up_texts(self.trained.predictor.pairs):
                 await stage.score(texts, explained=0)

@@ -1,4 +1,4 @@
-"""A large request is worked on in slices. Between them, others get their turn, and it can be dropped."""
+"""Splitting a large request into slices, between which other requests run and it can be cancelled."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,11 +9,11 @@ import numpy as np
 from mpd.inference.scores import ROW_ARRAYS, Scores
 
 SLICE = 2**14  # characters to tokenise, or numbers to write: a few milliseconds of either
-QUICK = 2**12  # the same, in about a millisecond, which is less than a trip to a thread can take
+QUICK = 2**12  # the same, in about a millisecond, which is less than a switch of threads can take
 
 
 def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
-    """Neighbours whose sizes fit `limit` together. One that is larger stands alone."""
+    """Slices of consecutive items whose sizes add up to at most `limit`. A larger item gets its own."""
     start = used = 0
     for index, size in enumerate(sizes):
         if index > start and used + size > limit:

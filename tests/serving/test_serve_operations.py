@@ -136,7 +136,7 @@ def test_reloading_fails_no_request(tiny_folder, tiny_model, tmp_path):
             wait_until(lambda: seen)
             new.save(folder, overwrite=True)
             wait_until(lambda: reloads("ok") == 1 and seen[-1] == 1)
-            assert client.predict(TEXTS) == new.predict(TEXTS).tolist()  # it notices the new classes
+            assert client.classify(TEXTS) == new.classify(TEXTS)  # it notices the new classes
 
             os.truncate(folder / "encoder" / "weights.safetensors", 100)  # in place, as a `cp` does
             wait_until(lambda: reloads("failed"))

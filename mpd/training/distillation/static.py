@@ -24,10 +24,10 @@ from mpd.training.distillation.linear import TEMPERATURE, cross_entropy, fit_log
 from mpd.training.distillation.pool import Answers, Pool
 from mpd.training.distillation.student import as_student, student_reader
 
-OWN_SCORES, PAIR_SCORES = 0.6, 0.4  # their freedom, beside that of the vectors; set on three tasks' pools
+OWN_SCORES, PAIR_SCORES = 0.6, 0.4  # prior standard deviations, relative to that of the shared part
 MAX_SCORES = 500_000  # fitted for pieces, and again for pairs, the commonest first; it bounds time and memory
 MAX_PAIRS = 50_000
-TOPIC_WIDTH = 64  # main axes of the vectors, kept beside the scores for novelty
+TOPIC_WIDTH = 64  # principal components of the vectors, kept beside the scores for novelty
 SCORE_SCALE = 0.01  # the scores are stored this small, so that novelty hardly sees them
 
 
@@ -42,7 +42,7 @@ class Bags:
 def static_student(
     teacher: Trained, source: Reader, pool: Pool, further: Answers, threads: int | None, folder: Path
 ) -> Trained:
-    """`source` reads a sentence model, and `further` are more rows to learn from. It lies in `folder`."""
+    """Train on the pool and `further` rows, from the sentence model `source`. Writes into `folder`."""
     kind, rows = teacher.predictor.kind, pool.teaching + further
     table, biases = _fit(source, rows, pool.choosing, kind)
     export_static(table, source.encoder, folder)
@@ -63,9 +63,9 @@ def _fit(source: Reader, rows: Answers, choosing: Answers, kind: str) -> tuple[S
     blocks.append(np.ones((len(rows), 1), np.float32))
     targets = softened(rows.probabilities, kind)
 
-    def fit(freedom: float) -> tuple[float, tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        matrices = fit_logistic([freedom * block for block in blocks], targets, kind)
-        shared, own, paired, biases = (TEMPERATURE * freedom * matrix for matrix in matrices)
+    def fit(prior_std: float) -> tuple[float, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        matrices = fit_logistic([prior_std * block for block in blocks], targets, kind)
+        shared, own, paired, biases = (TEMPERATURE * prior_std * matrix for matrix in matrices)
         scores, pair_scores = vectors @ shared, PAIR_SCORES * paired
         scores[pieces] += OWN_SCORES * own
         logits = held_out.pieces @ scores + held_out.pairs[:, pairs] @ pair_scores + biases

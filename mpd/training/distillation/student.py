@@ -1,4 +1,4 @@
-"""What all kinds of student share: how they read the teacher's texts, and what they report."""
+"""Building a student's reader and its finished classifier, for every kind of student."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from mpd.training.familiar import with_novelty
 
 
 def student_reader(teacher: Trained, encoder: Encoder, location: str, template: str) -> Reader:
-    """It prepares texts as the teacher does, but for the final stop, which depends on the template."""
+    """A reader that prepares texts as the teacher does, except for the template's final full stop."""
     first = teacher.predictor.readers[0]
     reader = Reader.of(encoder, location, [template], True, first.max_length)
     preparation = replace(first.preparation, full_stops=reader.preparation.full_stops)
@@ -66,7 +66,7 @@ def _with_rarity(student: Predictor, teacher: Predictor, pool: Pool) -> Predicto
 
 
 def closeness(student: Predictor, rows: Answers) -> dict[str, float]:
-    """The agreement with the teacher or, for a regression, the mean difference, under its name."""
+    """A dict with the `agreement` with the teacher or, for a regression, the `mean_difference`."""
     found, expected = student.score(rows.texts).probabilities, rows.probabilities
     if student.kind == "regression":
         return {"mean_difference": round(float(np.abs((found - expected) @ student.classes).mean()), 4)}
