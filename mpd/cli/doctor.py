@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"{name:<12} {value}")
     problems = clashes(versions)
     if not cuda.unavailable():
-        problems += filter(None, [cuda.compiler_problem(), not cuda.rehearsing() and cuda.provider_problem()])
+        provider_problem = None if cuda.rehearsing() else cuda.provider_problem()
+        problems += filter(None, [cuda.compiler_problem(), provider_problem])
     for folder in args.folders:
         try:
             print(f"{folder} is whole, and runs on: {_try_stages(load_predictor(folder))}.")
