@@ -1,5 +1,7 @@
 """The forms in which Python programs hold texts and labels, and the mistakes that they make with them."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -113,6 +115,22 @@ def test_labels_that_differ_in_case_merge_aloud_or_stay_apart(untrained, caplog,
     apart = MPDClassifier.load(tmp_path / "apart").add_examples(tiny.examples(1, seed=1)[0], labels[:3])
     assert apart.predict(texts).tolist() == labels
     assert apart.score(texts, ["IT", "it", "us"] * 4) == pytest.approx(2 / 3)
+
+
+def test_the_commands_merge_labels_aloud_or_keep_them_apart(mpd, tiny_model, caplog):
+    texts, labels = tiny.examples(4)[0], ["IT", "it", "US"] * 4
+    tiny.write_rows("codes.jsonl", texts, labels)
+    command = "train", "codes.jsonl", "--model", tiny_model("sentence")
+    mpd(*command, "--out", "merged")
+    assert list(MPDClassifier.load("merged").classes_) == ["IT", "US"]
+    assert "'it' as 'IT'. To keep them apart, add --exact-labels" in caplog.text
+
+    mpd(*command, "--exact-labels", "--out", "apart")
+    assert json.loads(mpd("eval", "apart", "codes.jsonl", "--json"))["accuracy"] == 1
+    tiny.write_rows("more.jsonl", tiny.examples(1, seed=1)[0], labels[:3])
+    mpd("add", "apart", "more.jsonl", "--out", "more")
+    assert MPDClassifier.load("more").predict(texts).tolist() == labels
+    assert "us" in MPDClassifier.load("more").add_examples(["frost"], ["us"]).classes_
 
 
 def test_a_class_in_quotes_may_hold_a_comma(mpd, tiny_model):

@@ -14,7 +14,7 @@ from mpd.inference.trained import Trained
 from mpd.machine import cpu_name
 from mpd.storage.folder import load_classifier, save_classifier
 from mpd.training.distillation import DistillOptions
-from mpd.training.settings import DEFAULT_MODEL, SMALL_SENTENCE_MODEL, Settings
+from mpd.training.settings import DEFAULT_MODEL, SMALL_SENTENCE_MODEL, Settings, default_model
 from mpd.training.train import train
 
 AGREEMENT = 0.9  # the demo's pool is too small to prove 0.95
@@ -27,7 +27,7 @@ def add_parser(commands: Any) -> None:
     parser = add_command(commands, "demo", "train on 32 support messages, then route new ones", EXAMPLES)
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, metavar="NAME", help="default: %(default)s")
-    add("--start-from", default=SMALL_SENTENCE_MODEL, metavar="NAME", help="the cascade's sentence model")
+    add("--start-from", metavar="NAME", help="the cascade's sentence model")
     add_device_options(parser)
     parser.set_defaults(run=run)
 
@@ -58,7 +58,8 @@ def _show_cascade(teacher: Trained, args: argparse.Namespace) -> None:
     pool = demo.pool()
     print(f"\nNow it teaches faster students, on {len(pool)} unlabelled messages.", flush=True)
     machine = {"device": args.device, "threads": args.threads, "progress": True}
-    options = DistillOptions(agreement=AGREEMENT, epochs=0, start_from=[args.start_from], **machine)
+    start_from = [args.start_from or default_model(SMALL_SENTENCE_MODEL)]
+    options = DistillOptions(agreement=AGREEMENT, epochs=0, start_from=start_from, **machine)
     distilled = distill(teacher, pool, options)
     assert distilled.curve is not None
     print("", *curve_lines(distilled.curve), "", sep="\n")

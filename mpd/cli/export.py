@@ -15,7 +15,7 @@ from mpd.inference.trained import Trained
 from mpd.storage.folder import MANIFEST, load_classifier, output_folder, save_classifier
 from mpd.storage.hub import NotOnHubError, find_folder
 from mpd.training.calibration import without_limits
-from mpd.training.settings import DEFAULT_MODEL
+from mpd.training.settings import DEFAULT_MODEL, default_model
 
 EXAMPLES = """
   mpd export
@@ -60,7 +60,7 @@ def _out(args: argparse.Namespace, suffix: str) -> Path:
 
 
 def _model(args: argparse.Namespace) -> Path:
-    source = find_model(args.source)
+    source = find_model(default_model(args.source) if args.source is DEFAULT_MODEL else args.source)
     from mpd.encoders.checkpoint import load_checkpoint
     from mpd.export.encoder import export_encoder
 

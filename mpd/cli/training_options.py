@@ -23,6 +23,7 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
         help="a name on the hub, or a folder (default: %(default)s)",
     )
     add("--regression", action="store_true", help="the labels are numbers on a scale")
+    add("--exact-labels", action="store_true", help="keep apart labels that differ in case, as IT and it")
     add("--shots", type=int, metavar="K", help="use only the first K rows of each class")
     add("--precision", choices=PRECISIONS, default="auto", help="auto is int8 on a CPU and fp16 on CUDA")
     add(
@@ -65,7 +66,11 @@ def from_flags(kind: Any, args: argparse.Namespace) -> Any:
 
 def read_task(args: argparse.Namespace) -> Task:
     task = load_task(args.task)
-    return replace(task, regression=True) if args.regression else task
+    return replace(
+        task,
+        regression=task.regression or args.regression,
+        exact_labels=task.exact_labels or args.exact_labels,
+    )
 
 
 def read_training_sets(args: argparse.Namespace) -> tuple[TrainingSet, TrainingSet | None]:

@@ -162,7 +162,7 @@ def _labelled(rows: list[Row], reader: RowReader) -> tuple[list[Row], list[Any],
     # Where a column mixes strings and numbers, as a worksheet's may, all become strings.
     if any(isinstance(label, str) for row in label_sets(labels) for label in row):
         labels = map_labels(cell_text, labels)
-    labels = as_classes(labels)
+    labels = as_classes(labels, exact=True)  # whether letter case matters is for the task to say
     if label_kind(labels) == "single":
         warn_of_joined(labels)
         return rows, labels, None

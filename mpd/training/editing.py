@@ -78,7 +78,9 @@ def _unfair_calibration(
     """Why the stored calibration rows would not be a fair test after this change, if they would not."""
     if trained.calibration is None:
         return None
-    if None in names.values() or not set(classes).issuperset(chain(*label_sets(as_classes(labels, classes)))):
+    if None in names.values() or not set(classes).issuperset(
+        chain(*label_sets(as_classes(labels, classes, trained.task.exact_labels)))
+    ):
         return "the calibration rows were labelled with other classes"
     # Users add the rows that were wrong, which would leave only the easy ones to test on.
     if SeenTexts.of(trained.calibration.texts).contains(texts).any():
@@ -92,7 +94,9 @@ def _renaming(trained: Trained, rename: list[tuple[Any, Any]], remove: list[Any]
     if trained.task.regression:
         raise MPDError("A regression has no classes to rename or remove.")
     classes = trained.predictor.classes
-    changed = as_classes(as_labels([*(old for old, _ in rename), *remove]), classes)
+    changed = as_classes(
+        as_labels([*(old for old, _ in rename), *remove]), classes, trained.task.exact_labels
+    )
     for label in changed:
         if label not in classes:
             raise MPDError(
@@ -101,7 +105,7 @@ def _renaming(trained: Trained, rename: list[tuple[Any, Any]], remove: list[Any]
         if changed.count(label) > 1:
             raise MPDError(f"The class {label!r} is renamed or removed twice. Name it once.")
     kept = [label for label in classes if label not in changed]
-    new = as_classes(as_labels([name for _, name in rename]), kept)
+    new = as_classes(as_labels([name for _, name in rename]), kept, trained.task.exact_labels)
     names = {label: label for label in classes} | dict(zip(changed, new + [None] * len(remove), strict=True))
     if any(isinstance(name, str) for name in names.values()):  # beside a name, the class 1 becomes "1"
         names = {old: None if name is None else str(name) for old, name in names.items()}
@@ -112,14 +116,14 @@ def _renaming(trained: Trained, rename: list[tuple[Any, Any]], remove: list[Any]
 def _renamed(trained: Trained, names: Renaming) -> Trained:
     """Rename the classes. The head is unchanged, so it must be fitted again if there are fewer of them."""
     classes = [name for name in dict.fromkeys(names.values()) if name is not None]
-    by_key = {label_key(old): name for old, name in names.items()}
+    by_key = {trained.task.key(old): name for old, name in names.items()}
     words: dict[Any, list[str]] = {}
     for label, found in trained.task.label_words.items():
-        if (name := by_key.get(label_key(label))) is not None:
+        if (name := by_key.get(trained.task.key(label))) is not None:
             words[name] = list(dict.fromkeys([*words.get(name, []), *found]))
     descriptions: dict[Any, str] = {}
     for label, description in trained.descriptions.items():
-        if (name := by_key.get(label_key(label))) is not None:
+        if (name := by_key.get(trained.task.key(label))) is not None:
             descriptions[name] = f"{descriptions.get(name, '')} {description}".strip()
     rows = trained.examples
     if rows and rows.labels is not None:
@@ -157,7 +161,11 @@ def _in_new_names(
 
 def _with_rows(trainer: HeadTrainer, texts: list[Text], labels: list[Any], progress: bool) -> HeadTrainer:
     old = trainer.examples if trainer.examples.labels else NO_ROWS
-    labels = as_numbers(labels) if trainer.task.regression else as_classes(labels, trainer.classes)
+    labels = (
+        as_numbers(labels)
+        if trainer.task.regression
+        else as_classes(labels, trainer.classes, trainer.task.exact_labels)
+    )
     old_labels, labels = _of_one_kind(old.labels or [], labels)
 
     keys = list(map(text_key, old.texts))

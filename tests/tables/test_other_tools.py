@@ -335,7 +335,7 @@ def test_a_command_with_no_flags_for_labels_is_told_of_none(tmp_path):
 
 
 def test_descriptions(tmp_path):
-    path = save(tmp_path, "a.csv", "Label;Description\nfood;Meals.\nsport;\nFood;Drinks.\n")
+    path = save(tmp_path, "a.csv", "Label;Description\nfood;Meals.\nsport;\nfood;Drinks.\n")
     assert read_descriptions(path) == {"food": "Meals. Drinks.", "sport": ""}
     with pytest.raises(MPDError, match="columns label and description"):
         read_descriptions(save(tmp_path, "b.csv", "name,about\nfood,Meals\n"))

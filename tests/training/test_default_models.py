@@ -109,3 +109,8 @@ def test_predict_gives_an_unreadable_text_a_class_only_where_no_limit_applies(ti
     classifier = MPDClassifier(model=tiny_model("sentence")).fit(*tiny.examples(2))
     assert classifier.predict(["😀"])[0] in classifier.classes_
     assert classifier.predict(["😀"], threshold=0.1)[0] is classifier.classify(["😀"])[0]["label"] is None
+
+
+def test_a_student_starts_from_the_replaced_model(tiny_folder):
+    student = MPDClassifier.load(tiny_folder).distill(tiny.examples(60, seed=2)[0], epochs=0)
+    assert Path(student._trained.settings()["model"], "config.json").is_file()

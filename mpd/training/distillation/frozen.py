@@ -20,7 +20,7 @@ from mpd.training.distillation.linear import TEMPERATURE, cross_entropy, fit_log
 from mpd.training.distillation.pool import Answers, Pool
 from mpd.training.distillation.student import student_reader
 from mpd.training.features import read_features, with_feature_cache
-from mpd.training.settings import SMALL_SENTENCE_MODEL
+from mpd.training.settings import SMALL_SENTENCE_MODEL, default_model
 from mpd.training.verbalizer import Verbalizer
 
 SMALL_MASKED_MODEL = "distilbert/distilroberta-base"
@@ -60,9 +60,10 @@ def usual_models(teacher: Trained) -> list[str]:
     """The sentence model first. A masked one pays only where the teacher is large and uses label words."""
     encoders = [reader.encoder for reader in teacher.predictor.readers]
     if any(encoder.tokenizer.get_vocab_size() > MULTILINGUAL_PIECES for encoder in encoders):
-        return [SMALL_MULTILINGUAL_MODEL]
+        return [default_model(SMALL_MULTILINGUAL_MODEL)]
     prompted = teacher.predictor.head.words and token_work(encoders[0].spec) > LARGE_WORK
-    return [SMALL_SENTENCE_MODEL, SMALL_MASKED_MODEL] if prompted else [SMALL_SENTENCE_MODEL]
+    names = [SMALL_SENTENCE_MODEL, SMALL_MASKED_MODEL] if prompted else [SMALL_SENTENCE_MODEL]
+    return list(map(default_model, names))
 
 
 def pick_model(teacher: Trained, models: list[str], pool: Pool, options: DistillOptions) -> str:
