@@ -87,9 +87,8 @@ def test_every_route_gives_the_librarys_answers(server, folders, name):
             repr((r["label"], r["cut"])) for r in records
         ]
     labels = [label.decode() for (label,) in result.as_numpy("label")]
-    assert (labels if name in ("topics", "pairs", "both") else list(map(json.loads, labels))) == [
-        record["label"] for record in records
-    ]
+    parse = str if name in ("topics", "pairs", "both") else json.loads
+    assert [parse(label) if label else None for label in labels] == [record["label"] for record in records]
     assert result.as_numpy("cut").tolist() == [[record["cut"]] for record in records]
 
 
