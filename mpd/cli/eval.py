@@ -8,7 +8,7 @@ from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.printing import print_figures, print_table
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.errors import MPDError
-from mpd.evaluation.labelled import run_evaluation, training_texts
+from mpd.evaluation.labelled import run_evaluation
 from mpd.files import staged
 from mpd.storage.folder import load_classifier
 from mpd.tables import read_examples
@@ -27,8 +27,8 @@ def add_parser(commands: Any) -> None:
     add("file", metavar="FILE", help="a table of labelled rows")
     add("--json", action="store_true", help="print one object")
     add("--limit", type=int, metavar="N", help="read only the first N rows")
-    add("--threshold", type=float, metavar="P", help="also measure it refusing texts below this confidence")
-    add("--max-novelty", type=float, metavar="N", help="also measure it refusing texts above this novelty")
+    add("--threshold", type=float, metavar="P", help="refuse texts below this confidence")
+    add("--max-novelty", type=float, metavar="N", help="refuse texts above this novelty")
     add(
         "--report",
         nargs="?",
@@ -47,9 +47,7 @@ def run(args: argparse.Namespace) -> None:
         raise MPDError(f"{args.report} exists. Choose another name, or pass --overwrite.")
     examples = read_examples(args.file, table_options(args), limit=args.limit, keep_bad_texts=True)
     trained = load_classifier(args.folder, args.device, args.threads)
-    evaluation = run_evaluation(
-        trained.predictor, examples, args.threshold, args.max_novelty, training_texts(trained)
-    )
+    evaluation = run_evaluation(trained.predictor, examples, args.threshold, args.max_novelty, trained.seen)
     if args.report:
         from mpd.evaluation.report import render_report
 
@@ -62,4 +60,8 @@ def run(args: argparse.Namespace) -> None:
     stages, classes = metrics.pop("stages", []), metrics.pop("classes", [])
     print_figures(metrics)
     print_table(stages)
-    print_table(classes, ["precision", "recall", "f1", "rows", "label"])
+    if "answered" in metrics:
+        title = "By class, as deployed: a refused text counts as not found."
+        print_table(classes, ["precision", "recall", "f1", "rows", "refused", "label"], title)
+    else:
+        print_table(classes, ["precision", "recall", "f1", "rows", "label"])

@@ -10,7 +10,13 @@ import numpy as np
 
 from mpd.errors import MPDError
 from mpd.evaluation.bounds import CONFIDENCE
-from mpd.evaluation.labelled import among, as_examples, checked_labels, readable, training_texts
+from mpd.evaluation.labelled import (
+    as_examples,
+    checked_labels,
+    readable,
+    training_rows_note,
+    without_training_rows,
+)
 from mpd.evaluation.metrics import are_right, best_guesses, correlation, refusals
 from mpd.inference.scores import Scores
 from mpd.inference.trained import Trained
@@ -18,7 +24,7 @@ from mpd.prompts.texts import Text
 from mpd.tables import Examples
 from mpd.tasks.labels import as_classes, label_sets
 
-EXAMPLES, MAX_CHANGES = 3, 100  # texts shown for each kind of change, and kinds
+EXAMPLES, MAX_CHANGES = 3, 100  # texts shown for each kind of change, and kinds of change shown
 NOTICEABLE = 0.1  # of a regression's range: an answer that moves further has changed
 RESAMPLES = 1000
 
@@ -26,14 +32,15 @@ RESAMPLES = 1000
 def compare(
     old: Trained, new: Trained, texts: list[Text], labels: list[Any] | None = None, progress: bool = False
 ) -> dict[str, Any]:
-    """As `compare_on`, for rows that come from a program."""
+    """As `compare_on`, for lists of texts and labels."""
     return compare_on(old, new, as_examples(texts, labels), progress)
 
 
 def compare_on(old: Trained, new: Trained, examples: Examples, progress: bool = False) -> dict[str, Any]:
     """What `mpd compare --json` prints. docs/rollout.md describes it.
 
-    Changes are those that a caller would see, refusals included. Accuracy is over all rows, as in `evaluate`.
+    The changes and the table by class are what a caller would see, refusals included. Accuracy is that of
+    the best guesses, as in `evaluate`. With labels, the training rows of either classifier are left out.
     """
     first, second = old.predictor, new.predictor
     regression = first.kind == "regression"
@@ -42,27 +49,29 @@ def compare_on(old: Trained, new: Trained, examples: Examples, progress: bool = 
             "These classifiers do different jobs, so they can't be compared: both must read single texts "
             "or both pairs, and both must give classes or both numbers."
         )
-    rows = readable(examples, first.pairs)
+    usable = readable(examples, first.pairs)
+    rows, counts = without_training_rows(usable, old.seen | new.seen) if usable.labels else (usable, {})
     if regression:
         labels = checked_labels(first, rows) if rows.labels else []
     else:
         labels = as_classes(rows.labels, [*first.classes, *second.classes])
     before, after = first.score(rows.texts, progress), second.score(rows.texts, progress)
     if not regression:
-        labels, after = as_classes(labels, first.classes), _spelt_like(after, before)
+        labels, after = as_classes(labels, first.classes), _with_class_names_of(after, before)
     found = {
         "rows": len(rows.texts),
-        "skipped": len(examples.texts) - len(rows.texts),
+        "skipped": len(examples.texts) - len(usable.texts),
+        **counts,
         "old": _summary(before, labels),
         "new": _summary(after, labels),
         **(_difference(labels, before, after) if labels else {}),
         **_changes(rows.texts, labels, before, after),
         **({} if regression else _classes(labels, before, after)),
     }
-    return {**found, "notes": _notes(old, new, rows.texts, labels, [*before.classes, *after.classes])}
+    return {**found, "notes": _notes(before, after, labels, counts)}
 
 
-def _spelt_like(scores: Scores, other: Scores) -> Scores:
+def _with_class_names_of(scores: Scores, other: Scores) -> Scores:
     return replace(scores, classes=as_classes(scores.classes, other.classes))
 
 
@@ -78,13 +87,13 @@ def _summary(scores: Scores, labels: list[Any]) -> dict[str, Any]:
 
 
 def _difference(labels: list[Any], before: Scores, after: Scores) -> dict[str, Any]:
-    """The new accuracy less the old, or for a regression the correlation, with its interval."""
+    """The change in accuracy, or for a regression in correlation, with its confidence interval."""
     if before.kind == "regression":
         columns = np.array([labels, best_guesses(before), best_guesses(after)])
         rng, rows = np.random.default_rng(0), len(labels)
-        gains = [_gain(*columns[:, rng.integers(rows, size=rows)]) for _ in range(RESAMPLES)]
+        gains = [_correlation_gain(*columns[:, rng.integers(rows, size=rows)]) for _ in range(RESAMPLES)]
         ends = np.quantile(gains, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-        return {"difference": _gain(*columns), "interval": ends.tolist()}
+        return {"difference": _correlation_gain(*columns), "interval": ends.tolist()}
     was, now = (are_right(labels, best_guesses(scores)) for scores in (before, after))
     fixed, broken = int((now & ~was).sum()), int((was & ~now).sum())
     return {
@@ -96,17 +105,17 @@ def _difference(labels: list[Any], before: Scores, after: Scores) -> dict[str, A
 
 
 def paired_interval(fixed: int, broken: int, rows: int) -> list[float]:
-    """For a difference of two accuracies on the same rows.
+    """The confidence interval for a difference of two accuracies on the same rows.
 
     It is the normal interval, with half a row added to each of the four outcomes (Agresti and Min's
-    adjustment), so that a few rows on which nothing changed do not pass for proof.
+    adjustment), so that a few rows on which nothing changed do not give an interval of no width.
     """
     gain, moved = (fixed - broken) / (rows + 2), (fixed + broken + 1) / (rows + 2)
-    reach = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * ((moved - gain**2) / (rows + 2)) ** 0.5
-    return [max(gain - reach, -1.0), min(gain + reach, 1.0)]
+    half_width = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * ((moved - gain**2) / (rows + 2)) ** 0.5
+    return [max(gain - half_width, -1.0), min(gain + half_width, 1.0)]
 
 
-def _gain(labels: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
+def _correlation_gain(labels: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
     return correlation(labels, after) - correlation(labels, before)
 
 
@@ -147,8 +156,8 @@ def _classes(labels: list[Any], before: Scores, after: Scores) -> dict[str, Any]
     if labels:
         wanted = list(map(frozenset, label_sets(labels)))
         rows = _count(wanted)
-        for key, scores in ("old_recall", before), ("new_recall", after):
-            hits = _count(map(frozenset.intersection, wanted, label_sets(best_guesses(scores))))
+        for key, answers in ("old_recall", was), ("new_recall", now):
+            hits = _count(map(frozenset.intersection, wanted, answers))
             for one, name in zip(classes, names, strict=True):
                 one |= {"rows": rows[name], key: hits[name] / rows[name] if rows[name] else None}
     return {
@@ -158,15 +167,15 @@ def _classes(labels: list[Any], before: Scores, after: Scores) -> dict[str, Any]
     }
 
 
-def _notes(old: Trained, new: Trained, texts: list[Text], labels: list[Any], classes: list[Any]) -> list[str]:
-    """What may make the figures mislead."""
-    first, second, notes = old.predictor, new.predictor, []
-    if (first.threshold, first.max_novelty) != (second.threshold, second.max_novelty):
+def _notes(before: Scores, after: Scores, labels: list[Any], counts: dict[str, Any]) -> list[str]:
+    """Sentences on what a reader of the figures should know."""
+    notes = []
+    if (before.threshold, before.max_novelty) != (after.threshold, after.max_novelty):
         notes.append("The two refuse texts at different limits: see the share that each answers.")
-    for name, trained in ("old", old), ("new", new):
-        if labels and (seen := sum(among(texts, training_texts(trained)))):
-            notes.append(f"{seen} of these texts are training rows of the {name} one, which flatters it.")
-    unknown = [] if first.kind == "regression" else list(_count(label_sets(labels)).keys() - set(classes))
+    if note := training_rows_note(counts):
+        notes.append(note)
+    classes = {*before.classes, *after.classes}
+    unknown = set() if before.kind == "regression" else _count(label_sets(labels)).keys() - classes
     if unknown:
         shown = ", ".join(sorted(map(repr, unknown))[:5])
         notes.append(f"Rows with a label that neither can give count as wrong for both: {shown}.")

@@ -1,16 +1,18 @@
-"""A classifier run on a table of labelled rows."""
+"""Evaluating a classifier on labelled rows."""
 
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from mpd.errors import MPDError
-from mpd.evaluation.metrics import evaluate, refusals, stage_shares
+from mpd.evaluation.metrics import deployed_classes, evaluate, refusals, stage_shares
 from mpd.inference.predictor import Predictor
 from mpd.inference.scores import Scores
+from mpd.inference.seen import SeenTexts
 from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text, as_texts, problem, text_key
+from mpd.prompts.texts import Text, as_texts, problem
 from mpd.tables import Examples
 from mpd.tasks.labels import as_classes, as_numbers, label_sets
 
@@ -34,8 +36,8 @@ def evaluate_classifier(
     progress: bool = False,
 ) -> dict[str, Any]:
     """What `mpd eval --json` prints."""
-    examples, taught = as_examples(texts, labels), training_texts(trained)
-    return run_evaluation(trained.predictor, examples, threshold, max_novelty, taught, progress).metrics
+    examples = as_examples(texts, labels)
+    return run_evaluation(trained.predictor, examples, threshold, max_novelty, trained.seen, progress).metrics
 
 
 def run_evaluation(
@@ -43,15 +45,20 @@ def run_evaluation(
     examples: Examples,
     threshold: float | None = None,
     max_novelty: float | None = None,
-    taught: Iterable[Text] = (),
+    seen: SeenTexts | None = None,
     progress: bool = True,
 ) -> Evaluation:
-    """Rows whose text can't be scored are left out, and counted as `skipped`.
+    """Score the rows and measure the answers. A limit that is None is the classifier's own.
 
-    A limit that is None is the classifier's own. Texts that are among `taught` are counted, and warned of.
+    Rows whose text can't be scored are left out, and so are the labelled training rows among `seen`. The
+    metrics count both.
     """
-    novelty, rows = predictor.check(threshold, max_novelty), readable(examples, predictor.pairs)
-    labels = checked_labels(predictor, rows)
+    novelty, usable = predictor.check(threshold, max_novelty), readable(examples, predictor.pairs)
+    usable = replace(usable, labels=checked_labels(predictor, usable))
+    rows, counts = without_training_rows(usable, seen or SeenTexts())
+    if note := training_rows_note(counts):
+        log.warning(note)
+    labels = rows.labels
     scores = predictor.score(rows.texts, progress, novelty)
     scores = replace(
         scores,
@@ -59,19 +66,40 @@ def run_evaluation(
         max_novelty=scores.max_novelty if max_novelty is None else max_novelty,
     )
     metrics = evaluate(labels, scores) | refusals(labels, scores) | stage_shares(labels, scores)
-    metrics["skipped"] = len(examples.texts) - len(rows.texts)
-    if seen := sum(among(rows.texts, taught)):
-        metrics["training_rows"] = seen
-        log.warning(
-            "%d of these %d texts are training rows, so the figures are too high. "
-            "Use rows that it has not seen, or mpd check, which needs none.",
-            *(seen, len(labels)),
+    if "answered" in metrics and "classes" in metrics:
+        metrics["classes"] = deployed_classes(labels, scores)
+    metrics["skipped"] = len(examples.texts) - len(usable.texts)
+    return Evaluation(rows.texts, labels, scores, metrics | counts)
+
+
+def without_training_rows(rows: Examples, seen: SeenTexts) -> tuple[Examples, dict[str, Any]]:
+    """The rows that were not labelled training rows, and for JSON, the number that were.
+
+    If that would leave no row, all are kept, and `only_training_rows` says so.
+    """
+    trained_on = seen.contains(rows.texts, labelled_only=True)
+    if trained_on.all():
+        return rows, {"training_rows": len(rows.texts), "only_training_rows": True}
+    if not trained_on.any():
+        return rows, {}
+    return take(rows, np.flatnonzero(~trained_on).tolist()), {"training_rows": int(trained_on.sum())}
+
+
+def training_rows_note(metrics: dict[str, Any]) -> str:
+    """What `without_training_rows` did, in words. Empty if there were no training rows."""
+    count = metrics.get("training_rows", 0)
+    if metrics.get("only_training_rows"):
+        return (
+            "Every text here is a training row, so the figures are too high. "
+            "Use other rows, or mpd check, which needs none."
         )
-    return Evaluation(rows.texts, labels, scores, metrics)
+    if count == 1:
+        return "1 text is a training row, and is left out of the figures."
+    return f"{count:,} texts are training rows, and are left out of the figures." if count else ""
 
 
 def as_examples(texts: list[Text], labels: list[Any] | None) -> Examples:
-    """Rows that came from a program, and not from a file."""
+    """Texts and labels from Python, as rows that errors can name by their index."""
     if labels is not None and len(labels) != len(texts):
         raise MPDError(
             f"There are {len(texts)} texts and {len(labels)} labels. Give one label for each text."
@@ -94,6 +122,8 @@ def readable(examples: Examples, pairs: bool) -> Examples:
 
 
 def take(examples: Examples, rows: list[int]) -> Examples:
+    """The rows at these indices."""
+
     def some(column: list[Any]) -> list[Any]:
         return [column[row] for row in rows] if column else []
 
@@ -108,7 +138,7 @@ def checked_labels(predictor: Predictor, examples: Examples) -> list[Any]:
     for place, found in zip(examples.places, label_sets(labels), strict=True):
         if unknown := [label for label in found if label not in known]:
             shown = ", ".join(map(str, predictor.classes[:20]))
-            remedy = "Mend or remove the row" + " or, for several labels, pass --label-separator" * (
+            remedy = "Fix or remove the row" + " or, for several labels, pass --label-separator" * (
                 predictor.kind == "multi"
             )
             raise MPDError(f"{place}: the label {unknown[0]!r} is not among the classes ({shown}). {remedy}.")
@@ -121,11 +151,6 @@ def training_texts(trained: Trained) -> list[Text]:
     """The labelled texts that the classifier holds, in any of its stages."""
     held = [stage.examples for stage in trained.stages]
     return [text for rows in held if rows and rows.labels for text in rows.texts]
-
-
-def among(texts: Iterable[Text], others: Iterable[Text]) -> list[bool]:
-    known = set(map(text_key, others))
-    return [bool(known) and text_key(text) in known for text in texts]
 
 
 def _number(place: str, label: Any) -> float:

@@ -21,6 +21,7 @@ def accuracy(labels: Sequence[Any], predictions: Sequence[Any]) -> float:
 
 
 def are_right(labels: Sequence[Any], predictions: Sequence[Any]) -> np.ndarray:
+    """`[N]`: whether each prediction has exactly the labels of its row."""
     return np.array(
         [set(a) == set(b) for a, b in zip(label_sets(labels), label_sets(predictions), strict=True)]
     )
@@ -47,14 +48,13 @@ def decisions(labels: Sequence[Any], scores: Scores) -> tuple[np.ndarray, np.nda
     """Each decision's confidence, and whether it was right. With several labels, each yes or no is one."""
     if scores.kind == "single":
         return scores.confidence, are_right(labels, best_guesses(scores))
-    chances = scores.probabilities
-    return np.maximum(chances, 1 - chances).ravel(), (
-        (chances >= 0.5) == target_matrix(labels, scores.classes)
-    ).ravel()
+    probabilities = scores.probabilities
+    right = (probabilities >= 0.5) == target_matrix(labels, scores.classes)
+    return np.maximum(probabilities, 1 - probabilities).ravel(), right.ravel()
 
 
 def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
-    """For JSON. `labels` are among the classes, or numbers for a regression. No text is refused."""
+    """The metrics of the best guesses, with no text refused. `labels` are classes, or else numbers."""
     predictions = best_guesses(scores)
     common = {"rows": len(labels), "cut": int(scores.cut.sum())}
     if scores.kind == "regression":
@@ -66,8 +66,8 @@ def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
         }
 
     wanted, given = target_matrix(labels, scores.classes), target_matrix(predictions, scores.classes)
-    hits, support, predicted = (wanted & given).sum(axis=0), wanted.sum(axis=0), given.sum(axis=0)
-    f1 = 2 * hits / np.maximum(support + predicted, 1)
+    hits, support, predicted = _counts(wanted, given)
+    f1 = _f1(hits, support, predicted)
     counts, confidence, right = reliability(*decisions(labels, scores))
     found = {
         "accuracy": accuracy(labels, predictions),
@@ -78,40 +78,65 @@ def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
         found["matthews"] = correlation(wanted, given)
     else:
         found["micro_f1"] = float(2 * hits.sum() / max(support.sum() + predicted.sum(), 1))
-    columns = hits / np.maximum(predicted, 1), hits / np.maximum(support, 1), f1, support
-    per_class = [
-        {"label": label, **dict(zip(("precision", "recall", "f1", "rows"), values, strict=True))}
-        for label, *values in zip(scores.classes, *(column.tolist() for column in columns), strict=True)
-    ]
-    return {**found, **common, "classes": per_class}
+    return {**found, **common, "classes": _by_class(scores.classes, wanted, given)}
+
+
+def deployed_classes(labels: Sequence[Any], scores: Scores) -> list[dict[str, Any]]:
+    """As `evaluate`'s `classes`, for the answers that callers get: a refused text is not given its label.
+
+    Each class also has `refused`, the number of its texts that get no answer.
+    """
+    wanted, refused = target_matrix(labels, scores.classes), scores.refused()
+    given = target_matrix(best_guesses(scores), scores.classes) & ~refused[:, None]
+    classes, counts = _by_class(scores.classes, wanted, given), wanted[refused].sum(axis=0).tolist()
+    return [{**one, "refused": count} for one, count in zip(classes, counts, strict=True)]
 
 
 def refusals(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
-    """For JSON: the limits that the scores carry, the share of texts that pass, and how those fare."""
+    """For JSON: the limits, the share of texts answered, and the accuracy on those. Empty if none applies."""
     limits = {"threshold": scores.threshold, "max_novelty": scores.max_novelty}
-    if not (limits := {name: float(limit) for name, limit in limits.items() if limit is not None}):
-        return {}
     answered = ~scores.refused()
-    name, merits = _merits(labels, scores)
-    return {**limits, "answered": float(answered.mean()), f"answered_{name}": _mean(merits[answered])}
+    limits = {name: float(limit) for name, limit in limits.items() if limit is not None}
+    if not limits and answered.all():
+        return {}
+    name, values = _row_metric(labels, scores)
+    return {**limits, "answered": float(answered.mean()), f"answered_{name}": _mean(values[answered])}
 
 
 def stage_shares(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
-    """For JSON: the share of texts that ended at each stage of a cascade, and how those fare."""
+    """For JSON: the share of texts that ended at each stage of a cascade, and the accuracy on those."""
     if scores.stage is None:
         return {}
-    name, merits = _merits(labels, scores)
+    name, values = _row_metric(labels, scores)
     ended = {stage: scores.stage == stage for stage in range(1, int(scores.stage.max()) + 1)}
     return {
         "stages": [
-            {"stage": stage, "share": float(rows.mean()), name: _mean(merits[rows])}
+            {"stage": stage, "share": float(rows.mean()), name: _mean(values[rows])}
             for stage, rows in ended.items()
         ]
     }
 
 
-def _merits(labels: Sequence[Any], scores: Scores) -> tuple[str, np.ndarray]:
-    """The name of a measure that is a mean over rows, and each row's part in it."""
+def _counts(wanted: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each class: its true positives, its labelled rows and its predictions."""
+    return (wanted & given).sum(axis=0), wanted.sum(axis=0), given.sum(axis=0)
+
+
+def _f1(hits: np.ndarray, support: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    return 2 * hits / np.maximum(support + predicted, 1)
+
+
+def _by_class(classes: Sequence[Any], wanted: np.ndarray, given: np.ndarray) -> list[dict[str, Any]]:
+    hits, support, predicted = _counts(wanted, given)
+    columns = hits / np.maximum(predicted, 1), hits / np.maximum(support, 1), _f1(hits, support, predicted)
+    return [
+        {"label": label, **dict(zip(("precision", "recall", "f1", "rows"), values, strict=True))}
+        for label, *values in zip(classes, *(column.tolist() for column in (*columns, support)), strict=True)
+    ]
+
+
+def _row_metric(labels: Sequence[Any], scores: Scores) -> tuple[str, np.ndarray]:
+    """The name of the main metric, accuracy or mean absolute error, and its value for each row."""
     if scores.kind == "regression":
         return "mean_absolute_error", np.abs(np.subtract(best_guesses(scores), labels))
     return "accuracy", are_right(labels, best_guesses(scores))
@@ -122,7 +147,7 @@ def _mean(values: np.ndarray) -> float | None:
 
 
 def correlation(a: np.ndarray, b: np.ndarray) -> float:
-    """Pearson's; over the columns of one-hot matrices, that is Matthews'."""
+    """Pearson's correlation. For one-hot matrices, it equals Matthews' correlation coefficient."""
     a, b = a - a.mean(axis=0), b - b.mean(axis=0)
     spread = np.sqrt((a * a).sum() * (b * b).sum())
     return float((a * b).sum() / spread) if spread else 0.0

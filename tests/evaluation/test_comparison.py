@@ -10,6 +10,7 @@ import pytest
 from mpd import MPDError
 from mpd.cli import main
 from mpd.evaluation.comparison import compare, paired_interval
+from mpd.inference.seen import SeenTexts
 from mpd.storage.folder import load_classifier, save_classifier
 from tests import tiny
 from tests.storage.test_stored import STORED
@@ -47,6 +48,19 @@ def test_a_threshold_changes_answers_but_not_the_accuracy(old):
     assert (found["changed"], found["difference"], found["new"]["answered"]) == (30, 0, 0.5)
     assert {change["new"] for change in found["changes"]} == {None}
     assert "different limits" in found["notes"][0] and "difference" not in compare(old, new, TEXTS)
+    right = np.array(new.predictor.score(TEXTS).labels()) == LABELS
+    recalls = [right[np.equal(LABELS, one["label"])].mean() for one in found["classes"]]
+    assert [one["new_recall"] for one in found["classes"]] == pytest.approx(recalls)
+
+
+def test_the_training_rows_of_either_are_left_out_of_labelled_rows(old):
+    new = replace(old, hashes=SeenTexts.of(labelled=TEXTS[:2], unlabelled=TEXTS[2:9]))
+    own, own_labels = tiny.examples(1)
+    found = compare(old.without_rows(), new, [*TEXTS, *own], [*LABELS, *own_labels])
+    assert found.pop("training_rows") == 5 and "5 texts are training rows" in found["notes"].pop()
+    assert found == compare(old, old, TEXTS[2:], LABELS[2:])
+    assert compare(old, new, TEXTS)["rows"] == 60
+    assert "too high" in compare(old, new, own, own_labels)["notes"][0]
 
 
 def test_other_kinds_of_classifier(old):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from sklearn import metrics
 
 from mpd import MPDError
 from mpd.evaluation.labelled import evaluate_classifier
-from mpd.storage.folder import load_classifier
+from mpd.storage.folder import load_classifier, save_classifier
 from tests import tiny
 from tests.storage.test_stored import STORED
 
@@ -46,10 +47,39 @@ def test_a_cascade_says_what_share_each_stage_answered(trained):
     assert [(stage["stage"], stage["share"]) for stage in stages] == [(1, 19 / 30), (2, 11 / 30)]
 
 
-def test_training_rows_are_warned_of(mpd, tiny_folder, caplog):
-    assert "training_rows" not in json.loads(mpd("eval", tiny_folder, "test.jsonl", "--json"))
-    assert "answered accuracy" in mpd("eval", tiny_folder, "train.jsonl", "--threshold", 0.5)
-    assert "24 of these 24 texts are training rows" in caplog.text
+def test_the_table_by_class_shows_what_a_stored_threshold_deploys(mpd, trained):
+    texts, labels = tiny.examples(60, seed=5)
+    threshold = float(np.median(trained.predictor.score(texts).confidence))
+    limited = replace(trained, predictor=replace(trained.predictor, threshold=threshold))
+    given = [label or "refused" for label in limited.predictor.score(texts).labels()]
+    expected = metrics.precision_recall_fscore_support(
+        labels, given, labels=trained.predictor.classes, zero_division=0
+    )
+    classes = evaluate_classifier(limited, texts, labels)["classes"]
+    for name, column in zip(("precision", "recall", "f1", "rows"), expected, strict=True):
+        assert [one[name] for one in classes] == pytest.approx(column)
+    assert sum(one["refused"] for one in classes) == given.count("refused") == 90
+    save_classifier(limited, Path("limited"))
+    *_, names, food, _, _ = mpd("eval", "limited", "test.jsonl").splitlines()
+    assert "refused" in names and food.split()[1] == f"{expected[1][0]:.3f}"
+
+
+def test_training_rows_are_left_out_and_counted_even_if_the_rows_are_gone(trained, caplog):
+    (texts, labels), (own, own_labels) = tiny.examples(20, seed=5), tiny.examples()
+    expected = evaluate_classifier(trained, texts, labels)
+    assert "training_rows" not in expected and not caplog.text
+    for one in trained, trained.without_rows():
+        found = evaluate_classifier(
+            one, [f" {own[0].upper()}", *texts, own[1]], ["sport", *labels, own_labels[1]]
+        )
+        assert found == {**expected, "training_rows": 2}
+    assert "2 texts are training rows, and are left out" in caplog.text
+
+
+def test_a_file_of_nothing_but_training_rows_is_measured_with_a_warning(mpd, tiny_folder, caplog):
+    found = json.loads(mpd("eval", tiny_folder, "train.jsonl", "--json"))
+    assert (found["rows"], found["training_rows"], found["only_training_rows"]) == (24, 24, True)
+    assert "Every text here is a training row, so the figures are too high" in caplog.text
 
 
 def test_rows_that_cannot_be_evaluated_are_named(trained):

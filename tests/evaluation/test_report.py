@@ -9,6 +9,7 @@ from mpd.evaluation.metrics import evaluate
 from mpd.evaluation.report import render_report
 from mpd.heads.head import to_probabilities
 from mpd.inference.scores import Scores
+from mpd.storage.folder import load_predictor
 from tests import tiny
 from tests.browser import chromium
 from tests.storage.test_stored import STORED
@@ -49,11 +50,46 @@ def test_it_is_short_fits_a_phone_and_opens_by_keyboard(page, tmp_path, classes)
     page.execute_script("document.querySelectorAll('details').forEach(one => one.open = true)")
     assert not page.scrolls_sideways() and not page.fetched() and not page.errors()
 
-    promised, threshold, answered, _ = page.texts("section:first-of-type tr:nth-child(3) td")
+    promised, threshold, answered, _ = page.texts("#thresholds tr:nth-child(3) td")
     guesses = np.array(evaluation.scores.labels(float(threshold)))
     kept = np.not_equal(guesses, None)
     assert (promised, answered) == ("95%", f"{kept.mean():.0%}")
     assert (guesses == evaluation.labels)[kept].mean() > 0.95
+
+
+def test_class_names_wrap_on_a_phone_and_every_confusion_can_be_opened(page, tmp_path):
+    evaluation = evaluation_of(150, 3000)
+    (tmp_path / "report.html").write_text(render_report(evaluation, "banking"), encoding="utf-8")
+    page.set_width(390)
+    page.get((tmp_path / "report.html").as_uri())
+    pairs = {(a, b) for a, b in zip(evaluation.labels, evaluation.scores.labels(), strict=True) if a != b}
+    assert f"the 15 commonest of {len(pairs)}." in page.shown("#confusions p").text
+    page.shown("#other-confusions > summary").click()
+    visible = "return [...document.querySelectorAll('.confusion > summary')].filter(e => e.checkVisibility())"
+    assert len(page.execute_script(visible)) == len(pairs) > 100
+    page.shown("#classes summary").click()
+    edges = "return [...document.querySelectorAll('.classes td')].map(e => e.getBoundingClientRect().right)"
+    assert len(found := page.execute_script(edges)) == 4 * 150 and max(found) <= 390
+
+
+def test_it_shows_what_is_deployed_and_leaves_training_rows_out(page, mpd, tiny_folder, tmp_path):
+    (texts, labels), (own, own_labels) = tiny.examples(20, seed=5), tiny.examples()
+    tiny.write_rows(tmp_path / "rows.jsonl", [*texts, own[0]], [*labels, own_labels[0]])
+    scores = load_predictor(tiny_folder).score(texts)
+    threshold = float(np.median(scores.confidence))
+    mpd("eval", tiny_folder, "rows.jsonl", "--threshold", threshold, "--report")
+    page.get((tmp_path / "report.html").as_uri())
+    assert page.shown(".lead").text.startswith("It answered 50.0% of 60 texts")
+    assert "1 text is a training row, and is left out" in page.shown("#notes").text
+    right = np.array(scores.labels(threshold)) == labels
+    recalls = {name: f"{right[np.equal(labels, name)].mean():.0%}" for name in scores.classes}
+    names, found = (page.texts(f".classes td:nth-child({column})") for column in (1, 2))
+    assert dict(zip(names, found, strict=True)) == recalls and not page.texts(".warning")
+
+    mpd("eval", tiny_folder, "train.jsonl", "--threshold", 1, "--report", "own.html")
+    page.get((tmp_path / "own.html").as_uri())
+    assert "the figures are too high" in page.shown("h1 + .warning").text
+    assert page.shown(".lead").text == "It refused all 24 texts."
 
 
 @pytest.mark.parametrize(
