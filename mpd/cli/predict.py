@@ -7,9 +7,10 @@ import re
 from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, print_json
+from mpd.cli.printing import shown
 from mpd.errors import MPDError
 from mpd.inference.explain import CLASSES, explain
-from mpd.prompts.texts import as_texts
+from mpd.prompts.texts import Text, as_texts
 from mpd.storage.folder import load_classifier
 
 EXAMPLES = """
@@ -35,7 +36,7 @@ def add_parser(commands: Any) -> None:
     add("--threshold", type=float, metavar="P", help="give no label below this confidence")
     add("--max-novelty", type=float, metavar="P", help="give no label above this novelty, such as 0.95")
     add("--novelty", action="store_true", help="show how unlike the training texts each text is, from 0 to 1")
-    add("--explain", action="store_true", help="show the parts of each score, and the nearest training rows")
+    add("--explain", action="store_true", help="show warnings, the words that decided and similar rows")
     add_device_options(parser)
     parser.set_defaults(run=run)
 
@@ -53,16 +54,18 @@ def run(args: argparse.Namespace) -> None:
     job = predictor.prepare(as_texts(zip(args.texts, args.text2, strict=True) if args.text2 else args.texts))
     records = predictor.run(job, novelty).records(args.threshold, args.top_k, args.max_novelty)
     if args.explain:
-        reasons = explain(trained, job, top_k=args.top_k or CLASSES)
-        records = [reason | record for reason, record in zip(reasons, records, strict=True)]
+        explained = explain(trained, job, top_k=args.top_k or CLASSES)
+        records = [explanation | record for explanation, record in zip(explained, records, strict=True)]
+        if trained.missing_rows:
+            log.warning("No similar training texts can be shown. %s", trained.missing_rows)
     if args.json:
         print_json(records)
         return
     for text, record in zip(args.texts, records, strict=True):
         _print_answer(text, record, predictor.kind)
         if args.explain:
-            _print_reasons(record)
-        elif args.top_k:
+            _print_explanation(record, predictor.kind)
+        elif args.top_k and "reason" not in record:
             print(*(f"  {name}\t{p:.3f}" for name, p in record["probabilities"].items()), sep="\n")
 
 
@@ -80,18 +83,26 @@ def _print_answer(text: str, record: dict[str, Any], kind: str) -> None:
         cells.append(f"novelty {record['novelty']:.2f}")
     if "stage" in record:
         cells.append(f"stage {record['stage']}")
+    if "reason" in record:
+        cells.append(record["reason"])
     print(*cells, sep="\t")
 
 
-def _print_reasons(record: dict[str, Any]) -> None:
-    for found in record["classes"]:
-        print(f"  {found['label']}: probability {found['probability']:.3f}, score {found['score']:+.3f}")
-        for view in found["views"]:
-            words = "".join(f", {word} {value:+.3f}" for word, value in view["words"].items())
-            print(f"    {view['view']}  transport {view['transport']:+.3f}{words}")
-    for near in record["nearest"]:
-        print(f"  near ({near['similarity']:.2f}) {near['label']}: {_one_line(near['text'])}")
+def _print_explanation(record: dict[str, Any], kind: str) -> None:
+    if "reason" in record:  # the answer's line has given it, and there is nothing else to explain
+        return
+    for warning in record["warnings"]:
+        print(f"  Warning: {warning['message']}")
+    for sentence in record["why"]:
+        print(f"  {sentence}")
+    if kind != "regression":
+        likeliest = (f"{one['label']} {one['probability']:.1%}" for one in record["classes"])
+        print(f"  The likeliest classes: {', '.join(likeliest)}.")
+    if record["nearest"]:
+        print("  Similar training texts:")
+    for row in record["nearest"]:
+        print(f"    {shown(row['label'])}: {_one_line(row['text'])}")
 
 
-def _one_line(text: object) -> str:
-    return " ".join(str(text).split())[:_SHOWN_CHARACTERS]
+def _one_line(text: Text) -> str:
+    return " ".join((text if isinstance(text, str) else " | ".join(text)).split())[:_SHOWN_CHARACTERS]

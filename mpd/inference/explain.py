@@ -1,6 +1,8 @@
-"""Why a text got its scores."""
+"""Explanations: whether to trust an answer, the words that decided it, and the nearest training rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -9,14 +11,21 @@ import numpy as np
 from mpd.encoders import Features
 from mpd.errors import MPDError
 from mpd.inference import reader
+from mpd.inference.occlusion import Occlusion
+from mpd.inference.predictor import Predictor
 from mpd.inference.reader import Job
-from mpd.inference.scores import Scores
+from mpd.inference.scores import Scores, needs_novelty
 from mpd.inference.trained import EncodedRows, Trained
 from mpd.kernels import sinkhorn_numpy
+from mpd.prompts.texts import Text
+from mpd.tasks.labels import label_sets
 
 SENTENCE_VIEW = "(sentence vector)"
 CLASSES, NEIGHBOURS = 5, 3  # shown for a text, unless told otherwise
+WEAK_CONFIDENCE, OFF_TOPIC_NOVELTY = 0.7, 0.95  # an answer gets a warning below the one, or above the other
 _BLOCK = 4096  # training rows compared at once
+_TEXTS = 128  # explained at once, which bounds the memory that their copies take
+_LAST_WORDS, _LAST_CHARACTERS = 5, 60  # quoted from the end of what was read
 
 
 def explain(
@@ -29,35 +38,74 @@ def explain(
     max_novelty: float | None = None,
     novelty: bool = False,
 ) -> list[dict[str, Any]]:
-    """For JSON: each text's record, its runner-up, its likeliest classes' scores in parts, its nearest rows.
+    """Each text's record with its explanation, for JSON. docs/serving.md describes the keys.
 
     `features` are those of the job's prompts, if the caller has them. In a cascade, a text is explained by
     the stage that answered it.
     """
-    novelty = trained.predictor.check(threshold, max_novelty) or novelty
-    scores, found = _explain(trained, job, features, top_k, neighbours, novelty)
-    records = scores.records(threshold, None, max_novelty)
-    return [record | reason for record, reason in zip(records, found, strict=True)]
+    for name, value, least in (("top_k", top_k, 1), ("neighbours", neighbours, 0)):
+        if not isinstance(value, Integral) or value < least:
+            raise MPDError(f"{name} must be {least} or more, not {value!r}.")
+    predictor = trained.predictor
+    shown = predictor.check(threshold, max_novelty) or novelty or needs_novelty(predictor.max_novelty)
+    blocks, results = np.split(np.arange(len(job)), range(_TEXTS, len(job), _TEXTS)), []
+    for block in [job] if features else map(job.take, blocks):
+        scores, found = _explain(trained, block, features, top_k, neighbours, shown or predictor.has_novelty)
+        records = (scores if shown else replace(scores, novelty=None)).records(threshold, None, max_novelty)
+        results += [record | explanation for record, explanation in zip(records, found, strict=True)]
+    return results
 
 
-def reasons(
+def occlusions(predictor: Predictor, job: Job, scores: Scores) -> dict[int, Occlusion]:
+    """By row of the job, for the texts that this stage answers and can read."""
+    handed_on = set(predictor.unsure(scores).tolist())
+    return {
+        row: Occlusion.of(predictor, job.texts[row], record["cut"])
+        for row, record in enumerate(scores.records(top_k=1))
+        if row not in handed_on and "reason" not in record
+    }
+
+
+def texts_to_rescore(occluded: dict[int, Occlusion]) -> list[Text]:
+    return [text for occlusion in occluded.values() for text in occlusion.texts]
+
+
+def explanations(
     trained: Trained,
     job: Job,
     features: Features,
     scores: Scores,
+    occluded: dict[int, Occlusion],
+    rescored: np.ndarray,
     top_k: int = CLASSES,
     neighbours: int = NEIGHBOURS,
 ) -> list[dict[str, Any]]:
-    """What `explain` adds to each text's record, from one stage's own features and scores."""
-    for name, value, least in (("top_k", top_k, 1), ("neighbours", neighbours, 0)):
-        if not isinstance(value, Integral) or value < least:
-            raise MPDError(f"{name} must be {least} or more, not {value!r}.")
-    nearest = _nearest(trained.examples, {name: job.by_text(v) for name, v in features.items()}, neighbours)
-    found = []
-    for text, rows in enumerate(job.rows):
-        windows = {name: values[rows[rows >= 0]] for name, values in features.items()}
-        classes = _classes(trained, windows, scores.probabilities[text], scores.fused[text], top_k)
-        found.append({"runner_up": _runner_up(scores, text), "classes": classes, "nearest": nearest[text]})
+    """What `explain` adds to each text's record, from one stage's own features and scores.
+
+    `rescored` are that stage's probabilities for `texts_to_rescore(occluded)`. The caller computes them, so
+    that the server can batch them with its other requests.
+    """
+    similarity = _similarities(trained.examples, job, features) if neighbours else None
+    found, start = [], 0
+    for row, record in enumerate(scores.records(top_k=1)):
+        prompts, occlusion = job.rows[row], occluded.get(row)
+        windows = {name: values[prompts[prompts >= 0]] for name, values in features.items()}
+        explanation = {
+            "warnings": _warnings(record, scores, row, occlusion),
+            "why": [],
+            "spans": [],
+            "nearest": [],
+            "runner_up": _runner_up(scores, row) if occlusion else None,
+            "classes": _classes(trained, windows, scores.probabilities[row], scores.fused[row], top_k),
+        }
+        if occlusion:
+            winners, end = _winners(scores, row), start + 1 + sum(map(len, occlusion.spans))
+            explanation |= occlusion.explain(trained.predictor, winners, rescored[start:end])
+            start = end
+            if trained.examples and similarity is not None:
+                wanted = None if scores.kind == "regression" else {scores.classes[index] for index in winners}
+                explanation["nearest"] = _nearest(trained.examples, similarity[row], wanted, neighbours)
+        found.append(explanation)
     return found
 
 
@@ -67,26 +115,77 @@ def _explain(
     predictor = trained.predictor
     features = features or reader.encode(predictor.readers, job.prompts)
     scores = predictor.answer(job, features, novelty)
-    found = reasons(trained, job, features, scores, top_k, neighbours)
+    occluded = occlusions(predictor, job, scores)
+    alone = replace(predictor, handoff=None) if predictor.handoff else predictor
+    rescored = alone.score(texts).probabilities if (texts := texts_to_rescore(occluded)) else np.empty(0)
+    found = explanations(trained, job, features, scores, occluded, rescored, top_k, neighbours)
     if trained.next_stage and len(unsure := predictor.unsure(scores)):
         later_job = trained.next_stage.predictor.prepare([job.texts[row] for row in unsure])
         measured = scores.novelty is not None
         later, later_found = _explain(trained.next_stage, later_job, None, top_k, neighbours, measured)
         scores = scores.merged(unsure, later)
-        for row, reason in zip(unsure, later_found, strict=True):
-            found[row] = reason
+        for row, explanation in zip(unsure, later_found, strict=True):
+            found[row] = explanation
     return scores, found
 
 
-def _runner_up(scores: Scores, text: int) -> dict[str, Any] | None:
+def _winners(scores: Scores, row: int) -> list[int]:
+    """The indices of the classes that a text is given, the likeliest first. If none is, the likeliest one."""
+    probabilities = scores.probabilities[row]
+    count = int((probabilities >= 0.5).sum()) if scores.kind == "multi" else 1
+    return np.argsort(-probabilities, kind="stable")[: max(count, 1)].tolist()
+
+
+def _warnings(
+    record: dict[str, Any], scores: Scores, row: int, occlusion: Occlusion | None
+) -> list[dict[str, Any]]:
+    """The reasons not to trust an answer, the gravest first."""
+    if "reason" in record:
+        return [{"kind": "unreadable", "message": record["reason"]}]
+    found: list[dict[str, Any]] = []
+    if record.get("novelty", 0) > OFF_TOPIC_NOVELTY:
+        message = "This text is unlike the training texts, so it may belong to none of the classes."
+        if scores.kind == "regression":
+            message = "This text is unlike the training texts, so the number may mean nothing."
+        found.append({"kind": "off_topic", "message": message})
+    if scores.kind != "regression" and record["confidence"] < WEAK_CONFIDENCE:
+        found.append({"kind": "weak", "message": _weak_message(scores, row)})
+    if record["cut"] and occlusion:
+        found.append({"kind": "cut", "message": _cut_message(occlusion), "read": occlusion.read})
+    return found
+
+
+def _weak_message(scores: Scores, row: int) -> str:
+    probabilities = scores.probabilities[row]
+    if scores.kind == "multi":
+        index = np.abs(probabilities - 0.5).argmin()
+        return f"It is unsure whether “{scores.classes[index]}” applies: that has {probabilities[index]:.0%}."
+    first, second = (
+        f"“{scores.classes[index]}” has {probabilities[index]:.0%}"
+        for index in np.argsort(-probabilities, kind="stable")[:2]
+    )
+    return f"It is unsure: {first}, and {second}."
+
+
+def _cut_message(occlusion: Occlusion) -> str:
+    percent = min(int(100 * occlusion.read), 99)
+    share = f"{percent}%" if percent else "less than 1%"
+    if len(occlusion.spans) > 1:
+        return f"The two texts are too long: it read {share} of them, from their beginnings."
+    end = " ".join("".join(occlusion.spans[0]).split()[-_LAST_WORDS:])[-_LAST_CHARACTERS:]
+    return f"The text is too long: it read {share} of it, and stopped after “…{end}”."
+
+
+def _runner_up(scores: Scores, row: int) -> dict[str, Any] | None:
     """The likeliest class that was not given, and how far its probability is from what would have won."""
-    row = scores.probabilities[text]
-    given, needed = (int((row >= 0.5).sum()), 0.5) if scores.kind == "multi" else (1, row.max())
-    if scores.kind == "regression" or given == len(row):
+    probabilities = scores.probabilities[row]
+    multi = scores.kind == "multi"
+    given, needed = (int((probabilities >= 0.5).sum()), 0.5) if multi else (1, probabilities.max())
+    if scores.kind == "regression" or given == len(probabilities):
         return None
-    index = np.argsort(-row, kind="stable")[given]
-    chance = float(row[index])
-    return {"label": scores.classes[index], "probability": chance, "behind": float(needed) - chance}
+    index = np.argsort(-probabilities, kind="stable")[given]
+    probability = float(probabilities[index])
+    return {"label": scores.classes[index], "probability": probability, "behind": float(needed) - probability}
 
 
 def _classes(
@@ -130,25 +229,31 @@ def _parts(
     return parts
 
 
-def _nearest(examples: EncodedRows | None, features: Features, count: int) -> list[list[dict[str, Any]]]:
-    """By the mean cosine of the last states and the sentence vectors, each centred on the training rows."""
-    texts = len(next(iter(features.values())))
-    if examples is None or examples.labels is None or count == 0:
-        return [[] for _ in range(texts)]
-    known, asked = _vectors(examples.features), _vectors(features)
-    similarity = np.zeros((texts, len(examples.texts)), np.float32)
+def _similarities(examples: EncodedRows | None, job: Job, features: Features) -> np.ndarray | None:
+    """`[texts, training rows]`: the mean cosine of the last states and of the sentence vectors, centred."""
+    if examples is None or examples.labels is None:
+        return None
+    by_text = {name: job.by_text(values) for name, values in features.items()}
+    known, asked = _vectors(examples.features), _vectors(by_text)
+    similarity = np.zeros((len(job), len(examples.texts)), np.float32)
     for rows, queries in zip(known, asked, strict=True):
         centre = rows.mean(axis=0, dtype=np.float32)
         for start in range(0, len(rows), _BLOCK):
             block = (rows[start : start + _BLOCK] - centre).reshape(-1, 1, centre.size)
-            cosines = sinkhorn_numpy.cosines((queries - centre).reshape(texts, 1, -1), block)
+            cosines = sinkhorn_numpy.cosines((queries - centre).reshape(len(job), 1, -1), block)
             similarity[:, start : start + _BLOCK] += cosines[..., 0, 0] / len(known)
+    return similarity
+
+
+def _nearest(
+    examples: EncodedRows, similarity: np.ndarray, wanted: set[Any] | None, count: int
+) -> list[dict[str, Any]]:
+    """The `count` most similar training rows that have one of the `wanted` labels, or any label if None."""
+    labels, ranked = examples.labels or [], np.argsort(-similarity, kind="stable")
+    rows = (row for row in ranked if wanted is None or wanted.intersection(*label_sets([labels[row]])))
     return [
-        [
-            {"text": examples.texts[index], "label": examples.labels[index], "similarity": float(row[index])}
-            for index in np.argsort(-row, kind="stable")[:count]
-        ]
-        for row in similarity
+        {"text": examples.texts[row], "label": labels[row], "similarity": float(similarity[row])}
+        for row in islice(rows, count)
     ]
 
 

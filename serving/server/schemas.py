@@ -16,7 +16,7 @@ class Question(BaseModel):
     )
 
     texts: list[str | Pair] = Field(min_length=1, fail_fast=True, description="Texts, or pairs of texts.")
-    model: str | None = Field(None, description="A folder's name. Needless if the server has one model.")
+    model: str | None = Field(None, description="A folder's name. Optional if the server has one model.")
     top_k: int | None = Field(None, ge=1, le=MAX_CLASSES, description="Give only the likeliest classes.")
     threshold: float | None = Field(
         None, ge=0, le=1, description="Below this confidence, the label is null. Default: the stored one."
@@ -25,7 +25,7 @@ class Question(BaseModel):
         None, ge=0, le=1, description="Above this novelty, the label is null. Default: the stored one."
     )
     novelty: bool = Field(False, description="Add each text's novelty.")
-    explain: bool = Field(False, description="Add the parts of each score, and the transport plans.")
+    explain: bool = Field(False, description="Add warnings, the words that decided, and each score's parts.")
 
 
 # The route reads its own body, so FastAPI has to be told of it.
@@ -58,6 +58,19 @@ class Example(BaseModel):
     similarity: float
 
 
+class AnswerWarning(BaseModel):
+    kind: Literal["unreadable", "off_topic", "weak", "cut"]
+    message: str = Field(description="A sentence to show to a person.")
+    read: float | None = Field(None, description="For a cut text: the share of it that was read.")
+
+
+class Span(BaseModel):
+    text: str = Field(description="A word or a run of words. Joined, the spans are the text that was read.")
+    part: int = Field(description="0, or 1 for the second text of a pair.")
+    label: Label | None = Field(description="The class that the weight is for; null in a regression.")
+    weight: float = Field(description="How far the log-odds, or the number, fall when it is left out.")
+
+
 class RunnerUp(BaseModel):
     label: Label
     probability: float
@@ -71,13 +84,19 @@ class Result(BaseModel):
     confidence: float
     probabilities: dict[str, float]
     cut: bool = Field(description="Whether the end of the text went unread.")
+    reason: str | None = Field(None, description="Only for a text that the model can't read: why not.")
     novelty: float | None = Field(
-        None, description="If asked for or limited: the share of familiar texts that look more familiar."
+        None, description="If asked for or limited: how unlike the training texts it is, from 0 to 1."
     )
     stage: int | None = Field(None, description="Of a cascade: the stage that answered, counted from 1.")
+    warnings: list[AnswerWarning] = Field([], description="With `explain`: reasons not to trust the answer.")
+    why: list[str] = Field([], description="With `explain`: sentences that name the words that decided.")
+    spans: list[Span] = Field([], description="With `explain`: the weight of each word or run of words.")
     runner_up: RunnerUp | None = Field(None, description="With `explain`: the likeliest class not given.")
-    classes: list[ClassScore] = Field([], description="With `explain`.")
-    nearest: list[Example] = Field([], description="With `explain`, if the server has --show-examples.")
+    classes: list[ClassScore] = Field([], description="With `explain`: the parts of the top classes' scores.")
+    nearest: list[Example] = Field(
+        [], description="With `explain` and --show-examples: the winning class's nearest training rows."
+    )
 
 
 class Answer(BaseModel):

@@ -23,7 +23,7 @@ def test_train_predict_eval_and_add(mpd, tiny_model):
     assert "24 training rows" in mpd("train", "train.jsonl", "--model", tiny_model(), "--out", "m")
     (found,) = json.loads(mpd("predict", "m", "rain storm wind frost cloud", "--json"))
     assert found["label"] == "weather" and found["confidence"] == found["probabilities"]["weather"]
-    assert "transport" in mpd("predict", "m", "rain", "--explain")
+    assert "Similar training texts" in mpd("predict", "m", "rain", "--explain")
     metrics = json.loads(mpd("eval", "m", "test.jsonl", "--json", "--limit", 30))
     assert metrics["rows"] == 30 and metrics["accuracy"] > 0.7
     write_rows(Path("more.jsonl"), ["great great", "rain wind"], ["praise", "Weather"])

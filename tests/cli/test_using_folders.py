@@ -30,7 +30,7 @@ def test_predict_gives_the_stage_and_refuses_novel_texts(mpd, two_stages):
     for line, record in zip(lines, records, strict=True):
         assert line.startswith(record["label"] or "(abstained)")
         assert line.endswith(f"\tnovelty {record['novelty']:.2f}\tstage {record['stage']}")
-    assert "near (" in mpd("predict", two_stages, *TEXTS, "--explain")
+    assert "Similar training texts" in mpd("predict", two_stages, *TEXTS, "--explain")
     assert "no threshold" in mpd("predict", FORMAT_1 / "regression", "rain", "--threshold", 0.6, fails=True)
 
 

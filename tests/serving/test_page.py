@@ -11,10 +11,12 @@ from mpd import MPDClassifier
 from mpd.storage.folder import load_classifier, save_classifier
 from tests import tiny
 from tests.browser import chromium
-from tests.serving_support import Held, in_process
+from tests.serving_support import Held, classify, in_process
+from tests.stored_folders import FORMAT_1
 
 MARKUP = "<img src=x onerror=\"document.title='run'\">"
 TEXTS, LABELS = tiny.examples()
+OTHER_KINDS = {name: FORMAT_1 / name for name in ("multi-label", "regression", "student", "zero-shot")}
 SEND = Keys.CONTROL, Keys.ENTER
 
 
@@ -25,7 +27,15 @@ def folders(tiny_model, tiny_folder, tiny_pair_folder, tmp_path_factory):
     plain = load_classifier(tiny_folder)
     strict = replace(plain, predictor=replace(plain.predictor, threshold=1.0))
     save_classifier(strict.handing_off(1.0, plain), root / "strict")
-    return {"topics": root / "topics", "pairs": tiny_pair_folder, "strict": root / "strict"}
+    blunt = replace(plain.predictor.head, temperature=1000 * plain.predictor.head.temperature)
+    save_classifier(replace(plain, predictor=replace(plain.predictor, head=blunt)), root / "weak")
+    return {
+        "topics": root / "topics",
+        "weak": root / "weak",
+        "pairs": tiny_pair_folder,
+        "strict": root / "strict",
+        **OTHER_KINDS,
+    }
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +64,20 @@ def page(browser, server):
     assert browser.fetched() and all(fetched.startswith(url) for fetched in browser.fetched())
 
 
+def on_screen(page, selector):
+    top, bottom = page.execute_script(
+        "const box = arguments[0].getBoundingClientRect(); return [box.top, box.bottom]", page.shown(selector)
+    )
+    return top >= 0 and bottom <= page.execute_script("return innerHeight")
+
+
+def ask(page, model, text):
+    Select(page.shown("#model")).select_by_visible_text(model)
+    page.execute_script("document.getElementById('text').value = arguments[0]", text)
+    page.shown("button").click()
+    page.shown("#label")
+
+
 def test_the_page_says_the_librarys_numbers_in_words(page, folders):
     page.shown("button").click()
     assert page.shown("#error").text == "The text is empty."
@@ -61,13 +85,20 @@ def test_the_page_says_the_librarys_numbers_in_words(page, folders):
     (expected,) = MPDClassifier.load(folders["topics"]).explain(TEXTS[1:2])
     classes, views = expected["classes"], [view for one in expected["classes"] for view in one["views"]]
     assert page.shown("#label").text == expected["label"]
-    sure, second, familiar = page.texts("#summary p")
     lead = 100 * (classes[0]["probability"] - classes[1]["probability"])
-    assert sure == f"It is {expected['confidence']:.1%} sure." and "that it was taught on" in familiar
-    assert second.startswith(f"“{classes[1]['label']}” came second, {lead:.1f} points behind.")
-    assert page.texts("#probabilities td:first-child") == [one["label"] for one in classes]
-    assert page.texts("#probabilities td:last-child") == [f"{one['probability']:.1%}" for one in classes]
-    assert page.texts("#nearest q")[0] == TEXTS[1]
+    assert page.texts("#warnings, #summary p") == [
+        "",
+        f"It is {expected['confidence']:.1%} sure.",
+        f"“{classes[1]['label']}” came second, {lead:.1f} points behind.",
+    ]
+    assert page.texts("#why p") == expected["why"] and page.texts("#spans p") == [TEXTS[1]]
+    strongest = max(expected["spans"], key=lambda span: abs(span["weight"]))
+    assert strongest["text"].strip() in page.texts("#spans mark")
+    likeliest = [one for rank, one in enumerate(classes) if rank < 2 or one["probability"] >= 0.0005]
+    assert page.texts("#probabilities td:first-child") == [one["label"] for one in likeliest]
+    assert page.texts("#probabilities td:last-child") == [f"{one['probability']:.1%}" for one in likeliest]
+    assert page.texts("#nearest q")[0] == TEXTS[1] and on_screen(page, "#nearest q")
+    assert page.texts("#nearest span") == [f"Labelled {MARKUP}"] * 3
 
     assert set(page.texts("#parts caption")) == {""}  # folded away, and reached by keyboard
     for key in Keys.TAB, Keys.TAB, Keys.ENTER:
@@ -79,11 +110,62 @@ def test_the_page_says_the_librarys_numbers_in_words(page, folders):
         return [found.get_attribute("textContent") for found in page.find_elements("css selector", selector)]
 
     assert cells("#parts td:first-child") == [view["view"] for view in views]
-    transport = [float(text.replace("−", "-")) for text in cells("#parts td:nth-child(3)")]
+    transport = [float(text.replace("−", "-")) for text in cells("#parts td:last-child")]
     assert transport == pytest.approx([view["transport"] for view in views], abs=6e-4)
-    plans = [mass for view in views for mass in view["plan"]]
-    assert plans and list(map(float, cells("td.plan"))) == pytest.approx(plans, abs=6e-3)
     assert page.title == "mpd" and not page.texts("img")
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "kind", "headline"),
+    [
+        ("topics", "It was a very happy review", "off_topic", "This may be off topic"),
+        ("weak", TEXTS[1], "weak", "This is a weak answer"),
+        ("topics", " ".join(TEXTS[::3] * 30), "cut", "Part of the text was not read"),
+    ],
+    ids=["off topic", "weak", "cut"],
+)
+def test_a_warning_is_seen_before_the_label(page, server, model, text, kind, headline):
+    (result,) = classify(server, [text], model=model, explain=True).json()["results"]
+    (message,) = [one["message"] for one in result["warnings"] if one["kind"] == kind]
+    ask(page, model, text)
+    assert f"{headline}\n{message}" in page.texts("#warnings p") and on_screen(page, "#warnings")
+    assert page.shown("#warnings").rect["y"] < page.shown("#label").rect["y"]
+    if kind != "cut":
+        assert page.shown("#label").value_of_css_property("font-weight") == "400"
+
+
+def test_every_kind_of_classifier_says_why_and_has_no_empty_table(page):
+    for name in OTHER_KINDS:
+        ask(page, name, "rain goal storm")
+        page.execute_script("document.getElementById('details').open = true")
+        assert page.texts("#why p")[0] and page.texts("#spans p") == ["rain goal storm"]
+        cells = [
+            cell.get_attribute("textContent") for cell in page.find_elements("css selector", "#parts td")
+        ]
+        assert all(cells) and "+0.000" not in cells
+        assert page.find_element("id", "details").is_displayed() == bool(cells)
+        assert page.find_element("id", "probabilities").is_displayed() == (name != "regression")
+
+
+def test_the_chosen_classifier_stays_on_going_back_and_on_a_reload(page, server):
+    Select(page.shown("#model")).select_by_visible_text("pairs")
+    page.get(f"{server.http.base_url}/v2/health/live")
+    page.back()
+    if page.execute_script("return models.length"):  # the browser kept the page alive
+        page.refresh()
+    page.shown("#key").send_keys("sesame", Keys.TAB)
+    assert Select(page.shown("#model")).first_selected_option.text == "pairs" and page.shown("#text2")
+
+
+def test_an_explanation_is_admitted_at_the_cost_of_all_its_copies(server, monkeypatch):
+    model, text = server.service.models["topics"], " ".join(tiny.TOPICS["food"] * 3)
+    held = Held(monkeypatch, model.encoders[0], "encode")
+    held.go.set()
+    assert classify(server, [text], model="topics", explain=True).status_code == 200
+    distinct_rows = sum(len(prompts) for prompts, *_ in held.calls)
+    assert distinct_rows == 2 + 18
+    with model.admit([text], 0) as plain, model.admit([text], 0, explained=3) as explained:
+        assert explained.seconds >= distinct_rows * plain.seconds > 0
 
 
 def test_pairs_refusals_and_stages(page, folders):
