@@ -45,13 +45,14 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.report and Path(args.report).exists() and not args.overwrite:
         raise MPDError(f"{args.report} exists. Choose another name, or pass --overwrite.")
-    examples = read_examples(args.file, table_options(args), limit=args.limit, keep_bad_texts=True)
     trained = load_classifier(args.folder, args.device, args.threads)
+    options = table_options(args, trained.text_columns, trained.predictor.classes)
+    examples = read_examples(args.file, options, limit=args.limit, keep_bad_texts=True)
     evaluation = run_evaluation(trained.predictor, examples, args.threshold, args.max_novelty, trained.seen)
     if args.report:
         from mpd.evaluation.report import render_report
 
-        with staged(Path(args.report)) as new:
+        with staged(Path(args.report), inputs=[Path(args.file)]) as new:  # it quotes the rows
             new.write_text(render_report(evaluation, f"{args.folder} on {args.file}"), encoding="utf-8")
     if args.json:
         print_json(evaluation.metrics)

@@ -8,6 +8,7 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from mpd.evaluation.bounds import CONFIDENCE, interval, trials_needed
+from mpd.evaluation.copies import Sample
 from mpd.evaluation.labelled import Evaluation, training_rows_note
 from mpd.evaluation.metrics import are_right, best_guesses, decisions, reliability
 from mpd.evaluation.thresholds import proved_threshold
@@ -51,10 +52,11 @@ def _classification(evaluation: Evaluation) -> dict[str, Any]:
     order = np.argsort(-scores.confidence, kind="stable")
     mistakes = _examples(evaluation, guesses, order[(answered & ~right)[order]])
     single, trials = scores.kind == "single", int(answered.sum())
+    distinct = Sample.of(evaluation.texts, np.zeros(len(right), bool)).new
     return {
         "interval": interval(int(right[answered].sum()), trials) if trials else None,
         "confidence": CONFIDENCE,
-        "thresholds": [_threshold(evaluation, right, accuracy) for accuracy in ACCURACIES],
+        "thresholds": [_threshold(evaluation, right, distinct, accuracy) for accuracy in ACCURACIES],
         "confusions": _confusions(evaluation.labels, mistakes) if single else [],
         "matrix": _matrix(evaluation) if single and len(scores.classes) <= MAX_MATRIX else [],
         "classes": sorted(evaluation.metrics["classes"], key=lambda one: (not one["rows"], one["f1"])),
@@ -72,14 +74,21 @@ def _examples(evaluation: Evaluation, guesses: list[Any], rows: np.ndarray) -> l
     ]
 
 
-def _threshold(evaluation: Evaluation, right: np.ndarray, accuracy: float) -> dict[str, Any]:
-    """The lowest threshold that proves this accuracy, and what it does; or the rows that a proof needs."""
+def _threshold(
+    evaluation: Evaluation, right: np.ndarray, distinct: np.ndarray, accuracy: float
+) -> dict[str, Any]:
+    """The lowest threshold that proves this accuracy, and what it does; or the rows that a proof needs.
+
+    As in `mpd calibrate`, it must also hold on the `distinct` rows, which have no repeats or near copies.
+    """
     scores = evaluation.scores
     eligible, needed = ~scores.refused(threshold=0), trials_needed(accuracy)
-    threshold = proved_threshold(scores.confidence[eligible], right[eligible], accuracy)
+    threshold = proved_threshold(
+        scores.confidence[eligible], right[eligible], accuracy, CONFIDENCE, distinct[eligible]
+    )
     found = {"accuracy": accuracy, "threshold": threshold}
     if threshold is None:
-        return found | {"rows_needed": needed if eligible.sum() < needed else None}
+        return found | {"rows_needed": needed if distinct[eligible].sum() < needed else None}
     answered = ~scores.refused(threshold)
     return found | {"answered": answered.mean(), "right": right[answered].mean()}
 

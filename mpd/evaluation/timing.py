@@ -1,4 +1,4 @@
-"""Timing a classifier: throughput, and latency at several sizes of batch."""
+"""Timing a classifier: throughput, and latency at several batch sizes."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +15,13 @@ BATCHES = 1, 8, 64
 
 
 def endless(texts: Sequence[Text]) -> Iterator[Text]:
-    """The texts again and again. A repeat in one batch would be computed once, so each lap gets a number."""
+    """Cycle through the texts. If they are few, each lap gets a suffix, as a batch scores repeats once."""
     distinct = list(dict.fromkeys(texts))
     for lap in count():
-        mark = f" {lap % 100}" if lap and len(distinct) < max(BATCHES) else ""
-        yield from (text + mark if isinstance(text, str) else (text[0], text[1] + mark) for text in distinct)
+        suffix = f" {lap % 100}" if lap and len(distinct) < max(BATCHES) else ""
+        yield from (
+            text + suffix if isinstance(text, str) else (text[0], text[1] + suffix) for text in distinct
+        )
 
 
 def time_batches(

@@ -1,4 +1,4 @@
-"""The web application: its routes, its document and its errors."""
+"""The web application: its routes, its OpenAPI document and its error handlers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -33,7 +33,7 @@ router = APIRouter()
 
 
 class App(FastAPI):
-    """FastAPI, behind the gate."""
+    """FastAPI behind `Gate`, the middleware that checks each request's API key and limits."""
 
     def __init__(self, service: Service, key: str | None, origins: Sequence[str]) -> None:
         super().__init__(
@@ -53,7 +53,7 @@ class App(FastAPI):
         for routes in json_routes.router, kserve_routes.router, encoder_routes.router, router:
             self.include_router(routes)
         self._front: ASGIApp = Gate(super().__call__, service.limits, key, _shortcuts(service))
-        if origins:  # outside the gate, since a browser asks for permission without the key
+        if origins:  # outside the gate, since a CORS preflight has no API key
             self._front = CORSMiddleware(
                 self._front,
                 allow_origins=origins,
@@ -76,7 +76,7 @@ class App(FastAPI):
 
 
 def build_app(service: Service, key: str | None, origins: Sequence[str] = ()) -> App:
-    """Pages from `origins` may call it from a browser."""
+    """Build the application. Pages from `origins` may call it from a browser."""
     return App(service, key, origins)
 
 
@@ -93,7 +93,7 @@ async def show_docs() -> Response:
 
 @router.get("/metrics", tags=["Operations"], response_class=PlainTextResponse, responses=errors(401))
 async def show_metrics(request: Request) -> Response:
-    """For Prometheus."""
+    """The metrics, in Prometheus's text format."""
     models = list(service_of(request).models.values())
     drift = DriftCollector({model.name: model.drift for model in models if isinstance(model, Classifier)})
     text = generate_latest(metrics.registry) + generate_latest(drift)
@@ -101,7 +101,7 @@ async def show_metrics(request: Request) -> Response:
 
 
 def _shortcuts(service: Service) -> Shortcuts:
-    """The routes that classify."""
+    """The routes that classify, by path. The gate calls these directly, which saves FastAPI's routing."""
     shortcuts: dict[str, Any] = {}
     route: Any
     for route in *json_routes.router.routes, *kserve_routes.router.routes:

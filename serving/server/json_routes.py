@@ -1,4 +1,4 @@
-"""The plain JSON interface."""
+"""The JSON routes: classifying texts, and describing the models."""
 
 import json
 from dataclasses import asdict
@@ -23,11 +23,11 @@ from mpd.serving.server.schemas import GET_ERRORS, POST_ERRORS, QUESTION, Answer
 from mpd.serving.server.slices import QUICK, SLICE, take
 from mpd.serving.server.stage import Reasons
 
-MAX_EXPLAINED = 2048  # texts times classes shown, in a request
-_RECORD = 16  # a record's other fields take about as long to write as this many probabilities
+MAX_EXPLAINED = 2048  # the most texts times classes that one request may have explained
+_OTHER_FIELDS = 16  # a record's other fields take about as long to write as this many numbers
 
 router = APIRouter(tags=["JSON"])
-_writing = Pace()  # for each probability in a reply
+_writing = Pace()  # seconds to write each probability of a reply
 
 
 @router.post("/v1/classify", response_model=Answer, responses=POST_ERRORS, openapi_extra=QUESTION)
@@ -45,21 +45,21 @@ async def classify(request: Request) -> Response:
     texts = service_of(request).check_texts(question.texts, model)
     request.scope["texts"] = len(texts)
 
-    each = len(predictor.classes) + _RECORD
-    with model.admit(texts, _writing.seconds * each * len(texts), explained) as ticket:
+    record_size = len(predictor.classes) + _OTHER_FIELDS
+    with model.admit(texts, _writing.seconds * record_size * len(texts), explained) as ticket:
         scores, reasons = await model.classify(texts, asked, ticket, explained)
-        pieces, step = [], max(1, SLICE // each)
-        quick = len(texts) * each <= QUICK and not explained
+        pieces, step = [], max(1, SLICE // record_size)
+        quick = len(texts) * record_size <= QUICK and not explained
         for start in range(0, len(texts), step):
             part = take(scores, slice(start, start + step)) if len(texts) > step else scores
             write = partial(_write_results, part, reasons[start : start + step], asked, question.top_k)
-            pieces.append(await model.lane.run(write, quick, _writing, len(part.cut) * each))
+            pieces.append(await model.lane.run(write, quick, _writing, len(part.cut) * record_size))
     head = to_json({"model": model.name, "fingerprint": short(model.fingerprint)})[:-1]
     return Response(b'%s,"results":[%s]}' % (head, b",".join(pieces)), media_type="application/json")
 
 
 def _read_question(request: Request) -> Question:
-    # Another site's page can't send this type without the browser asking first.
+    # Requiring this content type blocks cross-site requests, as a browser must then send a CORS preflight.
     kind = header(request.scope, b"content-type").partition(";")[0].strip().lower()
     try:
         is_json = kind.startswith("application/") and kind.endswith(("/json", "+json"))
@@ -73,7 +73,7 @@ def _read_question(request: Request) -> Question:
 
 
 def _first_problem(error: ValidationError) -> str:
-    """Pydantic's own message would repeat the request."""
+    """The first validation error in one sentence. Pydantic's own message would quote the request."""
     first = error.errors(include_input=False)[0]
     if not (place := first["loc"]):
         return 'Send a JSON object such as {"texts": ["..."]}, with the header Content-Type: application/json'
@@ -83,10 +83,10 @@ def _first_problem(error: ValidationError) -> str:
 
 
 def _write_results(scores: Scores, reasons: Reasons, asked: Asked, top_k: int | None) -> bytes:
-    """The items of a JSON list. Pydantic writes numbers several times as fast as `json` does."""
+    """The results as JSON, without the list's brackets. Pydantic writes numbers faster than `json` does."""
     records = scores.records(asked.threshold, top_k, asked.max_novelty)
-    for record, reason in zip(records, reasons, strict=False):
-        record |= reason
+    for record, explanation in zip(records, reasons, strict=False):
+        record |= explanation
     return to_json(records)[1:-1]
 
 

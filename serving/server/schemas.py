@@ -88,7 +88,7 @@ class Result(BaseModel):
     novelty: float | None = Field(
         None, description="If asked for or limited: how unlike the training texts it is, from 0 to 1."
     )
-    stage: int | None = Field(None, description="Of a cascade: the stage that answered, counted from 1.")
+    stage: int | None = Field(None, description="In a cascade: the stage that answered, counted from 1.")
     warnings: list[AnswerWarning] = Field([], description="With `explain`: reasons not to trust the answer.")
     why: list[str] = Field([], description="With `explain`: sentences that name the words that decided.")
     spans: list[Span] = Field([], description="With `explain`: the weight of each word or run of words.")
@@ -101,7 +101,7 @@ class Result(BaseModel):
 
 class Answer(BaseModel):
     model: str
-    fingerprint: str = Field(description="Of the folder that answered. A reload changes it.")
+    fingerprint: str = Field(description="A hash of the folder that answered. A reload changes it.")
     results: list[Result]
 
 
@@ -135,7 +135,7 @@ class Error(BaseModel):
 
 
 def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """For a route's `responses`."""
+    """OpenAPI descriptions of these error statuses, for a route's `responses`."""
     meanings = {
         400: "The body can't be decoded.",
         401: "The API key is missing or wrong.",

@@ -82,6 +82,20 @@ def test_a_file_of_nothing_but_training_rows_is_measured_with_a_warning(mpd, tin
     assert "Every text here is a training row, so the figures are too high" in caplog.text
 
 
+def test_an_unreadable_text_counts_as_refused_with_no_limit_set():
+    found = evaluate_classifier(
+        load_classifier(STORED / "student"), ["rain wind", "😡😡"], ["weather", "food"]
+    )
+    food = found["classes"][0]
+    assert (found["answered"], food["label"], food["recall"], food["refused"]) == (0.5, "food", 0, 1)
+
+
+def test_the_columns_that_it_was_trained_on_are_read(mpd, trained):
+    save_classifier(replace(trained, text_columns=("title", "body")), Path("joined"))
+    Path("rows.csv").write_text("title,body,label\nrain wind,storm frost cloud,weather\n")
+    assert json.loads(mpd("eval", "joined", "rows.csv", "--json"))["accuracy"] == 1
+
+
 def test_rows_that_cannot_be_evaluated_are_named(trained):
     with pytest.raises(MPDError, match="2 texts and 1 labels"):
         evaluate_classifier(trained, ["rain", "goal"], ["weather"])

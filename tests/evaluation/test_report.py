@@ -1,5 +1,8 @@
 """The report, in a real browser."""
 
+from dataclasses import replace
+from string import ascii_lowercase
+
 import numpy as np
 import pytest
 from selenium.webdriver import Keys
@@ -31,7 +34,7 @@ def evaluation_of(classes, rows):
     logits[:12, 1] += 12
     chances = to_probabilities(logits, "single").astype(np.float32)
     scores, labels = Scores(names, "single", logits, chances, np.zeros(rows, bool)), [names[n] for n in truth]
-    texts = [SLY] * 12 + [f"text {row}" for row in range(12, rows)]
+    texts = [SLY] * 12 + ["".join(rng.choice(list(ascii_lowercase), 20)) for _ in range(12, rows)]
     return Evaluation(texts, labels, scores, evaluate(labels, scores))
 
 
@@ -55,6 +58,18 @@ def test_it_is_short_fits_a_phone_and_opens_by_keyboard(page, tmp_path, classes)
     kept = np.not_equal(guesses, None)
     assert (promised, answered) == ("95%", f"{kept.mean():.0%}")
     assert (guesses == evaluation.labels)[kept].mean() > 0.95
+
+
+def test_copies_of_a_few_texts_prove_no_threshold():
+    evaluation, needs = evaluation_of(12, 600), "needs 29 different labelled texts"
+    assert needs not in render_report(evaluation, "")
+    assert needs in render_report(replace(evaluation, texts=evaluation.texts[20:30] * 60), "")
+
+
+def test_the_report_is_no_more_readable_than_the_rows_that_it_quotes(mpd, tiny_folder, tmp_path):
+    (tmp_path / "test.jsonl").chmod(0o600)
+    mpd("eval", tiny_folder, "test.jsonl", "--limit", 6, "--report")
+    assert (tmp_path / "report.html").stat().st_mode & 0o077 == 0
 
 
 def test_class_names_wrap_on_a_phone_and_every_confusion_can_be_opened(page, tmp_path):
@@ -94,7 +109,10 @@ def test_it_shows_what_is_deployed_and_leaves_training_rows_out(page, mpd, tiny_
 
 @pytest.mark.parametrize(
     ("kind", "label", "said"),
-    [("regression", 1.5, "it was off by"), ("multi-label", ["food"], "needs 299 labelled texts or more")],
+    [
+        ("regression", 1.5, "it was off by"),
+        ("multi-label", ["food"], "needs 299 different labelled texts or more"),
+    ],
 )
 def test_other_kinds_of_classifier(page, mpd, tmp_path, kind, label, said):
     tiny.write_rows(tmp_path / "rows.jsonl", ["rain wind", "soup rice"], [label, label])

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from mpd.inference.explain import explain
 from mpd.inference.occlusion import MAX_SPANS, MIN_SPANS, Occlusion, copies_scored
 from mpd.storage.folder import load_classifier
 from tests import tiny
-from tests.stored_folders import TEXTS, cascade, stored
+from tests.stored_folders import FORMAT_1, TEXTS, cascade, stored
 
 WORDS = [word for topic in tiny.TOPICS.values() for word in topic]
 
@@ -139,3 +140,21 @@ def test_the_command_says_what_python_says(mpd, tiny_folder):
     assert f"  Warning: {warning(expected[1], 'cut')['message']}\n" in printed
     assert expected[0]["why"][0] in printed and expected[0]["nearest"][0]["text"] in printed
     assert "transport" not in printed
+
+
+def test_an_unreadable_text_gets_its_reason_and_no_explanation(mpd):
+    found, other = explained(stored("student"), "😡😡", "rain wind")
+    assert found["label"] is None and found["warnings"] == [
+        {"kind": "unreadable", "message": found["reason"]}
+    ]
+    assert not (found["why"] or found["spans"] or found["nearest"] or found["runner_up"]) and other["spans"]
+    for flags in [], ["--explain"], ["--top-k", 2]:
+        (line,) = mpd("predict", FORMAT_1 / "student", "😡😡", *flags).splitlines()
+        assert line.startswith("(abstained)") and line.endswith(found["reason"])
+
+
+def test_a_copy_without_its_rows_says_why_it_shows_no_similar_texts(mpd, tiny_folder, caplog):
+    shutil.copytree(tiny_folder, "copy")
+    printed = mpd("predict", "copy", "rain storm", "--explain")
+    assert "The words that point" in printed and "Similar" not in printed
+    assert load_classifier("copy").missing_rows in caplog.text

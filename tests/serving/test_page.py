@@ -8,6 +8,7 @@ from selenium.webdriver.support.select import Select
 
 from benchmarks.serving.servers import wait_until
 from mpd import MPDClassifier
+from mpd.inference.scores import UNREADABLE
 from mpd.storage.folder import load_classifier, save_classifier
 from tests import tiny
 from tests.browser import chromium
@@ -24,6 +25,9 @@ SEND = Keys.CONTROL, Keys.ENTER
 def folders(tiny_model, tiny_folder, tiny_pair_folder, tmp_path_factory):
     root, labels = tmp_path_factory.mktemp("page"), [MARKUP if x == "sport" else x for x in LABELS]
     MPDClassifier(model=tiny_model()).fit(TEXTS, labels).save(root / "topics")
+    no_weather = [row for row, label in enumerate(LABELS) if label != "weather"]
+    narrow = [TEXTS[row] for row in no_weather], [LABELS[row] for row in no_weather]
+    MPDClassifier(model=tiny_model()).fit(*narrow).save(root / "narrow")
     plain = load_classifier(tiny_folder)
     strict = replace(plain, predictor=replace(plain.predictor, threshold=1.0))
     save_classifier(strict.handing_off(1.0, plain), root / "strict")
@@ -32,6 +36,7 @@ def folders(tiny_model, tiny_folder, tiny_pair_folder, tmp_path_factory):
     return {
         "topics": root / "topics",
         "weak": root / "weak",
+        "narrow": root / "narrow",
         "pairs": tiny_pair_folder,
         "strict": root / "strict",
         **OTHER_KINDS,
@@ -118,7 +123,7 @@ def test_the_page_says_the_librarys_numbers_in_words(page, folders):
 @pytest.mark.parametrize(
     ("model", "text", "kind", "headline"),
     [
-        ("topics", "It was a very happy review", "off_topic", "This may be off topic"),
+        ("narrow", TEXTS[2], "off_topic", "This may be off topic"),
         ("weak", TEXTS[1], "weak", "This is a weak answer"),
         ("topics", " ".join(TEXTS[::3] * 30), "cut", "Part of the text was not read"),
     ],
@@ -132,6 +137,13 @@ def test_a_warning_is_seen_before_the_label(page, server, model, text, kind, hea
     assert page.shown("#warnings").rect["y"] < page.shown("#label").rect["y"]
     if kind != "cut":
         assert page.shown("#label").value_of_css_property("font-weight") == "400"
+
+
+def test_an_unreadable_text_gets_its_reason_and_nothing_else(page):
+    ask(page, "student", "😡😡")
+    assert page.texts("#warnings p") == [f"It can't read this text\n{UNREADABLE}"]
+    assert page.texts("#label, #summary, #why-section, #nearest-section") == ["No answer", "", "", ""]
+    assert page.texts("#classes-section, #details") == ["", ""]
 
 
 def test_every_kind_of_classifier_says_why_and_has_no_empty_table(page):
