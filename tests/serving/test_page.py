@@ -25,9 +25,6 @@ SEND = Keys.CONTROL, Keys.ENTER
 def folders(tiny_model, tiny_folder, tiny_pair_folder, tmp_path_factory):
     root, labels = tmp_path_factory.mktemp("page"), [MARKUP if x == "sport" else x for x in LABELS]
     MPDClassifier(model=tiny_model()).fit(TEXTS, labels).save(root / "topics")
-    no_weather = [row for row, label in enumerate(LABELS) if label != "weather"]
-    narrow = [TEXTS[row] for row in no_weather], [LABELS[row] for row in no_weather]
-    MPDClassifier(model=tiny_model()).fit(*narrow).save(root / "narrow")
     plain = load_classifier(tiny_folder)
     strict = replace(plain, predictor=replace(plain.predictor, threshold=1.0))
     save_classifier(strict.handing_off(1.0, plain), root / "strict")
@@ -36,7 +33,7 @@ def folders(tiny_model, tiny_folder, tiny_pair_folder, tmp_path_factory):
     return {
         "topics": root / "topics",
         "weak": root / "weak",
-        "narrow": root / "narrow",
+        "plain": FORMAT_1 / "plain",
         "pairs": tiny_pair_folder,
         "strict": root / "strict",
         **OTHER_KINDS,
@@ -123,7 +120,7 @@ def test_the_page_says_the_librarys_numbers_in_words(page, folders):
 @pytest.mark.parametrize(
     ("model", "text", "kind", "headline"),
     [
-        ("narrow", TEXTS[2], "off_topic", "This may be off topic"),
+        ("plain", "Yes No Topic", "off_topic", "This may be off topic"),
         ("weak", TEXTS[1], "weak", "This is a weak answer"),
         ("topics", " ".join(TEXTS[::3] * 30), "cut", "Part of the text was not read"),
     ],
