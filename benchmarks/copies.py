@@ -1,4 +1,4 @@
-"""python -m benchmarks.copies DATA WORK [--tasks TASK...]
+"""python -m benchmarks.copies DATA WORK [--tasks TASK...] [--rows N] [--promise A]
 
 How often the promises of calibrate and distill fail on traffic with repeats or near copies. A task's pool is
 the population, so the true accuracy and agreement are known exactly. The classifier is all-MiniLM-L6-v2 with
@@ -24,7 +24,7 @@ from mpd.training.distillation.pool import split_rows
 from mpd.training.settings import SMALL_SENTENCE_MODEL
 
 DRAWS, ROWS, COPIES = 200, 2000, 8
-TRAFFIC = "plain", "zipf", "copies"
+TRAFFIC = "zipf", "copies"
 COSTS = 0.01, 1.0  # of the student and the teacher
 GREETINGS = "", "Hi, ", "Hello team, ", "Dear support team, "
 
@@ -47,13 +47,10 @@ def draw(
     if traffic == "zipf":
         messages = rng.choice(len(texts), size, p=weights / weights.sum())
         return messages, [texts[row] for row in messages], weights / weights.sum()
-    copies = COPIES if traffic == "copies" else 1
-    messages = np.repeat(rng.choice(len(texts), size // copies, replace=False), copies)
+    messages = np.repeat(rng.choice(len(texts), size // COPIES, replace=False), COPIES)
     weights[messages] = 0  # new messages will come
-    rows = [texts[row] for row in messages]
-    if traffic == "copies":
-        tickets, greetings = rng.integers(10**6, size=len(rows)), rng.choice(GREETINGS, len(rows))
-        rows = list(map("{}{} (ticket #{})".format, greetings, rows, tickets))
+    tickets, greetings = rng.integers(10**6, size=len(messages)), rng.choice(GREETINGS, len(messages))
+    rows = list(map("{}{} (ticket #{})".format, greetings, [texts[row] for row in messages], tickets))
     return messages, rows, weights / weights.sum()
 
 

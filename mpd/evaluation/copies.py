@@ -51,7 +51,7 @@ class Sample:
         """`seen[N]` marks training texts. Near copies are also found of the texts in `training`."""
         groups, trained_groups = np.split(copy_groups([*texts, *training]), [len(texts)])
         rows, traffic = np.flatnonzero(seen), np.ones(len(texts), bool)
-        traffic[rows[one_per_group(text_hashes(texts[row] for row in rows), seed)]] = False
+        traffic[rows[one_per_group(text_hashes(texts[row] for row in rows.tolist()), seed)]] = False
         is_new = ~np.isin(groups, np.concatenate([trained_groups, groups[rows]]))
         return cls(groups, traffic, one_per_group(groups, seed) & is_new)
 

@@ -71,7 +71,7 @@ def safest_first(validation: Trials, costs: Sequence[float]) -> list[Thresholds]
     levels = np.arange(1, QUANTILES) / QUANTILES
     quantiles = np.quantile(np.maximum(validation.margins, 0), levels, axis=1, method="higher").T
     choices = [[SKIPPED, *np.union1d(values, [ANSWERS_ALL]).tolist()] for values in quantiles]
-    hands_on = (validation.margins < 0).any(axis=1).tolist()
+    hands_on = [bool((margins < 0).any()) for margins in validation.margins]
     cascades = dict.fromkeys(_trimmed(thresholds, hands_on) for thresholds in product(*choices))
     points = measure(list(cascades), expected, costs)
     fastest: dict[int, Point] = {}
