@@ -10,10 +10,11 @@ import string
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import repeat
 from operator import contains
+from typing import cast
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
@@ -41,10 +42,10 @@ def unreadable(tokenizer: Tokenizer, texts: Sequence[Text], learned: Collection[
     """
     found = np.zeros(len(texts), bool)
     columns = zip(*texts, strict=True) if len(texts) and isinstance(texts[0], tuple) else [texts]
-    for column in columns:
+    for column in cast(Iterable[Sequence[str]], columns):
         # ASCII with a space in it is readable. A static student's speed depends on finding that quickly.
-        plain = np.frombuffer(bytes(map(str.isascii, column)), bool)
-        spaced = np.frombuffer(bytes(map(contains, column, repeat(" "))), bool)
+        plain = np.frombuffer(bytes(map(str.isascii, column)), np.bool_)
+        spaced = np.frombuffer(bytes(map(contains, column, repeat(" "))), np.bool_)
         for row in np.flatnonzero(~(plain & spaced)).tolist():
             found[row] |= _is_unreadable(column[row][:SAMPLE], tokenizer, learned)
     return found
