@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpd.prompts.texts import Text, problem
+from mpd.texts import Text, problem
 
 SEEDS = (13, 21, 42, 87, 100)
 RESULTS = Path(__file__).parent / "results"

@@ -22,7 +22,7 @@ import numpy as np
 
 from mpd import MPDClassifier
 from mpd.machine import cpu_name
-from mpd.tables import read_examples
+from mpd.tables.examples import read_examples
 from mpd.training.settings import SMALL_SENTENCE_MODEL
 
 

@@ -22,10 +22,8 @@ from benchmarks.data import RESULTS, SEEDS, Rows, add_results, read_results, rea
 from mpd.encoders.cached import CachedEncoder
 from mpd.encoders.opening import open_encoder
 from mpd.errors import MPDError
-from mpd.evaluation.labelled import evaluate_classifier
 from mpd.export.cache import cache_folder
-from mpd.inference.trained import Trained
-from mpd.tables import read_examples
+from mpd.tables.examples import read_examples
 from mpd.tasks.defaults import template_sets
 from mpd.tasks.task import Task
 from mpd.training.calibration import calibrate

@@ -39,8 +39,8 @@ from mpd.serving.batch.outputs import Spool
 from mpd.serving.batch.request import Request, input_chunks, texts_and_errors
 from mpd.serving.batch.results import added_schema
 from mpd.serving.batch.workspace import ResumePoint, identify, workspace
-from mpd.storage.folder import load_predictor
-from mpd.tables import read_examples
+from mpd.storage.loading import load_classifier
+from mpd.tables.examples import read_examples
 from mpd.tables.sources import find_sources
 from mpd.tables.survey import survey
 from mpd.tables.writing import Writer
@@ -81,7 +81,7 @@ def speed(texts: list[str], classifier: Path, folder: Path, rows: int = 300) -> 
     texts = texts[:rows]
     source = write_table(texts, folder / "in.csv")
     request = Request(source=str(source), out=str(folder / "out.csv"), overwrite=True)
-    model, predictor = MPDClassifier.load(classifier), load_predictor(classifier)
+    model, predictor = MPDClassifier.load(classifier), load_classifier(classifier)
     model.predict_proba(texts[:16])
     predictor.run(predictor.prepare(texts[:16]))
     runs: dict[str, Any] = {

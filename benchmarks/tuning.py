@@ -20,7 +20,7 @@ from typing import Any
 from benchmarks.data import RESULTS, SEEDS, add_results, read_results, read_rows
 from mpd.evaluation.metrics import evaluate
 from mpd.machine import cpu_name
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 
 BASE, LARGE, TEST_ROWS = "FacebookAI/roberta-base", "FacebookAI/roberta-large", 500
 FIVE = ["sst2", "trec", "snli", "mrpc", "stsb"]
@@ -96,7 +96,7 @@ def run_cell(data: Path, task: str, method: str, seed: int, threads: int, folder
         "train_cpu_seconds": round(_cpu_seconds() - used),
     }
 
-    predictor, test = load_predictor(folder / "m", "cpu", threads), read_rows(folder, "test")
+    predictor, test = load_classifier(folder / "m", "cpu", threads), read_rows(folder, "test")
     start = time.process_time()
     found = evaluate(test.labels, predictor.score(test.texts))
     costs["texts_per_cpu_second"] = round(len(test.texts) / (time.process_time() - start), 1)

@@ -14,8 +14,6 @@ from pathlib import Path
 from benchmarks.data import RESULTS, add_results, read_rows
 from mpd.evaluation.metrics import evaluate
 from mpd.prompts.preparation import STRIPS, Preparation
-from mpd.training.features import with_feature_cache
-from mpd.training.head_trainer import NO_ROWS, HeadTrainer
 from mpd.training.settings import Settings
 from mpd.training.train import train
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mpd.encoders import EncoderSpec, Features
+from mpd.encoders import EncoderSpec
 from mpd.encoders.cpu import open_session
 from mpd.errors import MPDError
 from mpd.export.graph import FLOAT, Graph
-from mpd.heads.head import Head, Transport, Words
+from mpd.heads.head import Head, LabelWords, Linear, Transport
 from mpd.kernels.sinkhorn_numpy import MIN_NORM, RELAXED
 
 MAX_ERROR = 1e-4  # as a share of the largest fused score
@@ -18,22 +18,24 @@ MAX_ERROR = 1e-4  # as a share of the largest fused score
 def export_head(head: Head, specs: Sequence[EncoderSpec], templates: int, path: Path) -> float:
     """Write the graph, and return its error against the library's head on seeded random features."""
     g, rng = Graph(), np.random.default_rng(0)
-    features: Features = {}
+    features = {}
     for spec in {spec.masked: spec for spec in specs}.values():
         masked = {"states": [templates, len(spec.layers), spec.width], "transformed": [templates, spec.width]}
         for name, shape in (masked if spec.masked else {"pooled": [spec.width]}).items():
             features[g.input(name, FLOAT, ["texts", *shape])] = rng.standard_normal((5, *shape), np.float32)
 
     fused = g.weight("biases", head.biases)
-    if head.transport:
-        fused = g("Add", fused, _transport(g, head.transport))
+    if isinstance(head.layer, Transport):
+        fused = g("Add", fused, _transport(g, head.layer))
+    elif head.layer:
+        fused = g("Add", fused, _linear(g, head.layer))
     if head.words:
         fused = g("Add", fused, g("Mul", _words(g, head.words), float(head.beta)))
     g.output("fused", fused, ["texts", len(head.biases)])
     logits = g("Div", fused, float(head.temperature))
     g.output(
         "probabilities",
-        g("Sigmoid" if head.kind == "multi" else "Softmax", logits),
+        g("Softmax" if head.space.exclusive else "Sigmoid", logits),
         ["texts", len(head.biases)],
     )
     g.save(path)
@@ -47,6 +49,13 @@ def export_head(head: Head, specs: Sequence[EncoderSpec], templates: int, path: 
             f"The exported head differs from the trained one by {error:.1e}, so nothing was saved."
         )
     return float(error)
+
+
+def _linear(g: Graph, linear: Linear) -> str:
+    scores = g("Gemm", "pooled", g.weight("weights", linear.weights), g.weight("offsets", linear.offsets))
+    if not linear.norm_offset:
+        return scores
+    return g("Div", scores, g("Sqrt", g("Add", g("ReduceSumSquare", scores, [-1]), linear.norm_offset**2)))
 
 
 def _transport(g: Graph, transport: Transport) -> str:
@@ -81,7 +90,7 @@ def _transport(g: Graph, transport: Transport) -> str:
     return g("ReduceSum", g("Mul", plan, similarity), [2, 3], keepdims=0)
 
 
-def _words(g: Graph, words: Words) -> str:
+def _words(g: Graph, words: LabelWords) -> str:
     rows, biases = words.as_linear()
     flat = g("Flatten", "transformed")
     return g("Gemm", flat, g.weight("word_rows", rows), g.weight("word_biases", biases))

@@ -10,33 +10,36 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from mpd.dataset import Dataset
 from mpd.errors import MPDError, not_fitted, require
+from mpd.evaluation.bounds import CONFIDENCE
 from mpd.evaluation.comparison import compare
-from mpd.evaluation.labelled import evaluate_classifier
-from mpd.evaluation.metrics import accuracy, best_guesses, evaluate
+from mpd.evaluation.labelled import evaluate_model
+from mpd.evaluation.metrics import accuracy, evaluate
 from mpd.inference import explain
-from mpd.inference.predictor import in_slices
+from mpd.inference.model import Model
 from mpd.inference.scores import Scores
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text, as_texts, select_texts
-from mpd.storage.folder import load_classifier, save_classifier
-from mpd.tasks.labels import as_classes, as_labels, as_numbers, matrix_classes, refuse_missing, target_matrix
+from mpd.storage import pickling  # noqa: F401 (it registers how a model is pickled)
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
+from mpd.tasks.labels import as_labels, matrix_classes, refuse_missing
 from mpd.tasks.task import Task, load_task
-from mpd.training.calibration import CONFIDENCE, calibrate
+from mpd.texts import Text, as_texts, select_texts
+from mpd.training.calibration import calibrate
 from mpd.training.checking import check
 from mpd.training.distillation import AUTO, DistillOptions
 from mpd.training.editing import add_examples
+from mpd.training.rows import training_rows, validation_rows
 from mpd.training.search import SearchOptions
-from mpd.training.settings import DEFAULT_MODEL, Settings
+from mpd.training.settings import DEFAULT_MODEL, Settings, parameters_of
 from mpd.training.suggestion import suggest
 from mpd.training.train import train
-from mpd.training.training_set import TrainingSet
 from mpd.training.tuning import FinetuneOptions
 
 if TYPE_CHECKING:
     from mpd.serving.labelling.page import LabellingPage
 
-Rows = tuple[Iterable[Any], Iterable[Any]]  # texts, and their labels
+TextsAndLabels = tuple[Iterable[Any], Iterable[Any]]
 
 _PARAMETERS = [field.name for field in fields(Settings)]
 
@@ -99,19 +102,19 @@ class MPDClassifier:
         texts, kept = select_texts(X, None, skip_blank)
         pool, in_pool = select_texts(() if unlabelled is None else unlabelled, None, skip_blank)
         if blank := kept.count(False) + in_pool.count(False):
-            log.warning("Rows left out, as their text is blank: %d.", blank)
-        labels = columns = None
+            log.warning("TextsAndLabels left out, as their text is blank: %d.", blank)
+        labels, columns = [], None
         if y is not None:
             y = list(y) if isinstance(y, Iterator) else y
             labels, columns = as_labels(y, names, kept), matrix_classes(y, names)
             refuse_missing(labels, names)
-        trained = train(
-            texts, labels, self._settings, columns or names, unlabelled=pool, descriptions=descriptions
-        )
-        self._fitted = replace(trained, matrix=columns is not None)
+        model = train(Dataset(texts, labels), self._settings, columns or names, pool, descriptions)
+        self._fitted = replace(model, matrix=columns is not None)
         return self
 
-    def finetune(self, X: Iterable[Any], y: Iterable[Any], dev: Rows | None = None, **options: Any) -> Self:
+    def finetune(
+        self, X: Iterable[Any], y: Iterable[Any], dev: TextsAndLabels | None = None, **options: Any
+    ) -> Self:
         """As `fit`, but the language model learns too. `options` are the flags of `mpd finetune`."""
         require("train", "torch", "transformers", "onnx", "peft")
         from mpd.training.tuning.finetune import finetune
@@ -119,7 +122,9 @@ class MPDClassifier:
         self._fitted = finetune(*self._training_sets(X, y, dev), self._settings, FinetuneOptions(**options))
         return self
 
-    def search(self, X: Iterable[Any], y: Iterable[Any], dev: Rows | None = None, **options: Any) -> Task:
+    def search(
+        self, X: Iterable[Any], y: Iterable[Any], dev: TextsAndLabels | None = None, **options: Any
+    ) -> Task:
         """The best label words and templates found. `options` are `generator`, `templates` and `minutes`."""
         require("train", "torch", "transformers", "onnx")
         from mpd.training.search.stages import search
@@ -147,9 +152,13 @@ class MPDClassifier:
             or not isinstance(remove, Iterable)
         ):
             raise MPDError('rename is a dict such as {"old": "new"}, and remove is a list of classes.')
-        rows = self._texts(X), self._labels(y), self.progress
         self._fitted = add_examples(
-            self._trained, *rows, rename=rename or {}, remove=remove, drop_limits=drop_limits
+            self._model,
+            self._rows(X, y),
+            self.progress,
+            rename=rename or {},
+            remove=remove,
+            drop_limits=drop_limits,
         )
         return self
 
@@ -170,8 +179,8 @@ class MPDClassifier:
 
         shared = {name: getattr(self, name) for name in ("seed", "device", "threads", "progress")}
         chosen = DistillOptions(model, agreement, drop_limits=drop_limits, **shared | options)
-        student = distill(self._trained, X, chosen)
-        return self._copy_with(student.trained)
+        student = distill(self._model, X, chosen)
+        return self._copy_with(student.model)
 
     def calibrate(
         self,
@@ -185,33 +194,38 @@ class MPDClassifier:
 
         The rows must be new to it. With none, it uses cross-validated scores of its training rows.
         """
-        rows = None if X is None else self._texts(X), None if y is None else self._labels(y)
-        trained, _ = calibrate(self._trained, *rows, accuracy, max_novelty, confidence, self.progress)
-        return self._copy_with(trained)
+        if (X is None) != (y is None):
+            raise MPDError("Give both texts and their labels, or neither, to calibrate on the training rows.")
+        rows = None if X is None or y is None else self._rows(X, y)
+        return self._copy_with(
+            calibrate(self._model, rows, accuracy, max_novelty, confidence, self.progress)[0]
+        )
 
     def suggest(self, X: Iterable[Any], count: int = 50, sample: int | None = None) -> list[int]:
         """The indices in `X` of the texts most worth labelling, the best first."""
-        return suggest(self._trained, self._texts(X), count, self.progress, sample)
+        return suggest(self._model, self._texts(X), count, self.progress, sample)
 
-    def label(self, X: Iterable[Any], out: str | PathLike[str], port: int = 0) -> "LabellingPage":
+    def label(
+        self, X: Iterable[Any], out: str | PathLike[str], port: int = 0, exact_cells: bool = False
+    ) -> "LabellingPage":
         """Serve the page of `mpd label` in the background. The result has its `url`, and `close` stops it."""
         from mpd.serving.labelling.page import LabellingPage
 
-        return LabellingPage(self._trained, self._texts(X), Path(_path(out)), port)
+        return LabellingPage(self._model, self._texts(X), Path(_path(out)), port, exact_cells)
 
     @property
     def classes_(self) -> np.ndarray:
-        return _array(self._trained.predictor.classes)
+        return _array(self._model.classes)
 
     @property
     def choices_(self) -> dict[str, Any]:
         """The models, templates and hyperparameters that training chose."""
-        return self._trained.summary()
+        return self._model.first.summary()
 
     @property
     def threshold_(self) -> float | None:
         """The confidence threshold that `calibrate` stored, or None."""
-        return self._trained.predictor.threshold
+        return self._model.limits.threshold
 
     def predict(
         self,
@@ -223,19 +237,20 @@ class MPDClassifier:
     ) -> np.ndarray:
         """The labels. A text gets None if its confidence is below `threshold` or its novelty over the limit.
 
-        Where a limit is left out, the one that `calibrate` stored applies. With no limit, every text gets a
-        class, as scikit-learn expects. With `skip_blank`, a missing or blank text gets None, not an error.
+        Where a limit is left out, the one that `calibrate` stored applies. A text that the model can't read
+        gets None too, unless `threshold` is 0 and `max_novelty` is 1. With `skip_blank`, so does a missing or
+        blank text, which is otherwise an error.
         """
         scores, kept = self._score_filled(X, threshold, max_novelty, skip_blank)
-        limits = threshold, max_novelty, scores.threshold, scores.max_novelty
+        labels, space = _with_gaps(scores.labels(threshold, max_novelty), kept), scores.space
+        limits = threshold, max_novelty, scores.limits.threshold, scores.limits.max_novelty
         if any(limit is not None for limit in limits):
-            return _array(_with_gaps(scores.labels(threshold, max_novelty), kept))
-        labels = scores.labels(0, 1)
-        if self._trained.matrix and not skip_blank:
-            return target_matrix(labels, scores.classes).astype(int)
-        if scores.kind == "single" and all(kept):
+            return _array(labels)
+        if self._model.matrix and not skip_blank:  # an unreadable text has no label, so its row is zeros
+            return space.targets(scores.predictions).astype(int)
+        if space.kind == "single" and None not in labels:
             return self.classes_[scores.probabilities.argmax(axis=1)]
-        return _array(_with_gaps(labels, kept))
+        return _array(labels)
 
     def predict_proba(self, X: Iterable[Any]) -> np.ndarray:
         """`[texts, classes]`, in the order of `classes_`."""
@@ -244,7 +259,7 @@ class MPDClassifier:
     def decision_function(self, X: Iterable[Any]) -> np.ndarray:
         """The raw scores, `[texts, classes]`; for two classes, the second's less the first's, `[texts]`."""
         scores = self._score(X)
-        binary = scores.kind == "single" and len(scores.classes) == 2
+        binary = scores.space.kind == "single" and len(scores.space.classes) == 2
         return scores.fused[:, 1] - scores.fused[:, 0] if binary else scores.fused
 
     def novelty(self, X: Iterable[Any]) -> np.ndarray:
@@ -273,27 +288,20 @@ class MPDClassifier:
     def explain(
         self, X: Iterable[Any], top_k: int = explain.CLASSES, neighbours: int = explain.NEIGHBOURS
     ) -> list[dict[str, Any]]:
-        """As `classify`, with the parts of the `top_k` classes' scores, and the nearest training rows."""
-        trained = self._trained
-        jobs = in_slices(trained.predictor.prepare, self._texts(X), None)
-        return [one for _, job in jobs for one in explain.explain(trained, job, None, top_k, neighbours)]
+        """As `classify`, with warnings, the words that decided, the `top_k` classes and the nearest rows."""
+        return explain.explain(self._model, self._texts(X), top_k, neighbours)
 
     def score(self, X: Iterable[Any], y: Iterable[Any]) -> float:
         """The accuracy; with several labels a text, the share of texts whose labels are all right.
 
         For a regression it is Pearson's correlation. Every text counts, whatever `calibrate` stored.
         """
-        texts, labels = self._texts(X), self._labels(y)
-        if len(texts) != len(labels) or not texts:
-            raise MPDError(
-                f"There are {len(texts)} texts and {len(labels)} labels. Give one label for each text."
-            )
-        scores = self._score(texts)
-        if scores.kind == "regression":
-            return evaluate(as_numbers(labels), scores)["pearson"]
-        return accuracy(
-            as_classes(labels, scores.classes, self._trained.task.exact_labels), best_guesses(scores)
-        )
+        if not (rows := self._rows(X, y)):
+            raise MPDError("There are no texts. Give at least one.")
+        labels, scores = self._model.space.match(rows.labels), self._score(rows.texts)
+        if scores.space.kind == "regression":
+            return evaluate(labels, scores)["pearson"]
+        return accuracy(labels, scores.predictions)
 
     def evaluate(
         self,
@@ -303,12 +311,11 @@ class MPDClassifier:
         max_novelty: float | None = None,
     ) -> dict[str, Any]:
         """What `mpd eval --json` prints."""
-        rows = self._texts(X), self._labels(y)
-        return evaluate_classifier(self._trained, *rows, threshold, max_novelty, self.progress)
+        return evaluate_model(self._model, self._rows(X, y), threshold, max_novelty, self.progress).metrics
 
     def check(self) -> dict[str, Any]:
         """What `mpd check --json` prints: the expected accuracy, and the training rows that look wrong."""
-        return check(self._trained)
+        return check(self._model)
 
     def compare(
         self, new: "MPDClassifier", X: Iterable[Any], y: Iterable[Any] | None = None
@@ -316,14 +323,14 @@ class MPDClassifier:
         """What `mpd compare --json` prints, with this classifier as the old one."""
         if not isinstance(new, MPDClassifier):
             raise MPDError(f"Expected another MPDClassifier, not {type(new).__name__}.")
-        labels = None if y is None else self._labels(y)
-        return compare(self._trained, new._trained, self._texts(X), labels, self.progress)
+        rows = Dataset(self._texts(X)) if y is None else self._rows(X, y)
+        return compare(self._model, new._model, rows, self.progress)
 
     def save(
         self, folder: str | PathLike[str], *, overwrite: bool = False, keep_examples: bool = True
     ) -> None:
         """Write a classifier folder. The rows go to `DIR.data` beside it, unless `keep_examples` is false."""
-        save_classifier(self._trained, Path(_path(folder)), overwrite, keep_examples)
+        save_classifier(self._model, Path(_path(folder)), overwrite, keep_examples)
 
     @classmethod
     def load(
@@ -338,9 +345,9 @@ class MPDClassifier:
 
         `encoder` is the URL of the classifier's remote encoder, if that has moved.
         """
-        trained = load_classifier(_path(folder), device, threads, encoder)
-        loaded = cls(**trained.settings(), device=device, threads=threads)
-        loaded._fitted = trained
+        model = load_classifier(_path(folder), device, threads, encoder)
+        loaded = cls(**parameters_of(model.first), device=device, threads=threads)
+        loaded._fitted = model
         return loaded
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -358,6 +365,10 @@ class MPDClassifier:
         defaults = MPDClassifier().get_params()
         changed = {name: value for name, value in self.get_params().items() if value != defaults[name]}
         return f"MPDClassifier({', '.join(f'{name}={value!r}' for name, value in changed.items())})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the parameters that were added since."""
+        vars(self).update(MPDClassifier().get_params() | state)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted")
@@ -381,45 +392,47 @@ class MPDClassifier:
         return Settings(**self.get_params() | {"model": model})
 
     @property
-    def _trained(self) -> Trained:
+    def _model(self) -> Model:
         if not self.__sklearn_is_fitted__():
             raise not_fitted("This MPDClassifier is not trained yet. Call fit, or MPDClassifier.load.")
         return self._fitted
 
-    def _copy_with(self, trained: Trained) -> Self:
+    def _copy_with(self, model: Model) -> Self:
         other = copy(self)
-        other._fitted = trained
+        other._fitted = model
         return other
 
     def _training_sets(
-        self, X: Iterable[Any], y: Iterable[Any], dev: Rows | None
-    ) -> tuple[TrainingSet, TrainingSet | None]:
+        self, X: Iterable[Any], y: Iterable[Any], dev: TextsAndLabels | None
+    ) -> tuple[Task, Dataset, Dataset | None]:
         if dev is not None and not (isinstance(dev, tuple | list) and len(dev) == 2):
             raise MPDError("dev is a pair: (texts, labels).")
         refuse_missing(labels := as_labels(y))
-        rows = TrainingSet.of(load_task(self.task), as_texts(X), labels).first_shots(self._settings.shots)
-        return rows, None if dev is None else rows.dev(as_texts(dev[0]), as_labels(dev[1]))
+        given = Dataset.labelled(as_texts(X), labels)
+        task, rows = training_rows(load_task(self.task), given, shots=self._settings.shots)
+        if dev is None:
+            return task, rows, None
+        return task, rows, validation_rows(Dataset.labelled(as_texts(dev[0]), as_labels(dev[1])), rows)
 
     def _texts(self, X: Iterable[Any]) -> list[Text]:
-        return as_texts(X, self._trained.predictor.pairs)
+        return as_texts(X, self._model.pairs)
 
-    def _labels(self, y: Iterable[Any]) -> list[Any]:
-        predictor = self._trained.predictor
-        labels = as_labels(y, predictor.classes if predictor.kind == "multi" else ())
-        refuse_missing(labels, predictor.classes)
-        return labels
+    def _rows(self, X: Iterable[Any], y: Iterable[Any]) -> Dataset:
+        texts, space = self._texts(X), self._model.space
+        refuse_missing(labels := as_labels(y, () if space.exclusive else space.classes), space.classes)
+        return Dataset.labelled(texts, labels)
 
     def _score(self, X: Iterable[Any], novelty: bool = False) -> Scores:
-        return self._trained.predictor.score(self._texts(X), self.progress, novelty)
+        return self._model.score(self._texts(X), self.progress, novelty)
 
     def _score_filled(
         self, X: Iterable[Any], threshold: float | None, max_novelty: float | None, skip_blank: bool
     ) -> tuple[Scores, list[bool]]:
         """The scores of the texts that are not skipped as blank, and which those are."""
-        predictor = self._trained.predictor
-        novelty = predictor.check(threshold, max_novelty)
-        texts, kept = select_texts(X, predictor.pairs, skip_blank)
-        return predictor.score(texts, self.progress, novelty), kept
+        model = self._model
+        novelty = model.check_limits(threshold, max_novelty)
+        texts, kept = select_texts(X, model.pairs, skip_blank)
+        return model.score(texts, self.progress, novelty), kept
 
 
 def _with_gaps(answers: list[Any], kept: list[bool]) -> list[Any]:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.inference.scores import Scores, check_refusal, flat_probability, needs_novelty
+from mpd.inference.scores import Scores, flat_probability, needs_novelty
 from mpd.network.calls import Address, ServerError, key_headers
 from mpd.network.kserve import GrpcModel, HttpModel
 from mpd.network.tensors import Tensors
-from mpd.prompts.texts import Text, as_texts
 from mpd.serving import contract
+from mpd.texts import Text, as_texts
 
 CHARACTERS_PER_TEXT = 256  # a request of long texts holds fewer, so that it takes about as long
 _ATTEMPTS = 3  # at a call, while reloads change the classifier under it

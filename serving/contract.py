@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.inference.predictor import Predictor
 from mpd.inference.scores import Scores
 from mpd.network.tensors import Tensors
-from mpd.prompts.texts import Text, as_texts
 from mpd.storage.hub import find_folder
+from mpd.texts import Text, as_texts
 
 MAX_CHARACTERS = 100_000  # of one text
 

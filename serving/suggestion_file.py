@@ -6,10 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from mpd.evaluation.metrics import best_guesses
 from mpd.files import staged
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text
 from mpd.serving.batch.request import input_chunks, texts_and_errors
 from mpd.serving.batch.results import added_schema
 from mpd.tables.chunks import Chunk
@@ -17,7 +14,7 @@ from mpd.tables.options import TableOptions, plain
 from mpd.tables.sources import find_sources, is_gzip
 from mpd.tables.survey import survey
 from mpd.tables.writing import Writer, output_format
-from mpd.training.features import with_feature_cache
+from mpd.texts import Text
 from mpd.training.suggestion import suggest
 
 ADDED = "label", "prediction", "confidence"  # they take the place of any columns of the input so named

@@ -1,11 +1,13 @@
 """Classifiers made of the stored folders, for tests that need no training."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from mpd.storage.folder import load_classifier
+from mpd.inference.model import Model
+from mpd.storage.loading import load_classifier
 from tests import tiny
 
 FORMAT_1 = Path(__file__).parent / "stored" / "format-1"
@@ -25,15 +27,11 @@ def stored(name):
 
 def cascade(*names):
     """Each stage but the last hands on half of the `TEXTS` that reach it."""
-    first = stored(names[0])
     if len(names) == 1:
-        return first
-    stages, margins, texts = list(map(stored, names)), [], TEXTS
-    for stage in stages[:-1]:
-        found = stage.predictor.score(texts).margin
-        margins.append(np.median(found))
-        texts = [text for text, margin in zip(texts, found, strict=True) if margin < margins[-1]]
-    trained = stages.pop()
-    while stages:
-        trained = stages.pop().handing_off(margins.pop(), trained)
-    return trained
+        return stored(names[0])
+    stages, texts = [stored(name).first for name in names], TEXTS
+    for index, stage in enumerate(stages[:-1]):
+        margins = stage.head.space.margin(stage.score(texts).probabilities)
+        stages[index] = replace(stage, min_margin=float(np.median(margins)))
+        texts = [text for text, margin in zip(texts, margins, strict=True) if margin < np.median(margins)]
+    return Model(stages)

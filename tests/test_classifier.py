@@ -14,7 +14,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 from mpd import MPDClassifier, MPDError, Task
 from mpd.evaluation.metrics import evaluate
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 from tests import tiny
 
 TEXTS, LABELS = tiny.examples()
@@ -153,7 +153,7 @@ def test_pairs_are_explicit(topics, tiny_pair_folder):
 
 
 def test_nan_is_an_error_and_never_a_class(tiny_folder):
-    predictor = load_predictor(tiny_folder)
+    predictor = load_classifier(tiny_folder)
     broken = replace(predictor, head=replace(predictor.head, biases=np.float32([0, np.nan, 0])))
     with pytest.raises(MPDError, match="NaN"):
         broken.score(["rain"])
@@ -244,7 +244,7 @@ def test_adding_a_class_encodes_only_the_new_rows_and_equals_training_at_once(ma
     expected = make(task=task).fit(texts, labels).predict_proba(NEW)
     make(task=task).fit(texts[:16], labels[:16]).save(tmp_path)
     grown, encoded = MPDClassifier.load(tmp_path), []
-    encoder = grown._trained.predictor.readers[0].encoder
+    encoder = grown._model.predictor.readers[0].encoder
     encode = encoder.encode
     monkeypatch.setattr(encoder, "encode", lambda prompts: encoded.append(len(prompts)) or encode(prompts))
     grown.add_examples(texts[16:], labels[16:])
@@ -284,7 +284,7 @@ def test_a_sentence_encoder_is_taken_only_where_it_helps(make, tiny_model):
 
 
 def test_a_regression_head_gives_a_mix_of_its_two_ends(tiny_pair_folder):
-    predictor, pairs = load_predictor(tiny_pair_folder), tiny.pair_examples(2)[0]
+    predictor, pairs = load_classifier(tiny_pair_folder), tiny.pair_examples(2)[0]
     scale = replace(predictor, head=replace(predictor.head, kind="regression"), classes=[1.0, 5.0])
     expected = 1 + 4 * predictor.score(pairs).probabilities[:, 1]
     np.testing.assert_allclose(scale.score(pairs).labels(), expected, atol=1e-6)

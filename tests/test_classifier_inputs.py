@@ -11,8 +11,8 @@ import torch
 
 from mpd import MPDClassifier, MPDError, Task
 from mpd.cli import train
-from mpd.prompts.texts import as_texts
 from mpd.tasks.labels import as_labels, matrix_classes
+from mpd.texts import as_texts
 from tests import tiny
 
 COLUMNS = [pa.array, lambda rows: pa.chunked_array([rows[:1], rows[1:]]), pl.Series, pd.Series]
@@ -170,4 +170,4 @@ def test_several_text_columns_are_remembered_and_read_from_the_unlabelled_file(
 
 def test_two_spellings_of_a_class_keep_both_descriptions(untrained):
     untrained.fit(classes={"food": "bread", "Food": "soup", "sport": "goal"})
-    assert untrained._trained.descriptions == {"food": "bread soup", "sport": "goal"}
+    assert untrained._model.descriptions == {"food": "bread soup", "sport": "goal"}

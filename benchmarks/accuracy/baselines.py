@@ -11,9 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 from benchmarks.accuracy.cell import Cell
 from benchmarks.accuracy.methods import Method
-from mpd.tasks.labels import target_matrix
 from mpd.tasks.task import Task, load_task
-from mpd.training.features import read_features
 from mpd.training.recipes import paper
 from mpd.training.settings import SENTENCE_MODEL
 

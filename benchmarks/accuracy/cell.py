@@ -14,9 +14,7 @@ from mpd.encoders.cached import CachedEncoder
 from mpd.encoders.opening import open_encoder
 from mpd.evaluation.metrics import evaluate
 from mpd.export.cache import cache_folder
-from mpd.inference.predictor import Predictor
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 from mpd.training.settings import Settings
 from mpd.training.train import train
 

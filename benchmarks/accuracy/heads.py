@@ -14,9 +14,6 @@ from sklearn.multiclass import OneVsRestClassifier
 from benchmarks.accuracy.cell import Cell
 from benchmarks.accuracy.methods import Method
 from benchmarks.data import Rows
-from mpd.inference.trained import Trained
-from mpd.tasks.labels import target_matrix
-from mpd.training.features import read_features
 from mpd.training.recipes import modes
 from mpd.training.settings import SMALL_SENTENCE_MODEL
 

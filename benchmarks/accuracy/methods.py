@@ -10,9 +10,7 @@ import torch
 
 from benchmarks.accuracy.cell import Cell
 from mpd.kernels.sinkhorn_torch import cosines
-from mpd.tasks.labels import target_matrix
 from mpd.tasks.task import load_task
-from mpd.training.features import read_features
 from mpd.training.recipes import paper
 
 Method = Callable[[Cell], dict[str, Any]]

@@ -9,12 +9,11 @@ from benchmarks.frontier.tasks import Task
 from mpd.encoders.cached import CachedEncoder
 from mpd.encoders.opening import open_encoder
 from mpd.export.cache import cache_folder
-from mpd.inference.trained import Trained
-from mpd.storage.folder import load_classifier, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.training.distillation import STATIC, DistillOptions
 from mpd.training.distillation.distill import distill
 from mpd.training.distillation.plot import curve_lines
-from mpd.training.features import with_feature_cache
 from mpd.training.settings import Settings
 from mpd.training.train import train
 

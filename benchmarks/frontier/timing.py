@@ -10,10 +10,9 @@ from benchmarks.data import read_rows
 from benchmarks.frontier.ours import OURS
 from benchmarks.frontier.peers import PEERS, TAUGHT, Predict, setfit_back_ends
 from benchmarks.frontier.tasks import Task
-from mpd.inference.predictor import Predictor
 from mpd.machine import cpu_name
 from mpd.prompts.words import spellings_of
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 
 FIRST_SAMPLE, SECONDS = 32, 5.0  # a sample of the test rows grows until it takes this long
 QUICK = 5000  # texts a second, above which a single stage is timed on the whole pool and test file
@@ -25,7 +24,7 @@ def time_task(task: Task) -> Iterator[dict[str, Any]]:
     """A taught peer is the same program with other weights, so it is given the untaught one's speed."""
     for name in OURS:
         if marks := task.marks(name):
-            predictor = load_predictor(task.folder(name), "cpu", task.threads)
+            predictor = load_classifier(task.folder(name), "cpu", task.threads)
             timing = speed(task, _from_cold(predictor), marks["stages"])
             yield _result(task, name, marks | timing)
     for name, fit in PEERS.items():

@@ -9,7 +9,7 @@ from tokenizers.processors import RobertaProcessing
 from transformers import PreTrainedTokenizerFast, RobertaConfig, RobertaForMaskedLM
 
 from mpd.encoders.checkpoint import Checkpoint, describe
-from mpd.heads.head import Head, Transport, Words
+from mpd.heads.head import Head, Transport
 from mpd.tasks.task import load_task
 
 TEMPLATES = load_task("sst2").templates

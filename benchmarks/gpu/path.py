@@ -17,17 +17,16 @@ from benchmarks.gpu.timing import wall_seconds
 from mpd.encoders import Encoder
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.encoders.cpu import CpuEncoder
+from mpd.encoders.cuda import PROVIDER
 from mpd.encoders.cuda.encoder import ENGINES, CudaEncoder
-from mpd.encoders.cuda.ort_engine import PROVIDER
 from mpd.encoders.probes import Probes
 from mpd.encoders.reference import TorchEncoder
 from mpd.errors import MPDError
 from mpd.export.check import MIN_COSINE, centred_cosine
 from mpd.export.encoder import write_encoder
 from mpd.inference.device import Runner
-from mpd.inference.predictor import Predictor
 from mpd.inference.reader import Reader
-from mpd.prompts import Prompts
+from mpd.prompts.tokens import Prompts
 
 STATE_TOLERANCE = 0.02  # as a share of the largest value
 SCORE_TOLERANCE = 0.005

@@ -11,8 +11,7 @@ import numpy as np
 from benchmarks.gpu import model
 from benchmarks.gpu.path import SCORE_TOLERANCE, Bench
 from mpd.encoders.opening import open_encoder
-from mpd.inference.trained import Trained
-from mpd.storage.folder import save_classifier
+from mpd.storage.saving import save_classifier
 from mpd.tasks.task import Task
 
 NEEDS = ["fastapi", "uvicorn", "httptools", "prometheus_client", "httpx", "psutil"]

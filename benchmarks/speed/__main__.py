@@ -20,7 +20,7 @@ from benchmarks.speed.contenders import DEFAULT, OURS, PEERS, REFERENCE, classif
 from mpd import MPDClassifier
 from mpd.export.cache import cache_folder
 from mpd.machine import allowed_cpus, cpu_name, has_bf16, peak_memory_mb
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 from mpd.training.settings import DEFAULT_MODEL
 
 ROUNDS, ROUND_SECONDS = 3, 20  # a contender leaves the later rounds once it has run this long
@@ -143,7 +143,7 @@ def _measure(
             "load_seconds": round(seconds, 2),
             "peak_memory_mb": pool.submit(peak_memory_mb).result(),
         }
-    yield from limits.growth(load_predictor(classifier_folder(work, short, DEFAULT), "cpu").readers[0])
+    yield from limits.growth(load_classifier(classifier_folder(work, short, DEFAULT), "cpu").readers[0])
 
 
 def _throughput(pools: Pools, workload: str, rows: Rows) -> Iterator[dict[str, Any]]:

@@ -11,8 +11,8 @@ import numpy as np
 from benchmarks.speed import peers
 from mpd import MPDClassifier
 from mpd.evaluation.timing import time_batches
-from mpd.prompts.texts import Text
 from mpd.tasks.task import load_task
+from mpd.texts import Text
 
 PEER_BATCH = 16
 DEFAULT, BASELINE, REFERENCE = "mpd", "baseline", "transformers fp32"

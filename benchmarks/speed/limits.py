@@ -11,8 +11,7 @@ from onnx import TensorProto
 from mpd.encoders.cpu import open_session
 from mpd.evaluation.timing import time_batches
 from mpd.export.graph import Graph
-from mpd.heads.head import Head, Transport, Words
-from mpd.inference.predictor import Predictor
+from mpd.heads.head import Head, Transport
 from mpd.inference.reader import Reader
 
 ROWS, INNER, COLUMNS = 1024, 1024, 4096

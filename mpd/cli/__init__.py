@@ -53,7 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(args: argparse.Namespace) -> int:
     log, handler = logging.getLogger("mpd"), logging.StreamHandler()
     log.addHandler(handler)
-    log.setLevel(logging.WARNING if getattr(args, "quiet", False) else logging.INFO)
+    level = logging.DEBUG if getattr(args, "verbose", False) else logging.INFO
+    log.setLevel(logging.WARNING if getattr(args, "quiet", False) else level)
     try:
         return args.run(args) or 0
     except BrokenPipeError:  # as after `| head`

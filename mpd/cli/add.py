@@ -5,15 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mpd.cli.common import add_command, add_device_options, add_folder_options, print_saved
+from mpd.cli.common import add_command, add_device_options, add_folder_options
+from mpd.cli.summary import print_saved
 from mpd.cli.table_options import add_table_options, table_options
+from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.prompts.texts import as_texts
-from mpd.storage.folder import load_classifier, output_folder, save_classifier
-from mpd.tables import Examples, read_examples
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import output_folder, save_classifier
+from mpd.tables.examples import read_examples
 from mpd.tasks.labels import as_classes
+from mpd.texts import as_texts
 from mpd.training.editing import add_examples
-from mpd.training.training_set import MAX_ROWS
+from mpd.training.rows import MAX_ROWS
 
 EXAMPLES = """
   mpd add router corrections.csv --out router2
@@ -53,25 +56,24 @@ def run(args: argparse.Namespace) -> None:
         raise MPDError("There is nothing to do. Give a table of rows, --rename or --remove.")
     with output_folder(Path(args.out), args.overwrite):
         old = load_classifier(args.folder, args.device, args.threads)
-        options = table_options(args, old.text_columns, old.predictor.classes)
-        if old.predictor.kind == "single" and old.examples and old.examples.labels:
+        options = table_options(args, old.text_columns, old.classes)
+        if old.space.kind == "single" and old.first.examples:
             options = replace(options, skip_unlabelled=True)  # so that an empty list is no label, too
-        examples = Examples([], [], [])
+        examples = Dataset()
         if args.rows:
             examples = read_examples(args.rows, options, skip_unlabelled=True, most=MAX_ROWS)
-        texts = as_texts(examples.texts, old.predictor.pairs)
-        rename = [_old_and_new(pair, old.predictor.classes) for pair in args.rename]
-        trained = add_examples(
+        examples = replace(examples, texts=as_texts(examples.texts, old.pairs))
+        rename = [_old_and_new(pair, old.classes) for pair in args.rename]
+        model = add_examples(
             old,
-            texts,
-            examples.labels,
+            examples,
             progress=True,
             rename=rename,
             remove=args.remove,
             drop_limits=args.drop_limits,
         )
-        save_classifier(trained, Path(args.out), args.overwrite, not args.no_examples)
-    print_saved(trained, args)
+        save_classifier(model, Path(args.out), args.overwrite, not args.no_examples)
+    print_saved(model, args)
 
 
 def _old_and_new(pair: str, classes: list[Any]) -> tuple[str, str]:

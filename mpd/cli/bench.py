@@ -10,12 +10,12 @@ from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.demo import new_texts
 from mpd.errors import MPDError
-from mpd.evaluation.labelled import run_evaluation
+from mpd.evaluation.labelled import evaluate_model
 from mpd.evaluation.timing import BATCHES, stage_shares, time_batches
 from mpd.machine import allowed_cpus, cpu_name, peak_memory_mb
-from mpd.prompts.texts import Text, as_texts, problem
-from mpd.storage.folder import load_classifier
-from mpd.tables import read_examples
+from mpd.storage.loading import load_classifier
+from mpd.tables.examples import read_examples
+from mpd.texts import Text, as_texts, problem
 
 EXAMPLES = """
   mpd bench sentiment
@@ -41,30 +41,30 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.limit < 1 or not 0 <= args.seconds < math.inf:
         raise MPDError("--limit must be 1 or more, and --seconds 0 or more.")
-    examples = args.file and read_examples(args.file, table_options(args), args.accuracy, args.limit, True)
     start = time.perf_counter()
-    trained = load_classifier(args.folder, args.device, args.threads)
-    loading, predictor = time.perf_counter() - start, trained.predictor
-    rows = examples.texts if examples else trained.kept_texts[: args.limit]
-    samples: list[Text] = [(text, text) if predictor.pairs else text for text in new_texts()]
-    texts = as_texts([text for text in rows if not problem(text)], predictor.pairs) or samples
-    for stage in predictor.stages:
-        stage.run(stage.prepare(texts[:2]))
-    batches = [time_batches(predictor.score, texts, batch, args.seconds) for batch in BATCHES]
+    model = load_classifier(args.folder, args.device, args.threads)
+    loading, options = time.perf_counter() - start, table_options(args, model.text_columns, model.classes)
+    examples = args.file and read_examples(args.file, options, args.accuracy, args.limit, True)
+    rows = examples.texts if examples else model.kept_texts[: args.limit]
+    samples: list[Text] = [(text, text) if model.pairs else text for text in new_texts()]
+    texts = as_texts([text for text in rows if not problem(text)], model.pairs) or samples
+    for stage in model.stages:
+        stage.score(texts[:2])
+    batches = [time_batches(model.score, texts, batch, args.seconds) for batch in BATCHES]
     found: dict[str, Any] = {
         "cpu": cpu_name(),
-        "device": ", ".join(dict.fromkeys(stage.readers[0].encoder.device for stage in predictor.stages)),
+        "device": ", ".join(dict.fromkeys(stage.embedder.first.encoder.device for stage in model.stages)),
         "threads": args.threads or allowed_cpus(),
-        "tokens_per_text": round(float(predictor.prepare(texts[: args.limit]).lengths.mean()), 1),
+        "tokens_per_text": round(float(model.first.embedder.tokenize(texts[: args.limit]).lengths.mean()), 1),
         "load_seconds": round(loading, 2),
         "peak_memory_mb": peak_memory_mb(),
     }
-    if predictor.handoff:
-        found["stage_shares"] = stage_shares(predictor, texts)
+    if model.is_cascade:
+        found["stage_shares"] = stage_shares(model, texts)
         if not examples:
             log.warning("A cascade's speed depends on the texts. Give a FILE of those that it will meet.")
     if examples and args.accuracy:
-        found["accuracy"] = run_evaluation(predictor, examples).metrics.get("accuracy")
+        found["accuracy"] = evaluate_model(model, examples, progress=True).metrics.get("accuracy")
     if args.json:
         print_json({**found, "batches": batches})
         return

@@ -8,9 +8,10 @@ from mpd.cli.common import add_command, add_device_options, add_folder_options, 
 from mpd.cli.printing import print_figures
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.evaluation.bounds import CONFIDENCE
-from mpd.storage.folder import load_classifier, output_folder, save_classifier
-from mpd.tables import read_examples
-from mpd.training.calibration import calibrate_on
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import output_folder, save_classifier
+from mpd.tables.examples import read_examples
+from mpd.training.calibration import calibrate
 
 EXAMPLES = """
   mpd calibrate router labelled.csv --accuracy 0.95 --out router-95
@@ -38,17 +39,17 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     with output_folder(Path(args.out), args.overwrite):
         old = load_classifier(args.folder, args.device, args.threads)
-        options = table_options(args, old.text_columns, old.predictor.classes)
+        options = table_options(args, old.text_columns, old.classes)
         examples = read_examples(args.file, options, keep_bad_texts=True) if args.file else None
-        trained, found = calibrate_on(old, examples, args.accuracy, args.max_novelty, args.confidence, True)
-        save_classifier(trained, Path(args.out), args.overwrite, not args.no_examples)
+        model, found = calibrate(old, examples, args.accuracy, args.max_novelty, args.confidence, True)
+        save_classifier(model, Path(args.out), args.overwrite, not args.no_examples)
     if args.json:
         print_json(found)
         return
     print_figures({name: value for name, value in found.items() if name not in ("accuracy", "confidence")})
     print(f"Saved {args.out}.")
     if "accuracy" in found:
-        rows = args.file or ("its calibration rows" if trained.calibration else "its training rows")
+        rows = args.file or ("its calibration rows" if model.calibration else "its training rows")
         print(
             f"On texts like those of {rows}, it answers about {found['answered']:.0%}, and with "
             f"{100 * found['confidence']:g}% confidence at least {100 * found['accuracy']:g}% of those are "

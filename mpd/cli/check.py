@@ -5,10 +5,10 @@ from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.printing import print_table
-from mpd.storage.folder import load_classifier
+from mpd.cli.summary import expected_accuracy
+from mpd.storage.loading import load_classifier
 from mpd.training.checking import check
 
-TOO_WIDE = 0.75  # an interval that leaves the estimate no meaning
 LISTED = 15  # rows of each table; --json has them all
 EXAMPLES = """
   mpd check router
@@ -31,13 +31,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(found)
         return
-    low, high = found["interval"]
-    if found["accuracy"] is None:
-        estimate = f"Expected error: {found['mean_absolute_error']:.3g}, likely from {low:.3g} to {high:.3g}"
-    elif high - low > TOO_WIDE:
-        estimate = f"Expected accuracy: too early to say, anywhere from {low:.0%} to {high:.0%}"
-    else:
-        estimate = f"Expected accuracy: {found['accuracy']:.1%}, likely from {low:.0%} to {high:.0%}"
+    estimate = f"Expected {'error' if found['accuracy'] is None else 'accuracy'}: {expected_accuracy(found)}"
     print(f"{estimate}, on texts like its {found['rows']:,} training rows.", *found["notes"], sep="\n")
     weak = sorted((one for one in found["classes"] if one["needs_rows"]), key=lambda one: one["recall"])
     for title, rows, names in (

@@ -8,9 +8,9 @@ from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.printing import print_table, shown
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.errors import MPDError
-from mpd.evaluation.comparison import compare_on
-from mpd.storage.folder import load_classifier
-from mpd.tables import read_examples
+from mpd.evaluation.comparison import compare
+from mpd.storage.loading import load_classifier
+from mpd.tables.examples import read_examples
 
 DROPPED = 3  # the exit status; 1 is an error, and 2 a mistake in the arguments
 LISTED = 10  # classes, and kinds of change; --json has more
@@ -40,11 +40,12 @@ def run(args: argparse.Namespace) -> int:
     gated = args.max_drop is not None
     if gated and not 0 <= args.max_drop <= 100:
         raise MPDError(f"--max-drop is a number of points from 0 to 100, not {args.max_drop:g}.")
-    examples = read_examples(args.file, table_options(args), labelled=None, keep_bad_texts=True)
+    old, new = (load_classifier(folder, args.device, args.threads) for folder in (args.old, args.new))
+    options = table_options(args, old.text_columns, old.classes)
+    examples = read_examples(args.file, options, labelled=None, keep_bad_texts=True)
     if gated and not examples.labels:
         raise MPDError(f"--max-drop needs labels, and {args.file} has none. Name them with --label-column.")
-    old, new = (load_classifier(folder, args.device, args.threads) for folder in (args.old, args.new))
-    found = compare_on(old, new, examples, progress=True)
+    found = compare(old, new, examples, progress=True)
     if gated:
         found["passed"] = round(-100 * found["difference"], 9) <= args.max_drop
     (print_json if args.json else _print)(found)

@@ -4,13 +4,15 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from mpd.cli.common import add_command, add_device_options, add_folder_options, print_saved
+from mpd.cli.common import add_command, add_device_options, add_folder_options
+from mpd.cli.summary import print_saved
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.cli.training_options import from_flags
 from mpd.encoders.opening import PRECISIONS
 from mpd.errors import require
-from mpd.storage.folder import load_classifier, output_folder, save_classifier
-from mpd.tables import read_texts
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import output_folder, save_classifier
+from mpd.tables.examples import read_texts
 from mpd.training.distillation import AUTO, MAX_UNREAD, DistillOptions
 
 EXAMPLES = """
@@ -72,10 +74,10 @@ def run(args: argparse.Namespace) -> None:
         from mpd.training.distillation.plot import curve_lines
 
         distilled = distill(teacher, texts, options)
-        save_classifier(distilled.trained, Path(args.out), args.overwrite)
+        save_classifier(distilled.model, Path(args.out), args.overwrite)
     if distilled.curve:
         print(*curve_lines(distilled.curve), "", sep="\n")
-    print_saved(distilled.trained, args)
+    print_saved(distilled.model, args)
     if distilled.curve:
         print(
             f"With 95% confidence, it agrees with its teacher on {100 * args.agreement:g}% of texts or more.",

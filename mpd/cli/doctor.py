@@ -12,9 +12,9 @@ from mpd.cli.common import add_command
 from mpd.encoders import cuda
 from mpd.errors import MPDError
 from mpd.export.cache import cache_folder
-from mpd.inference.predictor import Predictor
+from mpd.inference.model import Model
 from mpd.machine import allowed_cpus, cpu_name
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 
 # The packages of each extra in pyproject.toml, except those that only some platforms get.
 EXTRAS = {
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         problems += filter(None, [cuda.compiler_problem(), provider_problem])
     for folder in args.folders:
         try:
-            print(f"{folder} is whole, and runs on: {_try_stages(load_predictor(folder))}.")
+            print(f"{folder} is whole, and runs on: {_try_stages(load_classifier(folder))}.")
         except MPDError as error:
             problems.append(str(error))
     print(*(f"Problem: {problem}" for problem in problems) if problems else ["No problems found."], sep="\n")
@@ -87,9 +87,9 @@ def _installed() -> dict[str, str]:
     return {package.name.lower().replace("_", "-"): package.version for package in packages}
 
 
-def _try_stages(predictor: Predictor) -> str:
+def _try_stages(model: Model) -> str:
     """Run every stage, since an easy text would reach only the first. Returns what they ran on."""
-    for stage in predictor.stages:
-        stage.score([("A text.", "Another.") if stage.pairs else "A text."], novelty=stage.has_novelty)
-    encoders = [reader.encoder for stage in predictor.stages for reader in stage.readers]
+    for stage in model.stages:
+        stage.score([("A text.", "Another.") if model.pairs else "A text."], novelty=bool(stage.novelty))
+    encoders = [reader.encoder for stage in model.stages for reader in stage.embedder.readers]
     return ", ".join(dict.fromkeys(getattr(encoder, "engine_name", encoder.device) for encoder in encoders))

@@ -8,10 +8,10 @@ from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.printing import print_figures, print_table
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.errors import MPDError
-from mpd.evaluation.labelled import run_evaluation
+from mpd.evaluation.labelled import evaluate_model
 from mpd.files import staged
-from mpd.storage.folder import load_classifier
-from mpd.tables import read_examples
+from mpd.storage.loading import load_classifier
+from mpd.tables.examples import read_examples
 
 EXAMPLES = """
   mpd eval sentiment test.csv
@@ -45,10 +45,10 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.report and Path(args.report).exists() and not args.overwrite:
         raise MPDError(f"{args.report} exists. Choose another name, or pass --overwrite.")
-    trained = load_classifier(args.folder, args.device, args.threads)
-    options = table_options(args, trained.text_columns, trained.predictor.classes)
+    model = load_classifier(args.folder, args.device, args.threads)
+    options = table_options(args, model.text_columns, model.classes)
     examples = read_examples(args.file, options, limit=args.limit, keep_bad_texts=True)
-    evaluation = run_evaluation(trained.predictor, examples, args.threshold, args.max_novelty, trained.seen)
+    evaluation = evaluate_model(model, examples, args.threshold, args.max_novelty, progress=True)
     if args.report:
         from mpd.evaluation.report import render_report
 

@@ -11,11 +11,12 @@ from mpd.encoders.opening import PRECISIONS, choose_precision
 from mpd.encoders.source import find_model
 from mpd.errors import MPDError, require
 from mpd.files import check_target, claimed
-from mpd.inference.trained import Trained
-from mpd.storage.folder import MANIFEST, load_classifier, output_folder, save_classifier
+from mpd.inference.model import Model
+from mpd.storage.folder import MANIFEST
 from mpd.storage.hub import NotOnHubError, find_folder
-from mpd.training.calibration import without_limits
-from mpd.training.settings import DEFAULT_MODEL, default_model
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import output_folder, save_classifier
+from mpd.training.settings import DEFAULT_MODEL, Runtime, default_model
 
 EXAMPLES = """
   mpd export
@@ -75,22 +76,22 @@ def _classifier(args: argparse.Namespace, source: Path) -> Path:
     keeps_precision = args.no_examples and not args.precision
     precision = None if keeps_precision else choose_precision(args.precision or "auto", args.device)
     with output_folder(out := _out(args, precision or "no-examples"), args.overwrite):
-        trained = load_classifier(source, "cpu" if args.device == "cpu" else "auto", args.threads)
+        model = load_classifier(source, "cpu" if args.device == "cpu" else "auto", args.threads)
         if precision:
-            trained = _at_precision(trained, precision, args)
+            model = _at_precision(model, precision, args)
         elif args.drop_limits:
-            trained = without_limits(trained)
-        if error := save_classifier(trained, out, args.overwrite, not args.no_examples):
+            model = model.without_limits()
+        if error := save_classifier(model, out, args.overwrite, not args.no_examples):
             print(f"The head's graph against the library: largest error {error:.1e}.")
     return out
 
 
-def _at_precision(old: Trained, precision: str, args: argparse.Namespace) -> Trained:
+def _at_precision(old: Model, precision: str, args: argparse.Namespace) -> Model:
     require("train", "torch", "transformers", "onnx")
     from mpd.training.precision import agreement, change_precision
 
-    new = change_precision(old, precision, args.device, args.threads, args.drop_limits)
-    for reader in (reader for stage in new.predictor.stages for reader in stage.readers):
+    new = change_precision(old, Runtime(args.device, args.threads, precision), args.drop_limits)
+    for reader in (reader for stage in new.stages for reader in stage.embedder.readers):
         print(f"{reader.encoder.spec.model} against torch: {stored.read_check(Path(reader.location))}.")
     print(agreement(old, new))
     return new

@@ -4,11 +4,19 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from mpd.cli.common import add_command, add_device_options, add_folder_options, print_saved
+from mpd.cli.common import add_command, add_device_options, add_folder_options
+from mpd.cli.summary import print_saved
 from mpd.cli.table_options import add_table_options
-from mpd.cli.training_options import add_prompt_options, add_task_options, from_flags, read_training_sets
+from mpd.cli.training_options import (
+    add_prompt_options,
+    add_task_options,
+    from_flags,
+    read_training_sets,
+    training_table_options,
+    with_text_columns,
+)
 from mpd.errors import require
-from mpd.storage.folder import output_folder, save_classifier
+from mpd.storage.saving import output_folder, save_classifier
 from mpd.training.settings import Settings
 from mpd.training.tuning import FULL_RATE, HEADS, LORA_RATE, METHODS, FinetuneOptions
 
@@ -46,11 +54,12 @@ def run(args: argparse.Namespace) -> None:
     require("train", "torch", "transformers", "onnx", "peft")
     settings, options = from_flags(Settings, args), from_flags(FinetuneOptions, args)
     with output_folder(Path(args.out), args.overwrite):
-        train, dev = read_training_sets(args)
+        task, train, dev = read_training_sets(args)
         from mpd.training.tuning.finetune import finetune
         from mpd.training.tuning.snapshots import work_folder
 
         with work_folder(Path(args.out)) as work:
-            trained = finetune(train, dev, settings, options, work)
-            save_classifier(trained, Path(args.out), args.overwrite, not args.no_examples)
-    print_saved(trained, args)
+            model = finetune(task, train, dev, settings, options, work)
+            model = with_text_columns(model, training_table_options(args, task))
+            save_classifier(model, Path(args.out), args.overwrite, not args.no_examples)
+    print_saved(model, args)

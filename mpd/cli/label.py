@@ -9,9 +9,9 @@ from typing import Any
 
 from mpd.cli.common import add_command, add_device_options
 from mpd.cli.table_options import add_table_options, table_options
-from mpd.prompts.texts import as_texts
-from mpd.storage.folder import load_classifier
-from mpd.tables import read_texts
+from mpd.storage.loading import load_classifier
+from mpd.tables.examples import read_texts
+from mpd.texts import as_texts
 
 MAX_TEXTS = 100_000  # a larger table is sampled; this is far more than one person labels
 
@@ -37,10 +37,10 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     from mpd.serving.labelling.page import LabellingPage
 
-    trained = load_classifier(args.folder, args.device, args.threads)
-    rows = read_texts(args.unlabelled, table_options(args, trained.text_columns), sample=MAX_TEXTS).texts
-    texts = as_texts(rows, trained.predictor.pairs)
-    with LabellingPage(trained, texts, Path(args.out), args.port, args.exact_cells) as page:
+    model = load_classifier(args.folder, args.device, args.threads)
+    rows = read_texts(args.unlabelled, table_options(args, model.text_columns), sample=MAX_TEXTS).texts
+    texts = as_texts(rows, model.pairs)
+    with LabellingPage(model, texts, Path(args.out), args.port, args.exact_cells) as page:
         with suppress(KeyboardInterrupt):
             print(f"Label at {page.url} and stop with Ctrl+C. Each label is saved at once.", flush=True)
             while True:

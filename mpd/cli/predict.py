@@ -10,8 +10,8 @@ from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.printing import shown
 from mpd.errors import MPDError
 from mpd.inference.explain import CLASSES, explain
-from mpd.prompts.texts import Text, as_texts
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
+from mpd.texts import Text, as_texts
 
 EXAMPLES = """
   mpd predict sentiment "A joy from start to finish." "Two hours I won't get back."
@@ -42,29 +42,28 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    trained = load_classifier(args.folder, args.device, args.threads)
-    predictor = trained.predictor
+    model = load_classifier(args.folder, args.device, args.threads)
     if name := next(filter(_names_a_file, args.texts), None):
         log.warning("%s is read as a text. For a file's rows, run: mpd score %s %s", name, args.folder, name)
-    if predictor.pairs and len(args.text2 or ()) != len(args.texts):
+    if model.pairs and len(args.text2 or ()) != len(args.texts):
         raise MPDError(f"{args.folder} reads pairs. Give a second text for each TEXT, with --text2.")
-    if args.text2 and not predictor.pairs:
+    if args.text2 and not model.pairs:
         raise MPDError(f"{args.folder} reads single texts. Leave out --text2.")
-    novelty = predictor.check(args.threshold, args.max_novelty) or args.novelty
-    job = predictor.prepare(as_texts(zip(args.texts, args.text2, strict=True) if args.text2 else args.texts))
-    records = predictor.run(job, novelty).records(args.threshold, args.top_k, args.max_novelty)
+    novelty = model.check_limits(args.threshold, args.max_novelty) or args.novelty
+    texts = as_texts(zip(args.texts, args.text2, strict=True) if args.text2 else args.texts)
+    records = model.score(texts, novelty=novelty).records(args.threshold, args.top_k, args.max_novelty)
     if args.explain:
-        explained = explain(trained, job, top_k=args.top_k or CLASSES)
+        explained = explain(model, texts, top_k=args.top_k or CLASSES)
         records = [explanation | record for explanation, record in zip(explained, records, strict=True)]
-        if trained.missing_rows:
-            log.warning("No similar training texts can be shown. %s", trained.missing_rows)
+        if model.missing_rows:
+            log.warning("No similar training texts can be shown. %s", model.missing_rows)
     if args.json:
         print_json(records)
         return
     for text, record in zip(args.texts, records, strict=True):
-        _print_answer(text, record, predictor.kind)
+        _print_answer(text, record, model.space.kind)
         if args.explain:
-            _print_explanation(record, predictor.kind)
+            _print_explanation(record, model.space.kind)
         elif args.top_k and "reason" not in record:
             print(*(f"  {name}\t{p:.3f}" for name, p in record["probabilities"].items()), sep="\n")
 

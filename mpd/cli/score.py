@@ -62,8 +62,8 @@ def run(args: argparse.Namespace) -> None:
     # Read when Arrow is imported. Its default allocator holds on to freed memory, so a long run grows.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from mpd.serving.batch.request import Request
+    from mpd.storage.folder import listed_stages, reading
     from mpd.storage.hub import find_folder
-    from mpd.storage.stages import listed_stages, reading
 
     with reading(folder := find_folder(args.folder)):
         text_columns = listed_stages(folder)[0].get("text_columns") or ()
@@ -85,14 +85,14 @@ def run(args: argparse.Namespace) -> None:
 
 def _locally(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
     from mpd.serving.batch.local import score_to_file, score_to_stream
-    from mpd.storage.folder import load_predictor
+    from mpd.storage.loading import load_classifier
 
     if (args.ray_address, args.workers, args.gpus) != (None, None, None):
         raise MPDError("--ray-address, --workers and --gpus need --engine ray.")
-    predictor = load_predictor(folder, device=args.device, threads=args.threads)
+    model = load_classifier(folder, device=args.device, threads=args.threads)
     if args.out != "-":
-        return score_to_file(predictor, request, listener)
-    return score_to_stream(predictor, request, sys.stdout.buffer, listener)
+        return score_to_file(model, request, listener)
+    return score_to_stream(model, request, sys.stdout.buffer, listener)
 
 
 def _on_ray(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":

@@ -65,12 +65,12 @@ def run(args: argparse.Namespace) -> None:
         raise MPDError(
             f"{out} exists. Choose another name" + ("." if out.is_dir() else ", or pass --overwrite.")
         )
-    train, dev = read_training_sets(args)
+    task, train, dev = read_training_sets(args)
     from mpd.training.search.stages import search
 
     text, start = "", time.monotonic()
     try:
-        for found in search(train, dev, settings, options):
+        for found in search(task, train, dev, settings, options):
             with staged(out) as new:
                 new.write_text(found.as_toml(), encoding="utf-8")
             text = found.as_toml()

@@ -8,7 +8,7 @@ from mpd.cli.common import add_command, add_device_options
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.errors import MPDError
 from mpd.files import claimed
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 from mpd.tables.options import OUTPUT_FORMATS
 from mpd.training.suggestion import SAMPLE
 
@@ -41,9 +41,7 @@ def run(args: argparse.Namespace) -> None:
     with claimed(out):  # first, so that a killed run's work is removed even if this one is refused
         if out.is_dir() or (out.exists() and not args.overwrite):
             raise MPDError(f"{out} exists, and may hold labels. Choose another name, or pass --overwrite.")
-        trained = load_classifier(args.folder, args.device, args.threads)
-        options = table_options(args, trained.text_columns)
-        rows = write_suggestions(
-            trained, args.input, options, out, args.count, args.sample, args.output_format
-        )
+        model = load_classifier(args.folder, args.device, args.threads)
+        options = table_options(args, model.text_columns)
+        rows = write_suggestions(model, args.input, options, out, args.count, args.sample, args.output_format)
     print(f"Wrote {rows:,} texts to {out}, the most useful first. Fill in its label column, for mpd add.")

@@ -6,17 +6,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mpd.cli.common import add_command, add_device_options, add_folder_options, print_saved
-from mpd.cli.table_options import add_table_options, comma_list, table_options
-from mpd.cli.training_options import add_prompt_options, add_task_options, from_flags, read_task
+from mpd.cli.common import add_command, add_device_options, add_folder_options
+from mpd.cli.summary import print_saved
+from mpd.cli.table_options import add_table_options, comma_list
+from mpd.cli.training_options import (
+    add_prompt_options,
+    add_task_options,
+    from_flags,
+    read_task,
+    training_table_options,
+    with_text_columns,
+)
+from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.prompts.texts import Text
-from mpd.storage.folder import output_folder, save_classifier
-from mpd.tables import Examples, TableOptions, read_descriptions, read_texts
-from mpd.training.head_trainer import POOL_ROWS
+from mpd.storage.saving import output_folder, save_classifier
+from mpd.tables.examples import read_descriptions, read_examples, read_texts
+from mpd.tables.options import TableOptions
+from mpd.training.rows import MAX_ROWS
 from mpd.training.settings import RECIPES, Settings
 from mpd.training.train import train
-from mpd.training.training_set import read_training_rows
+from mpd.training.trainer import POOL_ROWS
 
 HELD_ROWS = 10 * POOL_ROWS  # drawn from an unlabelled table, so that a full pool is left without the repeats
 
@@ -60,34 +69,25 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     task = read_task(args)
     settings = replace(from_flags(Settings, args), task=task)
-    options = table_options(args, classes=task.label_words)
+    options = training_table_options(args, task)
     if not (args.train or args.classes or args.descriptions or args.task):
         raise MPDError("Give a table of labelled rows, or name the classes with --classes or --descriptions.")
     with output_folder(Path(args.out), args.overwrite):
         names = [name for name in args.classes or () if name]
-        rows, pool = Examples([], [], []), []
+        rows, pool = Dataset(), []
         if args.train and names:
             log.info("With --classes, any labels in %s are not used.", args.train)
-            pool += _read_pool(args.train, options, args.seed)
+            pool += read_texts(args.train, options, HELD_ROWS, args.seed).texts
         elif args.train:
-            rows = read_training_rows(args.train, options)
+            rows = read_examples(args.train, options, most=MAX_ROWS)
         if args.unlabelled:
-            pool += _read_pool(args.unlabelled, _pool_options(args, options), args.seed)
+            pool += read_texts(args.unlabelled, _pool_options(args, options), HELD_ROWS, args.seed).texts
         descriptions = read_descriptions(args.descriptions, options) if args.descriptions else None
-        classes = names or rows.classes
-        trained = train(
-            rows.texts, rows.labels, settings, classes, unlabelled=pool, descriptions=descriptions
+        model = with_text_columns(
+            train(rows, settings, names or rows.space.classes, pool, descriptions), options
         )
-        if len(options.text_columns) > 1:
-            trained = replace(trained, text_columns=options.text_columns)
-        save_classifier(trained, Path(args.out), args.overwrite, not args.no_examples)
-    print_saved(trained, args)
-
-
-def _read_pool(source: str, options: TableOptions, seed: int) -> list[Text]:
-    rows = read_texts(source, options, HELD_ROWS, seed)
-    log.info("%s", rows.summary)
-    return rows.texts
+        save_classifier(model, Path(args.out), args.overwrite, not args.no_examples)
+    print_saved(model, args)
 
 
 def _pool_options(args: argparse.Namespace, options: TableOptions) -> TableOptions:

@@ -5,12 +5,16 @@ from dataclasses import fields, replace
 from typing import Any
 
 from mpd.cli.table_options import table_options
+from mpd.dataset import Dataset
 from mpd.encoders.opening import PRECISIONS
 from mpd.errors import MPDError
+from mpd.inference.model import Model
 from mpd.prompts.preparation import STRIPS
+from mpd.tables.examples import read_examples
+from mpd.tables.options import TableOptions
 from mpd.tasks.task import Task, load_task, preset_names
+from mpd.training.rows import MAX_ROWS, describe, training_rows, validation_rows
 from mpd.training.settings import DEFAULT_MODEL, PASSES
-from mpd.training.training_set import TrainingSet, read_training_rows
 
 
 def add_task_options(parser: argparse.ArgumentParser) -> None:
@@ -73,14 +77,22 @@ def read_task(args: argparse.Namespace) -> Task:
     )
 
 
-def read_training_sets(args: argparse.Namespace) -> tuple[TrainingSet, TrainingSet | None]:
-    """The training rows, and the dev rows if there are any."""
-    task = read_task(args)
+def training_table_options(args: argparse.Namespace, task: Task) -> TableOptions:
     options = table_options(args, classes=task.label_words)
-    rows = read_training_rows(args.train, options)
-    train = TrainingSet.of(task, rows.texts, rows.labels).first_shots(args.shots)
-    train.describe()
+    return replace(options, label_numbers=True) if task.regression else options
+
+
+def with_text_columns(model: Model, options: TableOptions) -> Model:
+    """The classifier, which now remembers its text columns if there were several."""
+    return replace(model, text_columns=options.text_columns) if len(options.text_columns) > 1 else model
+
+
+def read_training_sets(args: argparse.Namespace) -> tuple[Task, Dataset, Dataset | None]:
+    """The task, the training rows, and the dev rows if there are any."""
+    task = read_task(args)
+    options = training_table_options(args, task)
+    task, rows = training_rows(task, read_examples(args.train, options, most=MAX_ROWS), shots=args.shots)
+    describe(rows)
     if not args.dev:
-        return train, None
-    rows = read_training_rows(args.dev, options)
-    return train, train.dev(rows.texts, rows.labels)
+        return task, rows, None
+    return task, rows, validation_rows(read_examples(args.dev, options, most=MAX_ROWS), rows)

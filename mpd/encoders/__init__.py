@@ -7,12 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from tokenizers import Tokenizer
 
-from mpd.prompts import Prompts
+from mpd.dataset import Features
 from mpd.prompts.layout import SpecialTokens
-
-# A masked model gives `states[B, P, K, H]` at the masks, for K layers ending in the last, and
-# `transformed[B, P, H]`, the last after the LM head's transform. A sentence model gives `pooled[B, H]`.
-Features = dict[str, np.ndarray]
+from mpd.prompts.tokens import Prompts
 
 _BLOCK = 8192  # rows of the LM head that are converted to float32 at once
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mpd.encoders import Features
-from mpd.prompts import Prompts
+from mpd.dataset import Features
 from mpd.prompts.layout import PADDING
+from mpd.prompts.tokens import Prompts
 
 
 def token_batches(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
@@ -24,7 +24,7 @@ def encode_in_batches(prompts: Prompts, run: Callable[[Prompts], Features], budg
     """Apply `run` to each batch, and restore the rows' order. Prompts that fit one batch are not sorted."""
     if 0 < prompts.input_ids.size <= budget and (prompts.owners[:, -1] != PADDING).any():
         return {name: values.astype(np.float32, copy=False) for name, values in run(prompts).items()}
-    features: Features = {}
+    features: dict[str, np.ndarray] = {}
     for rows in token_batches(prompts.lengths, budget):
         for name, values in run(prompts.take(rows)).items():
             if name not in features:

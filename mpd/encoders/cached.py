@@ -12,8 +12,9 @@ import numpy as np
 from safetensors.numpy import load, save
 from tokenizers import Tokenizer
 
-from mpd.encoders import Encoder, Features
-from mpd.prompts import Prompts
+from mpd.dataset import Features
+from mpd.encoders import Encoder
+from mpd.prompts.tokens import Prompts
 
 MAX_BYTES = 4 << 30  # for each encoder; past it, the oldest rows are deleted
 _CHUNK = 64  # rows between two commits, which is all that a killed process loses

@@ -9,12 +9,12 @@ from weakref import WeakSet
 
 import onnxruntime
 
-from mpd.encoders import Features
+from mpd.dataset import Features
 from mpd.encoders.batching import encode_in_batches
 from mpd.encoders.stored import GRAPH, StoredEncoder
 from mpd.errors import MPDError
 from mpd.machine import allowed_cpus
-from mpd.prompts import Prompts
+from mpd.prompts.tokens import Prompts
 
 TOKENS_PER_THREAD = 256  # in one batch
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mpd.encoders import Encoder, Features
-from mpd.prompts import Prompts
+from mpd.dataset import Features
+from mpd.encoders import Encoder
+from mpd.prompts.tokens import Prompts
 
 # Row numbers within a request's prompts, and those rows' features, as numpy arrays or GPU tensors.
 # Any thread may slice the tensors, which moves no data. All else is done on the device's thread.
@@ -15,7 +16,7 @@ Piece = tuple[np.ndarray, dict[str, Any]]
 
 def encode_in_place(encoder: Encoder, prompts: Prompts) -> dict[str, Any]:
     """Like `encoder.encode`, but features that a GPU computes stay on it. Returns once they are computed."""
-    return getattr(encoder, "encode_on_device", encoder.encode)(prompts)
+    return dict(getattr(encoder, "encode_on_device", encoder.encode)(prompts))
 
 
 def to_features(pieces: Sequence[Piece]) -> Features:

@@ -12,10 +12,10 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from mpd.encoders import Encoder, Features
-from mpd.prompts import Prompts
+from mpd.dataset import Features
+from mpd.encoders import Encoder
 from mpd.prompts.layout import lay_out
-from mpd.prompts.tokens import build_prompts
+from mpd.prompts.tokens import Prompts, build_prompts
 
 PROBES = "probes.safetensors"
 # With fp16's rounding imitated on a CPU, distilroberta, MiniLM and MPNet deviate by 0.002 to 0.006. With
@@ -57,7 +57,7 @@ class Probes:
         return cls(Prompts(*(arrays.pop(field.name) for field in fields(Prompts))), arrays)
 
     def write(self, folder: Path, encoder_hash: str) -> None:
-        arrays = vars(self.prompts) | self.features
+        arrays = {**vars(self.prompts), **self.features}
         arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
         (folder / PROBES).write_bytes(save(arrays | {"seal": _checksum(arrays, encoder_hash)}))
 

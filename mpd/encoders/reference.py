@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mpd.encoders import Features, LMHead
+from mpd.dataset import Features
+from mpd.encoders import LMHead
 from mpd.encoders.batching import encode_in_batches
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.machine import has_bf16
-from mpd.prompts import Prompts
 from mpd.prompts.layout import PADDING
-from mpd.prompts.tokens import HIDDEN
+from mpd.prompts.tokens import HIDDEN, Prompts
 
 # Not cuDNN's attention, which torch prefers from sm_90 on: it builds a plan for each new shape.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -9,12 +9,13 @@ from urllib.parse import quote, unquote
 import numpy as np
 from tokenizers import Tokenizer
 
-from mpd.encoders import EncoderSpec, Features
+from mpd.dataset import Features
+from mpd.encoders import EncoderSpec
 from mpd.encoders.batching import token_batches
 from mpd.errors import MPDError
 from mpd.network.calls import KEY_VARIABLE, URL_VARIABLE, Address, ServerError, key_headers
 from mpd.network.connection import NOT_OURS, Connection
-from mpd.prompts import Prompts
+from mpd.prompts.tokens import Prompts
 
 FORMAT = 1  # of the description that a server gives of its encoder
 MODELS = "/v1/models"
@@ -53,7 +54,7 @@ class RemoteEncoder:
         return Tokenizer.from_buffer(self._server.get(f"{MODELS}/{self._name}/tokenizer"))
 
     def encode(self, prompts: Prompts) -> Features:
-        features: Features = {}
+        features: dict[str, np.ndarray] = {}
         for batch in token_batches(prompts.lengths, self.token_budget):
             for rows in _slices(batch, self._max_rows):
                 outputs = self._server.exchange(f"/v2/models/{self._name}/infer", vars(prompts.take(rows)))

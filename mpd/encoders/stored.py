@@ -12,12 +12,13 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 from tokenizers import Tokenizer
 
-from mpd.encoders import EncoderSpec, Features, LMHead
+from mpd.dataset import Features
+from mpd.encoders import EncoderSpec, LMHead
 from mpd.encoders.held import HeldFile
 from mpd.encoders.probes import PROBES
 from mpd.files import Scratch
 from mpd.manifest import check_files, read_manifest, value_hash, write_manifest
-from mpd.prompts import Prompts
+from mpd.prompts.tokens import Prompts
 
 FORMAT = 1
 MANIFEST, GRAPH, WEIGHTS, TOKENIZER = "encoder.json", "model.onnx", "weights.safetensors", "tokenizer.json"

@@ -8,56 +8,42 @@ from typing import Any
 
 import numpy as np
 
+from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.evaluation.bounds import CONFIDENCE
-from mpd.evaluation.labelled import (
-    as_examples,
-    checked_labels,
-    readable,
-    training_rows_note,
-    without_training_rows,
-)
-from mpd.evaluation.metrics import are_right, best_guesses, correlation, refusals
+from mpd.evaluation.labelled import checked_labels, scorable_rows, training_rows_note, without_training_rows
+from mpd.evaluation.metrics import are_right, correlation, refusals
+from mpd.inference.model import Model
 from mpd.inference.scores import Scores
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text
-from mpd.tables import Examples
 from mpd.tasks.labels import as_classes, label_sets
+from mpd.texts import Text
 
 EXAMPLES, MAX_CHANGES = 3, 100  # texts shown for each kind of change, and kinds of change shown
 NOTICEABLE = 0.1  # of a regression's range: an answer that moves further has changed
 RESAMPLES = 1000
 
 
-def compare(
-    old: Trained, new: Trained, texts: list[Text], labels: list[Any] | None = None, progress: bool = False
-) -> dict[str, Any]:
-    """As `compare_on`, for lists of texts and labels."""
-    return compare_on(old, new, as_examples(texts, labels), progress)
-
-
-def compare_on(old: Trained, new: Trained, examples: Examples, progress: bool = False) -> dict[str, Any]:
+def compare(old: Model, new: Model, examples: Dataset, progress: bool = False) -> dict[str, Any]:
     """What `mpd compare --json` prints. docs/rollout.md describes it.
 
     The changes and the table by class are what a caller would see, refusals included. Accuracy is that of
-    the best guesses, as in `evaluate`. With labels, the training rows of either classifier are left out.
+    the predictions, as in `evaluate`. With labels, the training rows of either classifier are left out.
     """
-    first, second = old.predictor, new.predictor
-    regression = first.kind == "regression"
-    if first.pairs != second.pairs or regression != (second.kind == "regression"):
+    regression = old.space.kind == "regression"
+    if old.pairs != new.pairs or regression != (new.space.kind == "regression"):
         raise MPDError(
             "These classifiers do different jobs, so they can't be compared: both must read single texts "
             "or both pairs, and both must give classes or both numbers."
         )
-    usable = readable(examples, first.pairs)
+    usable = scorable_rows(examples, old.pairs)
     rows, counts = without_training_rows(usable, old.seen | new.seen) if usable.labels else (usable, {})
     if regression:
-        labels = checked_labels(first, rows) if rows.labels else []
+        labels = checked_labels(rows, old.space) if rows.labels else []
     else:
-        labels = as_classes(rows.labels, [*first.classes, *second.classes])
-    before, after = first.score(rows.texts, progress), second.score(rows.texts, progress)
+        labels = as_classes(rows.labels, [*old.classes, *new.classes], old.space.exact or new.space.exact)
+    before, after = old.score(rows.texts, progress), new.score(rows.texts, progress)
     if not regression:
-        labels, after = as_classes(labels, first.classes), _with_class_names_of(after, before)
+        labels, after = old.space.match(labels), _with_class_names_of(after, before)
     found = {
         "rows": len(rows.texts),
         "skipped": len(examples.texts) - len(usable.texts),
@@ -72,29 +58,29 @@ def compare_on(old: Trained, new: Trained, examples: Examples, progress: bool = 
 
 
 def _with_class_names_of(scores: Scores, other: Scores) -> Scores:
-    return replace(scores, classes=as_classes(scores.classes, other.classes))
+    return replace(scores, space=replace(scores.space, classes=other.space.match(scores.space.classes)))
 
 
 def _summary(scores: Scores, labels: list[Any]) -> dict[str, Any]:
-    limits = {"threshold": scores.threshold, "max_novelty": scores.max_novelty}
+    limits = {"threshold": scores.limits.threshold, "max_novelty": scores.limits.max_novelty}
     found = {**limits, "answered": float(1 - scores.refused().mean())}
     if not labels:
         return found
-    guesses = best_guesses(scores)
-    if scores.kind == "regression":
-        return {"pearson": correlation(np.array(labels), np.array(guesses)), **found}
-    return {"accuracy": float(are_right(labels, guesses).mean()), **found, **refusals(labels, scores)}
+    predictions = scores.predictions
+    if scores.space.kind == "regression":
+        return {"pearson": correlation(np.array(labels), np.array(predictions)), **found}
+    return {"accuracy": float(are_right(labels, predictions).mean()), **found, **refusals(labels, scores)}
 
 
 def _difference(labels: list[Any], before: Scores, after: Scores) -> dict[str, Any]:
     """The change in accuracy, or for a regression in correlation, with its confidence interval."""
-    if before.kind == "regression":
-        columns = np.array([labels, best_guesses(before), best_guesses(after)])
+    if before.space.kind == "regression":
+        columns = np.array([labels, before.predictions, after.predictions])
         rng, rows = np.random.default_rng(0), len(labels)
         gains = [_correlation_gain(*columns[:, rng.integers(rows, size=rows)]) for _ in range(RESAMPLES)]
         ends = np.quantile(gains, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
         return {"difference": _correlation_gain(*columns), "interval": ends.tolist()}
-    was, now = (are_right(labels, best_guesses(scores)) for scores in (before, after))
+    was, now = (are_right(labels, scores.predictions) for scores in (before, after))
     fixed, broken = int((now & ~was).sum()), int((was & ~now).sum())
     return {
         "difference": (fixed - broken) / len(labels),
@@ -124,8 +110,8 @@ def _changes(texts: list[Text], labels: list[Any], before: Scores, after: Scores
     answers, groups = list(zip(before.labels(), after.labels(), strict=True)), defaultdict(list)
     for row in np.argsort(-after.confidence, kind="stable").tolist():
         was, now = answers[row]
-        if before.kind == "regression" and None not in (was, now):
-            if abs(now - was) > NOTICEABLE * abs(before.classes[1] - before.classes[0]):
+        if before.space.kind == "regression" and None not in (was, now):
+            if abs(now - was) > NOTICEABLE * abs(before.space.classes[1] - before.space.classes[0]):
                 groups[row].append(row)
         elif (pair := (_as_set(was), _as_set(now)))[0] != pair[1]:
             groups[pair].append(row)
@@ -151,18 +137,18 @@ def _classes(labels: list[Any], before: Scores, after: Scores) -> dict[str, Any]
         "gained": _count(map(frozenset.difference, now, was)),
         "lost": _count(map(frozenset.difference, was, now)),
     }
-    names = dict.fromkeys([*before.classes, *after.classes])
+    names = dict.fromkeys([*before.space.classes, *after.space.classes])
     classes = [{"label": name, **{key: counts[name] for key, counts in columns.items()}} for name in names]
     if labels:
-        wanted = list(map(frozenset, label_sets(labels)))
-        rows = _count(wanted)
+        truth = list(map(frozenset, label_sets(labels)))
+        rows = _count(truth)
         for key, answers in ("old_recall", was), ("new_recall", now):
-            hits = _count(map(frozenset.intersection, wanted, answers))
+            hits = _count(map(frozenset.intersection, truth, answers))
             for one, name in zip(classes, names, strict=True):
                 one |= {"rows": rows[name], key: hits[name] / rows[name] if rows[name] else None}
     return {
-        "added_classes": [name for name in after.classes if name not in before.classes],
-        "removed_classes": [name for name in before.classes if name not in after.classes],
+        "added_classes": [name for name in after.space.classes if name not in before.space.classes],
+        "removed_classes": [name for name in before.space.classes if name not in after.space.classes],
         "classes": classes,
     }
 
@@ -170,12 +156,15 @@ def _classes(labels: list[Any], before: Scores, after: Scores) -> dict[str, Any]
 def _notes(before: Scores, after: Scores, labels: list[Any], counts: dict[str, Any]) -> list[str]:
     """Sentences on what a reader of the figures should know."""
     notes = []
-    if (before.threshold, before.max_novelty) != (after.threshold, after.max_novelty):
+    if (before.limits.threshold, before.limits.max_novelty) != (
+        after.limits.threshold,
+        after.limits.max_novelty,
+    ):
         notes.append("The two refuse texts at different limits: see the share that each answers.")
     if note := training_rows_note(counts):
         notes.append(note)
-    classes = {*before.classes, *after.classes}
-    unknown = set() if before.kind == "regression" else _count(label_sets(labels)).keys() - classes
+    classes = {*before.space.classes, *after.space.classes}
+    unknown = set() if before.space.kind == "regression" else _count(label_sets(labels)).keys() - classes
     if unknown:
         shown = ", ".join(sorted(map(repr, unknown))[:5])
         notes.append(f"Rows with a label that neither can give count as wrong for both: {shown}.")

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpd.inference.seen import text_hashes
-from mpd.prompts.texts import Text, text_key
+from mpd.texts import Text, text_key
 
 SIMILARITY = 0.5
 ROOT_SIMILARITY = 0.4  # of two groups' first texts, so that a chain of small edits can't join unlike texts

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpd.errors import MPDError
 from mpd.inference.scores import Scores
-from mpd.tasks.labels import label_sets, target_matrix
+from mpd.tasks.labels import label_sets
 
 BINS = 10  # of equal width, for the calibration error
 
@@ -27,11 +27,6 @@ def are_right(labels: Sequence[Any], predictions: Sequence[Any]) -> np.ndarray:
     )
 
 
-def best_guesses(scores: Scores) -> list[Any]:
-    """The predictions with no text refused, whatever limits the classifier stores."""
-    return scores.labels(threshold=0, max_novelty=1)
-
-
 def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each bin that has rows: their count, mean confidence and accuracy."""
     bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
@@ -46,18 +41,18 @@ def reliability(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, 
 
 def decisions(labels: Sequence[Any], scores: Scores) -> tuple[np.ndarray, np.ndarray]:
     """Each decision's confidence, and whether it was right. With several labels, each yes or no is one."""
-    if scores.kind == "single":
-        return scores.confidence, are_right(labels, best_guesses(scores))
+    if scores.space.kind == "single":
+        return scores.confidence, are_right(labels, scores.predictions)
     probabilities = scores.probabilities
-    right = (probabilities >= 0.5) == target_matrix(labels, scores.classes)
+    right = (probabilities >= 0.5) == scores.space.targets(labels)
     return np.maximum(probabilities, 1 - probabilities).ravel(), right.ravel()
 
 
 def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
-    """The metrics of the best guesses, with no text refused. `labels` are classes, or else numbers."""
-    predictions = best_guesses(scores)
+    """The metrics of the predictions, with no text refused. `labels` are classes, or else numbers."""
+    predictions = scores.predictions
     common = {"rows": len(labels), "cut": int(scores.cut.sum())}
-    if scores.kind == "regression":
+    if scores.space.kind == "regression":
         errors = np.subtract(predictions, labels)
         return {
             "pearson": correlation(np.array(labels), np.array(predictions)),
@@ -65,8 +60,8 @@ def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
             **common,
         }
 
-    wanted, given = target_matrix(labels, scores.classes), target_matrix(predictions, scores.classes)
-    hits, support, predicted = _counts(wanted, given)
+    truth, answers = scores.space.targets(labels), scores.space.targets(predictions)
+    hits, support, predicted = _counts(truth, answers)
     f1 = _f1(hits, support, predicted)
     counts, confidence, right = reliability(*decisions(labels, scores))
     found = {
@@ -74,11 +69,11 @@ def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
         "macro_f1": float(f1[support + predicted > 0].mean()) if (support + predicted).any() else 0.0,
         "calibration_error": float(np.average(np.abs(confidence - right), weights=counts)),
     }
-    if scores.kind == "single":
-        found["matthews"] = correlation(wanted, given)
+    if scores.space.kind == "single":
+        found["matthews"] = correlation(truth, answers)
     else:
         found["micro_f1"] = float(2 * hits.sum() / max(support.sum() + predicted.sum(), 1))
-    return {**found, **common, "classes": _by_class(scores.classes, wanted, given)}
+    return {**found, **common, "classes": _by_class(scores.space.classes, truth, answers)}
 
 
 def deployed_classes(labels: Sequence[Any], scores: Scores) -> list[dict[str, Any]]:
@@ -86,15 +81,15 @@ def deployed_classes(labels: Sequence[Any], scores: Scores) -> list[dict[str, An
 
     Each class also has `refused`, the number of its texts that get no answer.
     """
-    wanted, refused = target_matrix(labels, scores.classes), scores.refused()
-    given = target_matrix(best_guesses(scores), scores.classes) & ~refused[:, None]
-    classes, counts = _by_class(scores.classes, wanted, given), wanted[refused].sum(axis=0).tolist()
+    truth, refused = scores.space.targets(labels), scores.refused()
+    answers = scores.space.targets(scores.predictions) & ~refused[:, None]
+    classes, counts = _by_class(scores.space.classes, truth, answers), truth[refused].sum(axis=0).tolist()
     return [{**one, "refused": count} for one, count in zip(classes, counts, strict=True)]
 
 
 def refusals(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
     """For JSON: the limits, the share of texts answered, and the accuracy on those. Empty if none applies."""
-    limits = {"threshold": scores.threshold, "max_novelty": scores.max_novelty}
+    limits = {"threshold": scores.limits.threshold, "max_novelty": scores.limits.max_novelty}
     answered = ~scores.refused()
     limits = {name: float(limit) for name, limit in limits.items() if limit is not None}
     if not limits and answered.all():
@@ -117,17 +112,17 @@ def stage_shares(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
     }
 
 
-def _counts(wanted: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _counts(truth: np.ndarray, answers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each class: its true positives, its labelled rows and its predictions."""
-    return (wanted & given).sum(axis=0), wanted.sum(axis=0), given.sum(axis=0)
+    return (truth & answers).sum(axis=0), truth.sum(axis=0), answers.sum(axis=0)
 
 
 def _f1(hits: np.ndarray, support: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     return 2 * hits / np.maximum(support + predicted, 1)
 
 
-def _by_class(classes: Sequence[Any], wanted: np.ndarray, given: np.ndarray) -> list[dict[str, Any]]:
-    hits, support, predicted = _counts(wanted, given)
+def _by_class(classes: Sequence[Any], truth: np.ndarray, answers: np.ndarray) -> list[dict[str, Any]]:
+    hits, support, predicted = _counts(truth, answers)
     columns = hits / np.maximum(predicted, 1), hits / np.maximum(support, 1), _f1(hits, support, predicted)
     return [
         {"label": label, **dict(zip(("precision", "recall", "f1", "rows"), values, strict=True))}
@@ -137,9 +132,9 @@ def _by_class(classes: Sequence[Any], wanted: np.ndarray, given: np.ndarray) -> 
 
 def _row_metric(labels: Sequence[Any], scores: Scores) -> tuple[str, np.ndarray]:
     """The name of the main metric, accuracy or mean absolute error, and its value for each row."""
-    if scores.kind == "regression":
-        return "mean_absolute_error", np.abs(np.subtract(best_guesses(scores), labels))
-    return "accuracy", are_right(labels, best_guesses(scores))
+    if scores.space.kind == "regression":
+        return "mean_absolute_error", np.abs(np.subtract(scores.predictions, labels))
+    return "accuracy", are_right(labels, scores.predictions)
 
 
 def _mean(values: np.ndarray) -> float | None:

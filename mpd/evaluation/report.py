@@ -10,7 +10,7 @@ from jinja2 import Environment, StrictUndefined
 from mpd.evaluation.bounds import CONFIDENCE, interval, trials_needed
 from mpd.evaluation.copies import Sample
 from mpd.evaluation.labelled import Evaluation, training_rows_note
-from mpd.evaluation.metrics import are_right, best_guesses, decisions, reliability
+from mpd.evaluation.metrics import are_right, decisions, reliability
 from mpd.evaluation.thresholds import proved_threshold
 
 ACCURACIES = 0.9, 0.95, 0.99  # for which a threshold is sought
@@ -28,7 +28,7 @@ def render_report(evaluation: Evaluation, title: str) -> str:
     )
     environment.filters |= {"shown": _shown, "percent": _percent, "commas": "{:,}".format}
     template = environment.from_string((files(__package__) / "report.html").read_text(encoding="utf-8"))
-    kind = evaluation.scores.kind
+    kind = evaluation.scores.space.kind
     return template.render(
         title=title,
         kind=kind,
@@ -40,25 +40,25 @@ def render_report(evaluation: Evaluation, title: str) -> str:
 
 
 def _regression(evaluation: Evaluation) -> dict[str, Any]:
-    guesses, answered = best_guesses(evaluation.scores), ~evaluation.scores.refused()
+    guesses, answered = evaluation.scores.predictions, ~evaluation.scores.refused()
     order = np.argsort(-np.abs(np.subtract(guesses, evaluation.labels)), kind="stable")
     return {"mistakes": _examples(evaluation, guesses, order[answered[order]][:LISTED])}
 
 
 def _classification(evaluation: Evaluation) -> dict[str, Any]:
     """The mistakes and confusions are among the answered texts, since a refused text gets no wrong label."""
-    scores, guesses = evaluation.scores, best_guesses(evaluation.scores)
+    scores, guesses = evaluation.scores, evaluation.scores.predictions
     right, answered = are_right(evaluation.labels, guesses), ~scores.refused()
     order = np.argsort(-scores.confidence, kind="stable")
     mistakes = _examples(evaluation, guesses, order[(answered & ~right)[order]])
-    single, trials = scores.kind == "single", int(answered.sum())
+    single, trials = scores.space.kind == "single", int(answered.sum())
     distinct = Sample.of(evaluation.texts, np.zeros(len(right), bool)).new
     return {
         "interval": interval(int(right[answered].sum()), trials) if trials else None,
         "confidence": CONFIDENCE,
         "thresholds": [_threshold(evaluation, right, distinct, accuracy) for accuracy in ACCURACIES],
         "confusions": _confusions(evaluation.labels, mistakes) if single else [],
-        "matrix": _matrix(evaluation) if single and len(scores.classes) <= MAX_MATRIX else [],
+        "matrix": _matrix(evaluation) if single and len(scores.space.classes) <= MAX_MATRIX else [],
         "classes": sorted(evaluation.metrics["classes"], key=lambda one: (not one["rows"], one["f1"])),
         "mistakes": mistakes[:LISTED],
         "reliability": _reliability(evaluation),
@@ -106,7 +106,7 @@ def _confusions(labels: list[Any], mistakes: list[dict[str, Any]]) -> list[dict[
 
 def _matrix(evaluation: Evaluation) -> list[dict[str, Any]]:
     """A row for each class: how often its texts got each label, and how often they were refused."""
-    classes, totals = evaluation.scores.classes, Counter(evaluation.labels)
+    classes, totals = evaluation.scores.space.classes, Counter(evaluation.labels)
     counts = Counter(zip(evaluation.labels, evaluation.scores.labels(), strict=True))
     columns = [*classes, None] if "answered" in evaluation.metrics else classes
     return [

@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
-from mpd.inference.predictor import Predictor
-from mpd.prompts.texts import Text
+from mpd.inference.model import Model, Walk
+from mpd.inference.stage import Stage
+from mpd.texts import Text
 
 BATCHES = 1, 8, 64
+FIRST_BATCH = 4
 
 
 def endless(texts: Sequence[Text]) -> Iterator[Text]:
@@ -45,11 +46,25 @@ def time_batches(
     }
 
 
-def stage_shares(predictor: Predictor, texts: Sequence[Text]) -> list[float]:
+def seconds_per_text(stage: Stage, texts: Sequence[Text], least_seconds: float) -> float:
+    """Time the stage on more and more of the texts, until a call takes `least_seconds` or uses all."""
+    stage.score(texts if stage.short_cut else texts[-1:])  # a first call builds tables and fills caches
+    count = FIRST_BATCH
+    while True:
+        start = time.perf_counter()
+        stage.score(texts[:count])
+        seconds = time.perf_counter() - start
+        if seconds >= least_seconds or count >= len(texts):
+            return seconds / len(texts[:count])
+        count *= 4
+
+
+def stage_shares(model: Model, texts: Sequence[Text]) -> list[float]:
     """The share of the texts that each stage answers. The last stage is not run, as it takes all the rest."""
-    left, shares = list(texts), []
-    for stage in predictor.stages[:-1]:
-        unsure = stage.unsure(replace(stage, handoff=None).score(left))
-        shares.append((len(left) - len(unsure)) / len(texts))
-        left = [left[row] for row in unsure]
-    return [round(share, 3) for share in (*shares, len(left) / len(texts))]
+    walk, reached = Walk(model, texts), np.zeros(len(model.stages) + 1)
+    for index, waiting in walk:
+        reached[index] = len(waiting)
+        if index == len(model.stages) - 1:
+            break
+        walk.record(model.stages[index].score(waiting))
+    return ((reached[:-1] - reached[1:]) / len(texts)).round(3).tolist()

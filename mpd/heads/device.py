@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mpd.encoders.cuda.device import Tensors
-from mpd.heads.head import Head, Transport
+from mpd.heads.head import Head, Linear, Transport
 from mpd.kernels.sinkhorn_triton import transport_scores
 
 
@@ -15,34 +15,37 @@ from mpd.kernels.sinkhorn_triton import transport_scores
 class DeviceHead:
     """`Head.fused` on the device."""
 
-    transport: Transport | None
-    arrays: Tensors  # the transport's, by the names of its fields
-    words: Tensor | None  # [P * H, C]: each class's label words, summed and times beta
-    biases: Tensor  # [C], with the label words'
+    layer: Linear | Transport | None
+    arrays: Tensors  # the layer's, by the names of its fields
+    words: Tensor | None  # [P * H, C]: each class's label words, summed and multiplied by beta
+    biases: Tensor  # [C], including the label words'
 
     @classmethod
     def of(cls, head: Head, device: str) -> "DeviceHead":
         def tensor(values: np.ndarray) -> Tensor:
             return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32, device=device)
 
-        fields = vars(head.transport) if head.transport else {}
+        fields = vars(head.layer) if head.layer else {}
         arrays = {name: tensor(values) for name, values in fields.items() if isinstance(values, np.ndarray)}
         if not head.words:
-            return cls(head.transport, arrays, None, tensor(head.biases))
-        firsts = np.flatnonzero(np.diff(head.words.classes, prepend=-1))
-        rows = np.add.reduceat(head.words.rows, firsts, axis=1).swapaxes(1, 2).reshape(-1, len(firsts))
-        biases = head.biases + head.beta * np.add.reduceat(head.words.biases.sum(axis=0), firsts)
-        return cls(head.transport, arrays, tensor(head.beta * rows), tensor(biases))
+            return cls(head.layer, arrays, None, tensor(head.biases))
+        matrix, biases = head.words.as_linear()
+        return cls(head.layer, arrays, tensor(head.beta * matrix), tensor(head.biases + head.beta * biases))
 
     def fused(self, features: Tensors) -> Tensor:
         if self.words is None:
-            linear = self.biases.expand(len(next(iter(features.values()))), -1)
+            base = self.biases.expand(len(next(iter(features.values()))), -1)
         else:
-            linear = torch.addmm(self.biases, features["transformed"].flatten(1), self.words)
-        if self.transport is None:
-            return linear
-        views, prototypes = self._views(features), self.arrays["prototypes"]
-        return transport_scores(views, prototypes, self.transport.reg, self.transport.rounds, linear)
+            base = torch.addmm(self.biases, features["transformed"].flatten(1), self.words)
+        if isinstance(self.layer, Transport):
+            views, prototypes = self._views(features), self.arrays["prototypes"]
+            return transport_scores(views, prototypes, self.layer.reg, self.layer.rounds, base)
+        if self.layer is None:
+            return base
+        scores = torch.addmm(self.arrays["offsets"], features["pooled"], self.arrays["weights"])
+        if offset := self.layer.norm_offset:
+            scores = scores * (offset**2 + scores.square().sum(1, keepdim=True)).rsqrt()
+        return base + scores
 
     def _views(self, features: Tensors) -> Tensor:
         views = []

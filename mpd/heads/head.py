@@ -1,4 +1,4 @@
-"""The head: features in, fused scores out. It knows no language model.
+"""`Head`: features in, scores and probabilities out. It knows no language model.
 
 Every product is made text by text, so that a text's scores are the same, bit for bit, in any batch.
 """
@@ -8,32 +8,55 @@ from functools import reduce
 
 import numpy as np
 
-from mpd.encoders import Features
+from mpd.dataset import Features, take_features
 from mpd.kernels import sinkhorn_numpy
+from mpd.tasks.label_space import LabelSpace
+
+_BLOCK = 512  # rows of stored features that are converted to float32 at once
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer on the sentence vector."""
+
+    weights: np.ndarray  # [H, C]
+    offsets: np.ndarray  # [C]
+    norm_offset: float = 0.0  # if set, the output z becomes z / sqrt(norm_offset² + |z|²)
+
+    def scores(self, features: Features) -> np.ndarray:
+        """`[B, C]`."""
+        return self.finish((features["pooled"][:, None] @ self.weights)[:, 0])
+
+    def finish(self, products: np.ndarray) -> np.ndarray:
+        """The scores, from `pooled @ weights`."""
+        scores = products + self.offsets
+        if not self.norm_offset:
+            return scores
+        padded = np.pad(scores, ((0, 0), (0, 1)), constant_values=self.norm_offset)
+        return sinkhorn_numpy.unit(padded)[:, :-1]
 
 
 @dataclass(frozen=True)
 class Transport:
-    """V views of a text (one a template, then the sentence vector's), matched to Q prototypes a class."""
+    """Optimal transport from a text's V views to each class's Q prototypes.
+
+    A view is a projection of the mask state of one template, or of the sentence vector.
+    """
 
     prototypes: np.ndarray  # [C, Q, D]
     offsets: np.ndarray  # [V, D], added to the projected views
-    state_projection: np.ndarray | None = None  # [P or 1, K * H, D], of the last K layers that are kept
+    state_projection: np.ndarray | None = None  # [P or 1, K * H, D], of the last K layers
     pooled_projection: np.ndarray | None = None  # [H, D]
-    reg: float = 0.1
-    rounds: int = (
-        20  # of Sinkhorn; with none, the plan is relaxed, and each view goes to its nearest prototypes
-    )
+    reg: float = 0.1  # the entropic regularisation
+    rounds: int = 20  # of Sinkhorn; with 0, each view simply goes to its nearest prototypes
 
     def views(self, features: Features) -> np.ndarray:
         """`[B, V, D]`."""
         views = []
         if self.state_projection is not None:
             texts, templates, *_ = features["states"].shape
-            states = features["states"].reshape(texts, templates, 1, -1)[
-                ..., -self.state_projection.shape[1] :
-            ]
-            views.append((states @ self.state_projection)[:, :, 0])
+            states = features["states"].reshape(texts, templates, 1, -1)
+            views.append((states[..., -self.state_projection.shape[1] :] @ self.state_projection)[:, :, 0])
         if self.pooled_projection is not None:
             views.append(features["pooled"][:, None] @ self.pooled_projection)
         return np.concatenate(views, axis=1) + self.offsets
@@ -44,68 +67,89 @@ class Transport:
 
 
 @dataclass(frozen=True)
-class Words:
-    """Calibrated scores of W label words under P templates.
+class LabelWords:
+    """Calibrated language-model scores of W label words under P templates.
 
-    Pieces, expansion, calibration and the means over words and templates are all linear in the
+    Word pieces, expansion, calibration and the means over words and templates are all linear in the
     transformed state, so they are folded into one row and one bias for each template and word.
     """
 
     rows: np.ndarray  # [P, W, H]
     biases: np.ndarray  # [P, W]
-    classes: np.ndarray  # [W], ascending, with every class
+    classes: np.ndarray  # [W], ascending: the class of each word. Every class has one.
     spellings: list[str]  # [W]
 
     def parts(self, features: Features) -> np.ndarray:
-        """`[B, P, W]`."""
+        """`[B, P, W]`: each word's score under each template."""
         return (self.rows @ features["transformed"][..., None])[..., 0] + self.biases
 
     def scores(self, features: Features) -> np.ndarray:
         """`[B, C]`."""
-        return self._by_class(reduce(np.add, self.parts(features).swapaxes(0, 1)))
+        return self.by_class(reduce(np.add, self.parts(features).swapaxes(0, 1)))
 
     def as_linear(self) -> tuple[np.ndarray, np.ndarray]:
         """A matrix `[P * H, C]` and biases `[C]` that give the scores in one product."""
-        matrix = self._by_class(self.rows.transpose(0, 2, 1))
-        return matrix.reshape(-1, matrix.shape[-1]), self._by_class(self.biases.sum(axis=0))
+        matrix = self.by_class(self.rows.transpose(0, 2, 1))
+        return matrix.reshape(-1, matrix.shape[-1]), self.by_class(self.biases.sum(axis=0))
 
-    def less(self, scores: np.ndarray) -> "Words":
-        """The same words, with `scores[C]` taken off their classes' scores."""
+    def bulk_scores(self, features: Features) -> np.ndarray:
+        """As `scores`, but faster for many rows, and rounded differently in different batches."""
+        (matrix, biases), states = self.as_linear(), features["transformed"]
+        return states.reshape(len(states), -1).astype(np.float32) @ matrix + biases
+
+    def minus(self, scores: np.ndarray) -> "LabelWords":
+        """The same words, with `scores[C]` subtracted from their classes' scores."""
         each = scores / (len(self.rows) * np.bincount(self.classes))
         return replace(self, biases=(self.biases - each[self.classes]).astype(np.float32))
 
-    def _by_class(self, values: np.ndarray) -> np.ndarray:
+    def by_class(self, values: np.ndarray) -> np.ndarray:
+        """Sum `[..., W]` into `[..., C]`."""
         return np.add.reduceat(values, np.flatnonzero(np.diff(self.classes, prepend=-1)), axis=-1)
 
 
 @dataclass(frozen=True)
 class Head:
-    """`fused = transport + beta * words + biases`. Either of the first two may be absent."""
+    """`fused = layer + beta * words + biases`, and the logits are `fused / temperature`."""
 
-    transport: Transport | None
-    words: Words | None
-    beta: float
+    space: LabelSpace
+    layer: Linear | Transport | None
     biases: np.ndarray  # [C]
+    words: LabelWords | None = None
+    beta: float = 1.0
     temperature: float = 1.0
-    kind: str = "single"  # or "multi", with a sigmoid for each label, or "regression" between two ends
+
+    @classmethod
+    def linear(cls, space: LabelSpace, rows: np.ndarray, biases: np.ndarray) -> "Head":
+        """A head whose logits are `pooled @ rows.T + biases`, for `rows[C, H]`."""
+        layer = Linear(np.ascontiguousarray(rows.T, np.float32), biases.astype(np.float32))
+        return cls(space, layer, np.zeros(len(rows), np.float32))
+
+    @classmethod
+    def of_words(cls, space: LabelSpace, words: LabelWords) -> "Head":
+        """A head whose logits are the label words' scores."""
+        return cls(space, None, np.zeros(len(space.classes), np.float32), words)
 
     def fused(self, features: Features) -> np.ndarray:
-        """`[B, C]`."""
+        """`[B, C]`, from float32 features."""
         scores = self.biases
-        if self.transport:
-            scores = scores + self.transport.scores(features)
+        if self.layer:
+            scores = scores + self.layer.scores(features)
         if self.words:
             scores = scores + np.float32(self.beta) * self.words.scores(features)
         return scores
 
     def probabilities(self, fused: np.ndarray) -> np.ndarray:
         logits = np.divide(fused, self.temperature, dtype=np.float64)
-        return to_probabilities(logits, self.kind).astype(np.float32)
+        return self.space.probabilities(logits).astype(np.float32)
 
+    def logits(self, features: Features) -> np.ndarray:
+        """`[N, C]` in float64, from any number of rows of a dataset's fp16 features."""
+        blocks = [np.zeros((0, len(self.biases)), np.float32)]
+        for start in range(0, len(next(iter(features.values()), ())), _BLOCK):
+            block = take_features(features, slice(start, start + _BLOCK))
+            blocks.append(self.fused({name: values.astype(np.float32) for name, values in block.items()}))
+        return np.divide(np.vstack(blocks), self.temperature, dtype=np.float64)
 
-def to_probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
-    if kind == "multi":
-        return np.exp(-np.logaddexp(0, -logits))
-    odds = logits - logits.max(axis=-1, keepdims=True)
-    np.exp(odds, out=odds)
-    return np.divide(odds, odds.sum(axis=-1, keepdims=True), out=odds)
+    def predict_proba(self, features: Features) -> np.ndarray:
+        """`[N, C]`, from any number of rows of a dataset's fp16 features."""
+        return self.space.probabilities(self.logits(features)).astype(np.float32)

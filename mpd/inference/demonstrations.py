@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 
 
 @dataclass(frozen=True)

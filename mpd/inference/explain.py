@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mpd.encoders import Features
+from mpd.dataset import Dataset, Features
 from mpd.errors import MPDError
-from mpd.inference import reader
+from mpd.heads.head import Linear
+from mpd.inference.embedder import Tokenized
+from mpd.inference.model import Model, Walk
 from mpd.inference.occlusion import Occlusion
-from mpd.inference.predictor import Predictor
-from mpd.inference.reader import Job
-from mpd.inference.scores import Scores, needs_novelty
-from mpd.inference.trained import EncodedRows, Trained
+from mpd.inference.scores import Scores
+from mpd.inference.stage import Stage
 from mpd.kernels import sinkhorn_numpy
-from mpd.prompts.texts import Text
 from mpd.tasks.labels import label_sets
+from mpd.texts import Text
 
 SENTENCE_VIEW = "(sentence vector)"
 CLASSES, NEIGHBOURS = 5, 3  # shown for a text, unless told otherwise
@@ -29,9 +29,8 @@ _LAST_WORDS, _LAST_CHARACTERS = 5, 60  # quoted from the end of what was read
 
 
 def explain(
-    trained: Trained,
-    job: Job,
-    features: Features | None = None,
+    model: Model,
+    texts: Sequence[Text],
     top_k: int = CLASSES,
     neighbours: int = NEIGHBOURS,
     threshold: float | None = None,
@@ -40,27 +39,30 @@ def explain(
 ) -> list[dict[str, Any]]:
     """Each text's record with its explanation, for JSON. docs/serving.md describes the keys.
 
-    `features` are those of the job's prompts, if the caller has them. In a cascade, a text is explained by
-    the stage that answered it.
+    In a cascade, a text is explained by the stage that answered it.
     """
     for name, value, least in (("top_k", top_k, 1), ("neighbours", neighbours, 0)):
         if not isinstance(value, Integral) or value < least:
             raise MPDError(f"{name} must be {least} or more, not {value!r}.")
-    predictor = trained.predictor
-    shown = predictor.check(threshold, max_novelty) or novelty or needs_novelty(predictor.max_novelty)
-    blocks, results = np.split(np.arange(len(job)), range(_TEXTS, len(job), _TEXTS)), []
-    for block in [job] if features else map(job.take, blocks):
-        scores, found = _explain(trained, block, features, top_k, neighbours, shown or predictor.has_novelty)
-        records = (scores if shown else replace(scores, novelty=None)).records(threshold, None, max_novelty)
-        results += [record | explanation for record, explanation in zip(records, found, strict=True)]
+    shown, results = model.check_limits(threshold, max_novelty) or model.needs_novelty(novelty), []
+    for start in range(0, len(texts), _TEXTS):
+        walk, found = Walk(model, texts[start : start + _TEXTS]), dict[int, dict[str, Any]]()
+        for index, waiting in walk:
+            scores, explained = _explain(model.stages[index], waiting, top_k, neighbours, model.has_novelty)
+            found.update(zip(walk.rows.tolist(), explained, strict=True))
+            walk.record(scores)
+        scores = walk.scores if shown else replace(walk.scores, novelty=None)
+        results += [
+            record | found[row] for row, record in enumerate(scores.records(threshold, None, max_novelty))
+        ]
     return results
 
 
-def occlusions(predictor: Predictor, job: Job, scores: Scores) -> dict[int, Occlusion]:
-    """By row of the job, for the texts that this stage answers and can read."""
-    handed_on = set(predictor.unsure(scores).tolist())
+def occlusions(stage: Stage, tokenized: Tokenized, scores: Scores) -> dict[int, Occlusion]:
+    """By row, for the texts that this stage answers and can read."""
+    handed_on = set(stage.unsure(scores).tolist())
     return {
-        row: Occlusion.of(predictor, job.texts[row], record["cut"])
+        row: Occlusion.of(stage, tokenized.texts[row], record["cut"])
         for row, record in enumerate(scores.records(top_k=1))
         if row not in handed_on and "reason" not in record
     }
@@ -71,8 +73,8 @@ def texts_to_rescore(occluded: dict[int, Occlusion]) -> list[Text]:
 
 
 def explanations(
-    trained: Trained,
-    job: Job,
+    stage: Stage,
+    tokenized: Tokenized,
     features: Features,
     scores: Scores,
     occluded: dict[int, Occlusion],
@@ -85,10 +87,10 @@ def explanations(
     `rescored` are that stage's probabilities for `texts_to_rescore(occluded)`. The caller computes them, so
     that the server can batch them with its other requests.
     """
-    similarity = _similarities(trained.examples, job, features) if neighbours else None
+    similarity = _similarities(stage.examples, tokenized, features) if neighbours else None
     found, start = [], 0
     for row, record in enumerate(scores.records(top_k=1)):
-        prompts, occlusion = job.rows[row], occluded.get(row)
+        prompts, occlusion = tokenized.rows[row], occluded.get(row)
         windows = {name: values[prompts[prompts >= 0]] for name, values in features.items()}
         explanation = {
             "warnings": _warnings(record, scores, row, occlusion),
@@ -96,43 +98,38 @@ def explanations(
             "spans": [],
             "nearest": [],
             "runner_up": _runner_up(scores, row) if occlusion else None,
-            "classes": _classes(trained, windows, scores.probabilities[row], scores.fused[row], top_k),
+            "classes": _classes(stage, windows, scores.probabilities[row], scores.fused[row], top_k),
         }
         if occlusion:
             winners, end = _winners(scores, row), start + 1 + sum(map(len, occlusion.spans))
-            explanation |= occlusion.explain(trained.predictor, winners, rescored[start:end])
+            explanation |= occlusion.explain(stage, winners, rescored[start:end])
             start = end
-            if trained.examples and similarity is not None:
-                wanted = None if scores.kind == "regression" else {scores.classes[index] for index in winners}
-                explanation["nearest"] = _nearest(trained.examples, similarity[row], wanted, neighbours)
+            if stage.examples and similarity is not None:
+                labels_shown = (
+                    None
+                    if scores.space.kind == "regression"
+                    else {scores.space.classes[index] for index in winners}
+                )
+                explanation["nearest"] = _nearest(stage.examples, similarity[row], labels_shown, neighbours)
         found.append(explanation)
     return found
 
 
 def _explain(
-    trained: Trained, job: Job, features: Features | None, top_k: int, neighbours: int, novelty: bool
+    stage: Stage, texts: Sequence[Text], top_k: int, neighbours: int, novelty: bool
 ) -> tuple[Scores, list[dict[str, Any]]]:
-    predictor = trained.predictor
-    features = features or reader.encode(predictor.readers, job.prompts)
-    scores = predictor.answer(job, features, novelty)
-    occluded = occlusions(predictor, job, scores)
-    alone = replace(predictor, handoff=None) if predictor.handoff else predictor
-    rescored = alone.score(texts).probabilities if (texts := texts_to_rescore(occluded)) else np.empty(0)
-    found = explanations(trained, job, features, scores, occluded, rescored, top_k, neighbours)
-    if trained.next_stage and len(unsure := predictor.unsure(scores)):
-        later_job = trained.next_stage.predictor.prepare([job.texts[row] for row in unsure])
-        measured = scores.novelty is not None
-        later, later_found = _explain(trained.next_stage, later_job, None, top_k, neighbours, measured)
-        scores = scores.merged(unsure, later)
-        for row, explanation in zip(unsure, later_found, strict=True):
-            found[row] = explanation
-    return scores, found
+    tokenized = stage.embedder.tokenize(texts)
+    features = stage.embedder.encode(tokenized.prompts)
+    scores = stage.score_features(tokenized, features, novelty)
+    occluded = occlusions(stage, tokenized, scores)
+    rescored = stage.score(copies).probabilities if (copies := texts_to_rescore(occluded)) else np.empty(0)
+    return scores, explanations(stage, tokenized, features, scores, occluded, rescored, top_k, neighbours)
 
 
 def _winners(scores: Scores, row: int) -> list[int]:
     """The indices of the classes that a text is given, the likeliest first. If none is, the likeliest one."""
     probabilities = scores.probabilities[row]
-    count = int((probabilities >= 0.5).sum()) if scores.kind == "multi" else 1
+    count = int((probabilities >= 0.5).sum()) if scores.space.kind == "multi" else 1
     return np.argsort(-probabilities, kind="stable")[: max(count, 1)].tolist()
 
 
@@ -145,10 +142,10 @@ def _warnings(
     found: list[dict[str, Any]] = []
     if record.get("novelty", 0) > OFF_TOPIC_NOVELTY:
         message = "This text is unlike the training texts, so it may belong to none of the classes."
-        if scores.kind == "regression":
+        if scores.space.kind == "regression":
             message = "This text is unlike the training texts, so the number may mean nothing."
         found.append({"kind": "off_topic", "message": message})
-    if scores.kind != "regression" and record["confidence"] < WEAK_CONFIDENCE:
+    if scores.space.kind != "regression" and record["confidence"] < WEAK_CONFIDENCE:
         found.append({"kind": "weak", "message": _weak_message(scores, row)})
     if record["cut"] and occlusion:
         found.append({"kind": "cut", "message": _cut_message(occlusion), "read": occlusion.read})
@@ -157,11 +154,12 @@ def _warnings(
 
 def _weak_message(scores: Scores, row: int) -> str:
     probabilities = scores.probabilities[row]
-    if scores.kind == "multi":
+    if scores.space.kind == "multi":
         index = np.abs(probabilities - 0.5).argmin()
-        return f"It is unsure whether “{scores.classes[index]}” applies: that has {probabilities[index]:.0%}."
+        label = scores.space.classes[index]
+        return f"It is unsure whether “{label}” applies: that has {probabilities[index]:.0%}."
     first, second = (
-        f"“{scores.classes[index]}” has {probabilities[index]:.0%}"
+        f"“{scores.space.classes[index]}” has {probabilities[index]:.0%}"
         for index in np.argsort(-probabilities, kind="stable")[:2]
     )
     return f"It is unsure: {first}, and {second}."
@@ -179,41 +177,48 @@ def _cut_message(occlusion: Occlusion) -> str:
 def _runner_up(scores: Scores, row: int) -> dict[str, Any] | None:
     """The likeliest class that was not given, and how far its probability is from what would have won."""
     probabilities = scores.probabilities[row]
-    multi = scores.kind == "multi"
+    multi = scores.space.kind == "multi"
     given, needed = (int((probabilities >= 0.5).sum()), 0.5) if multi else (1, probabilities.max())
-    if scores.kind == "regression" or given == len(probabilities):
+    if scores.space.kind == "regression" or given == len(probabilities):
         return None
     index = np.argsort(-probabilities, kind="stable")[given]
     probability = float(probabilities[index])
-    return {"label": scores.classes[index], "probability": probability, "behind": float(needed) - probability}
+    return {
+        "label": scores.space.classes[index],
+        "probability": probability,
+        "behind": float(needed) - probability,
+    }
 
 
 def _classes(
-    trained: Trained, windows: Features, probabilities: np.ndarray, fused: np.ndarray, top_k: int
+    stage: Stage, windows: Features, probabilities: np.ndarray, fused: np.ndarray, top_k: int
 ) -> list[dict[str, Any]]:
-    views = [*trained.task.templates, *([SENTENCE_VIEW] if "pooled" in windows else [])]
+    views = [*stage.task.templates, *([SENTENCE_VIEW] if "pooled" in windows else [])]
     likeliest = np.argsort(-probabilities, kind="stable")[:top_k]
     return [
         {
-            "label": trained.predictor.classes[index],
+            "label": stage.head.space.classes[index],
             "probability": float(probabilities[index]),
             "score": float(fused[index]),
-            "bias": float(trained.predictor.head.biases[index]),
+            "bias": float(stage.head.biases[index]),
             "views": parts,
         }
-        for index, parts in zip(likeliest, _parts(trained, views, windows, likeliest), strict=True)
+        for index, parts in zip(likeliest, _parts(stage, views, windows, likeliest), strict=True)
     ]
 
 
 def _parts(
-    trained: Trained, views: Sequence[str], windows: Features, classes: np.ndarray
+    stage: Stage, views: Sequence[str], windows: Features, classes: np.ndarray
 ) -> list[list[dict[str, Any]]]:
     """For each class and view, what transport and label words added, as means over a text's windows."""
-    head = trained.predictor.head
+    head = stage.head
     parts: list[list[dict[str, Any]]] = [
         [{"view": view, "transport": 0.0, "plan": [], "words": {}} for view in views] for _ in classes
     ]
-    if transport := head.transport:
+    if isinstance(head.layer, Linear):  # its one view's score has the same key as a transport layer's
+        for rank, value in enumerate(head.layer.scores(windows).mean(axis=0)[classes].tolist()):
+            parts[rank][0].update(transport=value, plan=[1.0])
+    elif transport := head.layer:
         similarity = sinkhorn_numpy.cosines(transport.views(windows), transport.prototypes[classes])
         plans = sinkhorn_numpy.solve(similarity, transport.reg, transport.rounds)
         added, plan = (plans * similarity).sum(axis=-1).mean(axis=0), plans.mean(axis=0)
@@ -229,28 +234,30 @@ def _parts(
     return parts
 
 
-def _similarities(examples: EncodedRows | None, job: Job, features: Features) -> np.ndarray | None:
+def _similarities(examples: Dataset | None, tokenized: Tokenized, features: Features) -> np.ndarray | None:
     """`[texts, training rows]`: the mean cosine of the last states and of the sentence vectors, centred."""
-    if examples is None or examples.labels is None:
+    if not examples:
         return None
-    by_text = {name: job.by_text(values) for name, values in features.items()}
+    by_text = {name: tokenized.by_text(values) for name, values in features.items()}
     known, asked = _vectors(examples.features), _vectors(by_text)
-    similarity = np.zeros((len(job), len(examples.texts)), np.float32)
+    similarity = np.zeros((len(tokenized), len(examples.texts)), np.float32)
     for rows, queries in zip(known, asked, strict=True):
         centre = rows.mean(axis=0, dtype=np.float32)
         for start in range(0, len(rows), _BLOCK):
             block = (rows[start : start + _BLOCK] - centre).reshape(-1, 1, centre.size)
-            cosines = sinkhorn_numpy.cosines((queries - centre).reshape(len(job), 1, -1), block)
+            cosines = sinkhorn_numpy.cosines((queries - centre).reshape(len(tokenized), 1, -1), block)
             similarity[:, start : start + _BLOCK] += cosines[..., 0, 0] / len(known)
     return similarity
 
 
 def _nearest(
-    examples: EncodedRows, similarity: np.ndarray, wanted: set[Any] | None, count: int
+    examples: Dataset, similarity: np.ndarray, labels_shown: set[Any] | None, count: int
 ) -> list[dict[str, Any]]:
-    """The `count` most similar training rows that have one of the `wanted` labels, or any label if None."""
-    labels, ranked = examples.labels or [], np.argsort(-similarity, kind="stable")
-    rows = (row for row in ranked if wanted is None or wanted.intersection(*label_sets([labels[row]])))
+    """The `count` most similar training rows that have a label in `labels_shown`, or any if that is None."""
+    labels, ranked = examples.labels, np.argsort(-similarity, kind="stable")
+    rows = (
+        row for row in ranked if labels_shown is None or labels_shown.intersection(*label_sets([labels[row]]))
+    )
     return [
         {"text": examples.texts[row], "label": labels[row], "similarity": float(similarity[row])}
         for row in islice(rows, count)

@@ -11,17 +11,21 @@ from functools import partial
 import numpy as np
 from tokenizers import Tokenizer
 
-from mpd.encoders import Encoder, Features
+from mpd.dataset import Dataset, Features
+from mpd.encoders import Encoder
+from mpd.heads.head import Head
+from mpd.inference.embedder import Embedder
 from mpd.inference.rarity import Rarity
 from mpd.inference.wording import fit_wording, wording
 from mpd.prompts.readability import training_scripts
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 
 MIN_GROUP = 6  # rows; a group that has twice as many is split in two
 MIN_DISTINCT = 3  # rows in a centroid, so that a saved folder holds no single row's vector
 MAX_GROUPS = 512  # splitting stops here, so that novelty costs a few microseconds a text
 MAX_ROWS = 4096  # about so many training texts are used, but at least `2 * MIN_GROUP` of each class
 FOLDS = 10
+MIN_SAMPLE, SAMPLE_SHOTS = 300, 16  # texts that `fit_novelty` embeds; 300 give a percentile to about 3 points
 # For `wording`, in standard deviations of the training texts' log distances.
 TOPIC_WEIGHT, FEW_ROWS = 0.5, 64  # with more rows than this, the weight falls in proportion
 FRAGMENT_WEIGHT, USUAL_FRAGMENTS = 80.0, 0.28  # a share of fragments up to this far above the mean is ignored
@@ -38,7 +42,7 @@ def _absent() -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Familiar:
+class TrainingProfile:
     """What a classifier keeps of its training texts, to tell how unlike them a new text is."""
 
     means: np.ndarray  # [K, H]: the centroids, in `_STEPS`
@@ -56,7 +60,7 @@ class Familiar:
         targets: np.ndarray,
         texts: Sequence[Text] = (),
         encoder: Encoder | None = None,
-    ) -> "Familiar":
+    ) -> "TrainingProfile":
         """From two or more texts' features, and their labels or probabilities `[N, C]`.
 
         With the `texts` it notes their scripts. With their `encoder` too, it weighs their `wording`, unless
@@ -70,16 +74,16 @@ class Familiar:
         for fold in np.unique(folds):
             held = folds == fold
             distances[held] = _distances(vectors[held], _means(vectors[~held], members[~held]))
-        familiar = cls(_means(vectors, members), np.sort(distances), training_scripts(texts))
+        profile = cls(_means(vectors, members), np.sort(distances), training_scripts(texts))
         if "pooled" in features or encoder is None or encoder.url:
-            return familiar
+            return profile
         cosines, words = fit_wording(encoder, [texts[row] for row in rows])
         measures = np.column_stack([np.log1p(distances), words])
         weights = np.array([1, TOPIC_WEIGHT * min(1, FEW_ROWS / len(rows))])
         factors = [*weights / np.maximum(measures[:, :2].std(axis=0), _MIN_DEVIATIONS), FRAGMENT_WEIGHT]
         scaling = np.array([np.add(measures.mean(axis=0), [0, 0, USUAL_FRAGMENTS]), factors])
         reference = np.sort(_combined(measures, scaling)) + SLACK / np.sqrt(len(rows))
-        return replace(familiar, reference=reference, word_cosines=cosines, scaling=scaling)
+        return replace(profile, reference=reference, word_cosines=cosines, scaling=scaling)
 
     @property
     def rarity(self) -> Rarity | None:
@@ -94,7 +98,7 @@ class Familiar:
         words = wording(self.word_cosines, tokenizer, texts)
         return _combined(np.column_stack([np.log1p(distances), words]), self.scaling)
 
-    def anonymised(self) -> "Familiar":
+    def anonymised(self) -> "TrainingProfile":
         """With each centroid of a single row, which has unit length, merged with its nearest neighbours."""
         single = np.linalg.norm(self.means, axis=1) > _STEPS - _ROUNDING
         if not single.any():
@@ -108,8 +112,8 @@ class Familiar:
 class Novelty:
     """It is fitted when first used, so a classifier that is never asked for novelty never pays for it."""
 
-    def __init__(self, familiar: Familiar | Callable[[], Familiar]) -> None:
-        self._familiar = familiar
+    def __init__(self, profile: TrainingProfile | Callable[[], TrainingProfile]) -> None:
+        self._profile = profile
 
     @classmethod
     def fit(
@@ -119,27 +123,55 @@ class Novelty:
         texts: Sequence[Text] = (),
         encoder: Encoder | None = None,
     ) -> "Novelty":
-        """As `Familiar.fit`."""
-        return cls(partial(Familiar.fit, features, targets, texts, encoder))
+        """As `TrainingProfile.fit`."""
+        return cls(partial(TrainingProfile.fit, features, targets, texts, encoder))
 
     @property
-    def familiar(self) -> Familiar:
-        if callable(familiar := self._familiar):
-            self._familiar = familiar = familiar()
-        return familiar
+    def profile(self) -> TrainingProfile:
+        if callable(profile := self._profile):
+            self._profile = profile = profile()
+        return profile
 
     @property
     def rarity(self) -> Rarity | None:
         """Only a student has one. It is never fitted lazily, so asking for it fits nothing."""
-        return None if callable(self._familiar) else self._familiar.rarity
+        return None if callable(self._profile) else self._profile.rarity
 
     def __call__(
         self, vectors: np.ndarray, texts: Sequence[Text] = (), tokenizer: Tokenizer | None = None
     ) -> np.ndarray:
         """`[N]`, from 0 to 1, from the texts and their `topic_vectors`."""
-        familiar = self.familiar
-        scores = familiar.scores(vectors, texts, tokenizer)
-        return np.searchsorted(familiar.reference, scores) / len(familiar.reference)
+        profile = self.profile
+        scores = profile.scores(vectors, texts, tokenizer)
+        return np.searchsorted(profile.reference, scores) / len(profile.reference)
+
+
+def novelty_of(
+    head: Head, examples: Dataset, pool: Dataset, encoder: Encoder | None = None
+) -> Novelty | None:
+    """Fitted lazily to the labelled rows, or else to the unlabelled ones, which the head then groups."""
+    rows = examples if len(examples) > 1 else pool
+    if len(rows) < 2:
+        return None
+
+    def fit() -> TrainingProfile:
+        if rows.labels:
+            return TrainingProfile.fit(rows.features, rows.targets, rows.texts, encoder)
+        sample = rows.take(slice(None, None, -(-len(rows) // MAX_ROWS)))
+        return TrainingProfile.fit(
+            sample.features, head.predict_proba(sample.features), sample.texts, encoder
+        )
+
+    return Novelty(fit)
+
+
+def fit_novelty(embedder: Embedder, texts: Sequence[Text], targets: np.ndarray) -> Novelty:
+    """For a classifier that keeps no rows. It embeds a sample of the texts, whose targets are `[N, C]`."""
+    rows = np.random.default_rng(0).permutation(len(texts))[
+        : max(MIN_SAMPLE, SAMPLE_SHOTS * targets.shape[1])
+    ]
+    sample = [texts[row] for row in rows]
+    return Novelty(TrainingProfile.fit(embedder.embed(sample), targets[rows], sample, embedder.first.encoder))
 
 
 def topic_vectors(features: Features) -> np.ndarray:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mpd.inference.predictor import Predictor
-from mpd.prompts.texts import Text
+from mpd.inference.stage import Stage
+from mpd.texts import Text
 
 # Each span costs one more reading of the text, so a longer text is split into fewer, longer spans.
 MIN_SPANS, MAX_SPANS = 8, 32
@@ -32,12 +32,12 @@ class Occlusion:
     read: float  # the share of the characters that the model reads
 
     @classmethod
-    def of(cls, predictor: Predictor, text: Text, cut: bool) -> "Occlusion":
-        prepared = predictor.readers[0].preparation.for_windows()[0](text)
+    def of(cls, stage: Stage, text: Text, cut: bool) -> "Occlusion":
+        prepared = stage.embedder.first.preparation.for_windows()[0](text)
         words = [_WORD.findall(part) for part in _parts(prepared)]
         whole = _length(words)
         if cut:  # otherwise, leaving a span out would bring unread words into view
-            words = _words_read(predictor, words)
+            words = _words_read(stage, words)
         most = _most_spans(_length(words))
         shares = [max(2, most * len(part) // sum(map(len, words))) for part in words]
         return cls(list(map(_grouped, words, shares)), _length(words) / whole)
@@ -52,21 +52,21 @@ class Occlusion:
                 texts.append(_joined([*self.spans[:part], rest, *self.spans[part + 1 :]]))
         return texts
 
-    def explain(self, predictor: Predictor, explained: Sequence[int], rescored: np.ndarray) -> dict[str, Any]:
+    def explain(self, stage: Stage, explained: Sequence[int], rescored: np.ndarray) -> dict[str, Any]:
         """The `spans` and `why` of an explanation.
 
         `explained` are the indices of the classes to explain, and `rescored` the probabilities of `texts`.
         """
         spans = [(part, span) for part, own in enumerate(self.spans) for span in own]
         quotes = [_quoted(span) for _, span in spans]
-        if predictor.kind == "regression":
-            values, labels = (rescored * predictor.classes).sum(axis=1, keepdims=True), [None]
+        if stage.head.space.kind == "regression":
+            values, labels = (rescored * stage.head.space.classes).sum(axis=1, keepdims=True), [None]
             weights = values[0] - values[1:]
-            floor = MIN_SHARE_OF_SCALE * abs(predictor.classes[1] - predictor.classes[0])
+            floor = MIN_SHARE_OF_SCALE * abs(stage.head.space.classes[1] - stage.head.space.classes[0])
             why = _number_sentences(quotes, weights[:, 0], floor)
         else:
-            values = _log_odds(rescored, explained, predictor.kind)
-            weights, labels = values[0] - values[1:], [predictor.classes[index] for index in explained]
+            values = _log_odds(rescored, explained, stage.head.space.kind)
+            weights, labels = values[0] - values[1:], [stage.head.space.classes[index] for index in explained]
             why = [
                 sentence
                 for label, column in islice(zip(labels, weights.T, strict=True), NAMED_LABELS)
@@ -115,14 +115,16 @@ def _most_spans(characters: int) -> int:
     return max(MIN_SPANS, min(MAX_SPANS, CHARACTER_BUDGET // max(characters, 1)))
 
 
-def _words_read(predictor: Predictor, words: list[list[str]]) -> list[list[str]]:
-    """The most words that fit. Bisection on the predictor's own cut covers pairs, windows and every model."""
+def _words_read(stage: Stage, words: list[list[str]]) -> list[list[str]]:
+    """The most words that fit. Bisection on the stage's own cut covers pairs, windows and every model."""
 
     def first(count: int) -> list[list[str]]:
         return [part[:count] for part in words]
 
     counts = range(1, max(map(len, words)) + 1)
-    fitting = bisect_left(counts, True, key=lambda count: predictor.prepare([_joined(first(count))]).cut[0])
+    fitting = bisect_left(
+        counts, True, key=lambda count: stage.embedder.tokenize([_joined(first(count))]).cut[0]
+    )
     return first(max(fitting, 1))
 
 

@@ -1,25 +1,22 @@
-"""From texts to features: an encoder with its layouts, and the job of tokenised texts that it reads."""
+"""`Reader`: one language model with its templates, which turns texts into prompts."""
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
 
-from mpd.encoders import Encoder, Features
-from mpd.errors import MPDError
+from mpd.encoders import Encoder
 from mpd.inference.demonstrations import Demonstrations
-from mpd.prompts import Prompts
 from mpd.prompts.layout import Layout, lay_out
 from mpd.prompts.preparation import Preparation
 from mpd.prompts.readability import unreadable
-from mpd.prompts.texts import Text, tidied
-from mpd.prompts.tokens import CHARACTERS_PER_TOKEN, build_prompts, fit_texts, unpadded
+from mpd.prompts.tokens import CHARACTERS_PER_TOKEN, Prompts, build_prompts, fit_texts, unpadded
 from mpd.prompts.words import spellings_of
+from mpd.texts import Text, tidied
 
 DEFAULT_LENGTH = 512
-MAX_WINDOWS = 256
 _MISREAD = "\v\f\x1b\x1c\x1d\x1e"  # all of ASCII that an uncased BERT reads otherwise once it is prepared
 _SLACK = 4  # a window, tokenised by itself, may come out a little longer
 
@@ -94,7 +91,7 @@ class Reader:
 
     def unit_vectors(self, texts: Sequence[Text]) -> np.ndarray:
         """`[N, H]`, from a sentence model."""
-        pooled = encode([self], self.prompts(texts)[0])["pooled"]
+        pooled = self.encoder.encode(self.prompts(texts)[0][0])["pooled"]
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
     def windows(self, text: Text, most: int) -> list[Text]:
@@ -117,80 +114,3 @@ class Reader:
         if isinstance(text, str):
             return list(stretches)
         return [(text[0], stretch) if longer else (stretch, text[1]) for stretch in stretches]
-
-
-@dataclass(frozen=True)
-class Job:
-    """Tokenised texts. The prompts have one row for each distinct text, window or draw."""
-
-    prompts: list[Prompts]  # for each pass of each reader
-    rows: np.ndarray  # [N, windows or draws]: each text's rows of the prompts, then -1
-    cut: np.ndarray  # [N]
-    texts: Sequence[Text]  # as they were given, for the next stage of a cascade
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def lengths(self) -> np.ndarray:
-        """Each text's tokens, over all its passes and windows."""
-        return np.append(sum(prompts.lengths for prompts in self.prompts), 0)[self.rows].sum(axis=1)
-
-    def take(self, texts: np.ndarray) -> "Job":
-        rows = self.rows[texts]
-        used = np.unique(rows[rows >= 0])
-        renumbered = np.where(rows < 0, -1, np.searchsorted(used, rows))
-        taken = [prompts.take(used) for prompts in self.prompts]
-        return Job(taken, renumbered, self.cut[texts], [self.texts[index] for index in texts.tolist()])
-
-    def by_text(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each row of the prompts to one for each text: the mean over its rows."""
-        total = values[self.rows[:, 0]]
-        if self.rows.shape[1] == 1:
-            return total
-        for rows in self.rows.T[1:]:
-            total[rows >= 0] += values[rows[rows >= 0]]
-        return (total.T / (self.rows >= 0).sum(axis=1).astype(np.float32)).T
-
-
-def prepare(readers: Sequence[Reader], texts: Sequence[Text], windows: int = 1) -> Job:
-    """Tokenise one or more texts. Repeats are tokenised, and later encoded, once."""
-    if not 1 <= windows <= MAX_WINDOWS:
-        raise MPDError(f"windows is a number from 1 to {MAX_WINDOWS}, not {windows}.")
-    distinct: dict[Text, int] = {}
-    rows = np.full((len(texts), windows), -1, np.int64)
-    if windows == 1:
-        rows[:, 0] = [distinct.setdefault(text, len(distinct)) for text in texts]
-    else:
-        before = readers[0].preparation.for_windows()[0]  # so that HTML and quotes go before the split
-        readers = [replace(one, preparation=one.preparation.for_windows()[1]) for one in readers]
-        for index, text in enumerate(map(before, texts)):
-            found = [
-                distinct.setdefault(window, len(distinct)) for window in readers[0].windows(text, windows)
-            ]
-            rows[index, : len(found)] = found
-    if (draws := readers[0].draws) > 1:
-        rows = rows * draws + np.arange(draws)
-    built = [reader.prompts(list(distinct)) for reader in readers]
-    cut = np.zeros(len(distinct) * draws + 1, bool)  # the last is for the rows' -1
-    for _, by_reader in built:
-        cut[:-1] |= by_reader
-    every_pass = [prompts for passes, _ in built for prompts in passes]
-    return Job(every_pass, rows, np.logical_or.reduce(cut[rows], axis=1), texts)
-
-
-def pass_encoders(readers: Sequence[Reader]) -> list[Encoder]:
-    """The encoder for each of a job's prompts."""
-    return [reader.encoder for reader in readers for _ in reader.layouts]
-
-
-def join(outputs: Sequence[Features]) -> Features:
-    """The features of several passes as one, their templates side by side."""
-    if len(outputs) == 1:
-        return outputs[0]
-    names = dict.fromkeys(name for output in outputs for name in output)
-    return {name: np.concatenate([o[name] for o in outputs if name in o], axis=1) for name in names}
-
-
-def encode(readers: Sequence[Reader], prompts: Sequence[Prompts]) -> Features:
-    return join([encoder.encode(rows) for encoder, rows in zip(pass_encoders(readers), prompts, strict=True)])

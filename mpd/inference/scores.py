@@ -1,66 +1,98 @@
 """A classifier's answers for some texts."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from mpd.dataset import Dataset, Rows
 from mpd.errors import MPDError
+from mpd.tasks.label_space import LabelSpace
 
 UNREADABLE = (
     "The model cannot read this text: its vocabulary lacks most of the characters, as happens with emoji or "
     "another alphabet."
 )
-ROW_ARRAYS = "fused", "probabilities", "cut", "novelty", "stage", "unreadable", "rare"  # a row for each text
+
+
+@dataclass(frozen=True)
+class Limits:
+    """When a classifier gives no label. A threshold of 0, or a `max_novelty` of 1, refuses nothing."""
+
+    threshold: float | None = None  # the lowest confidence that is answered
+    max_novelty: float | None = None
+    promise: dict[str, float] | None = None  # the `accuracy` and `confidence` that the threshold proves
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Where a method takes `threshold` or `max_novelty`, None means the value that the classifier stores.
+    """Where a method takes `threshold` or `max_novelty`, None means the value in `limits`.
 
-    A threshold of 0, or a `max_novelty` of 1, turns that limit off. An unreadable text has flat
-    probabilities, and is refused unless the caller turns both off.
+    An unreadable text has flat probabilities, and is refused unless the caller turns both limits off.
     """
 
-    classes: list[Any]
-    kind: str
+    space: LabelSpace
     fused: np.ndarray  # [N, C]; in a cascade, on the scale of each row's stage
     probabilities: np.ndarray  # [N, C]
     cut: np.ndarray  # [N], whether the end of the text went unread
     novelty: np.ndarray | None = None  # [N], from 0 to 1, if it was measured
     stage: np.ndarray | None = None  # [N], the stage of a cascade that answered, counted from 1
-    threshold: float | None = None
-    max_novelty: float | None = None
+    limits: Limits = field(default_factory=Limits)
     unreadable: np.ndarray | None = None  # [N], whether the model could not read the text
     rare: np.ndarray | None = None  # [N], from a student: whether the text's tokens are unlike its pool's
 
+    @classmethod
+    def of(cls, rows: Dataset) -> "Scores":
+        """The scores of rows that have probabilities, such as those of cross-validation."""
+        return cls(rows.space, rows.probabilities, rows.probabilities, np.zeros(len(rows), bool))
+
+    @classmethod
+    def concat(cls, parts: Sequence["Scores"]) -> "Scores":
+        arrays: dict[str, Any] = {
+            name: np.concatenate([getattr(p, name) for p in parts]) for name in parts[0]._arrays
+        }
+        return replace(parts[0], **arrays)
+
+    def take(self, rows: Rows) -> "Scores":
+        arrays: dict[str, Any] = {name: values[rows] for name, values in self._arrays.items()}
+        return replace(self, **arrays)
+
+    @property
+    def predictions(self) -> list[Any]:
+        """The likeliest answer for each text, with none refused."""
+        return self.space.labels(self.probabilities)
+
     @property
     def confidence(self) -> np.ndarray:
-        """The top probability; with several labels a text, that of the least certain yes or no."""
-        if self.kind == "multi":
-            return np.maximum(self.probabilities, 1 - self.probabilities).min(axis=1)
-        return self.probabilities.max(axis=1)
+        return self.space.confidence(self.probabilities)
 
     @property
-    def margin(self) -> np.ndarray:
-        """From 0 to 1: the top probability less the second.
+    def cascade_margin(self) -> np.ndarray:
+        """`[N]`: the margin that a cascade compares with a stage's minimum.
 
-        With several labels a text, the gap between yes and no for the least certain label. A regression's two
-        classes are the ends of its scale, so its margin is 0 in the middle and 1 at either end.
+        It is -1 for a text that is unreadable or has rare tokens, so that every stage hands it on.
         """
-        if self.kind == "multi":
-            return 2 * self.confidence - 1
-        top = np.partition(self.probabilities, -2, axis=1)
-        return top[:, -1] - top[:, -2]
+        margins = self.space.margin(self.probabilities)
+        for strange in self.unreadable, self.rare:
+            if strange is not None:
+                margins[strange] = -1
+        return margins
+
+    def with_limits(self, threshold: float | None, max_novelty: float | None) -> "Scores":
+        """The same scores under other limits. None keeps the present one."""
+        given = {"threshold": threshold, "max_novelty": max_novelty}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        return replace(self, limits=replace(self.limits, **changes))
 
     def refused(self, threshold: float | None = None, max_novelty: float | None = None) -> np.ndarray:
         """`[N]`: whether the text is unreadable, below `threshold` in confidence, or above `max_novelty`."""
-        check_refusal(self.kind, threshold, max_novelty)
+        check_limits(self.space, threshold, max_novelty)
         if threshold == 0 and max_novelty == 1:
             return np.zeros(len(self.probabilities), bool)
-        threshold = self.threshold if threshold is None else threshold
-        max_novelty = self.max_novelty if max_novelty is None else max_novelty
+        threshold = self.limits.threshold if threshold is None else threshold
+        max_novelty = self.limits.max_novelty if max_novelty is None else max_novelty
         refused = self.confidence < threshold if threshold else np.zeros(len(self.probabilities), bool)
         if needs_novelty(max_novelty):
             if self.novelty is None:
@@ -70,15 +102,7 @@ class Scores:
 
     def labels(self, threshold: float | None = None, max_novelty: float | None = None) -> list[Any]:
         """A label, list of labels or number for each text; None for a text that is refused."""
-        labels: list[Any]
-        if self.kind == "regression":
-            labels = (self.probabilities * self.classes).sum(axis=1).tolist()
-        elif self.kind == "multi":
-            labels = [[] for _ in self.probabilities]
-            for row, index in np.argwhere(self.probabilities >= 0.5).tolist():
-                labels[row].append(self.classes[index])
-        else:
-            labels = [self.classes[index] for index in self.probabilities.argmax(axis=1).tolist()]
+        labels = self.predictions
         for row in np.flatnonzero(self.refused(threshold, max_novelty)).tolist():
             labels[row] = None
         return labels
@@ -100,42 +124,47 @@ class Scores:
             records[row]["reason"] = UNREADABLE
         return records
 
-    def merged(self, rows: np.ndarray, later: "Scores") -> "Scores":
-        """These scores of a cascade's stage, with `rows` answered instead by the stages after it."""
-        stage = np.ones(len(self.probabilities), np.int64)
-        stage[rows] += 1 if later.stage is None else later.stage
-        arrays: dict[str, Any] = {}
-        for name in ROW_ARRAYS:
-            if name != "stage" and (values := getattr(self, name)) is not None:
-                arrays[name] = values.copy()
-                arrays[name][rows] = False if getattr(later, name) is None else getattr(later, name)
-        return replace(self, stage=stage, **arrays)
+    def updated(self, rows: np.ndarray, other: "Scores") -> "Scores":
+        """A copy in which `rows` have the other's scores."""
+        arrays: dict[str, Any] = {name: values.copy() for name, values in self._arrays.items()}
+        for name, values in arrays.items():
+            values[rows] = other._arrays.get(name, False)
+        return replace(self, **arrays)
 
     def without_evidence(self, unreadable: np.ndarray) -> "Scores":
         """Mark the `unreadable[N]` texts, and give them flat probabilities and a novelty of 1."""
         arrays: dict[str, Any] = {}
         if unreadable.any():
-            flat = {"fused": 0, "probabilities": flat_probability(self.kind, len(self.classes)), "novelty": 1}
+            flat = {"fused": 0, "probabilities": flat_probability(self.space), "novelty": 1}
             for name, value in flat.items():
                 if (values := getattr(self, name)) is not None:
                     arrays[name] = values.copy()
                     arrays[name][unreadable] = value
         return replace(self, unreadable=unreadable, **arrays)
 
+    @property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """The fields that have a row for each text."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
     def _by_class(self, top_k: int | None) -> list[dict[Any, float]]:
         if top_k is None:
-            return [dict(zip(self.classes, row, strict=True)) for row in self.probabilities.tolist()]
+            return [dict(zip(self.space.classes, row, strict=True)) for row in self.probabilities.tolist()]
         if not isinstance(top_k, Integral) or top_k < 1:
             raise MPDError(f"top_k must be 1 or more, not {top_k!r}.")
         order = np.argsort(-self.probabilities, axis=1, kind="stable")[:, :top_k]
-        names = np.array(self.classes, object)[order].tolist()
+        names = np.array(self.space.classes, object)[order].tolist()
         values = np.take_along_axis(self.probabilities, order, axis=1).tolist()
         return [dict(zip(*row, strict=True)) for row in zip(names, values, strict=True)]
 
 
-def flat_probability(kind: str, classes: int) -> np.float32:
+def flat_probability(space: LabelSpace) -> np.float32:
     """Of each class, for an unreadable text. Multi-label is just under 0.5, so that no label is given."""
-    return np.nextafter(np.float32(0.5), np.float32(0)) if kind == "multi" else np.float32(1 / classes)
+    return (
+        np.float32(1 / len(space.classes))
+        if space.exclusive
+        else np.nextafter(np.float32(0.5), np.float32(0))
+    )
 
 
 def needs_novelty(max_novelty: float | None) -> bool:
@@ -143,7 +172,7 @@ def needs_novelty(max_novelty: float | None) -> bool:
     return max_novelty is not None and max_novelty != 1
 
 
-def check_refusal(kind: str, threshold: Any, max_novelty: Any) -> None:
+def check_limits(space: LabelSpace, threshold: Any, max_novelty: Any) -> None:
     """Raise an error for limits that don't apply to a classifier of this kind."""
     for what, value in (
         ("The threshold is a probability", threshold),
@@ -151,7 +180,7 @@ def check_refusal(kind: str, threshold: Any, max_novelty: Any) -> None:
     ):
         if value is not None and not (isinstance(value, Real) and 0 <= float(value) <= 1):
             raise MPDError(f"{what} from 0 to 1, not {value!r}.")
-    if threshold and kind == "regression":
+    if threshold and space.kind == "regression":
         raise MPDError(
             "A regression takes no threshold: its confidence says how near the answer is to an end of the "
             "scale, not how likely it is to be right. To refuse unfamiliar texts, use --max-novelty."

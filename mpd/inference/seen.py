@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from mpd.prompts.texts import Text, text_key
+from mpd.texts import Text, text_key
 
 
 def text_hashes(texts: Iterable[Text]) -> np.ndarray:

@@ -8,11 +8,11 @@ from math import ceil
 import numpy as np
 
 from mpd.encoders.static import Columns, StaticEncoder
-from mpd.heads.head import Head
-from mpd.heads.linear import Diagonal
+from mpd.heads.head import Head, Linear
+from mpd.inference.embedder import Embedder
 from mpd.inference.rarity import Rarity, dampen
 from mpd.inference.reader import Reader
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 
 BLOCK = 2048  # texts at once: fewer add Python overhead, and more overflow the CPU's cache
 
@@ -24,18 +24,20 @@ class ShortCut:
     reader: Reader
     columns: Columns
     head: Head
-    diagonal: Diagonal
+    layer: Linear  # whose weights are diagonal: class c reads only coordinate c
     threads: int
     rarity: Rarity | None
 
     @classmethod
-    def of(cls, readers: Sequence[Reader], head: Head, rarity: Rarity | None = None) -> "ShortCut | None":
+    def of(cls, embedder: Embedder, head: Head, rarity: Rarity | None = None) -> "ShortCut | None":
         """None for any classifier but a static student."""
-        reader, encoder = readers[0], readers[0].encoder
-        if not isinstance(encoder, StaticEncoder) or not (diagonal := Diagonal.of(head)):
+        reader, encoder, layer = embedder.first, embedder.first.encoder, head.layer
+        if not (isinstance(encoder, StaticEncoder) and isinstance(layer, Linear) and embedder.windows == 1):
+            return None
+        if np.count_nonzero(layer.weights) != np.count_nonzero(layer.weights.diagonal()):
             return None
         columns = encoder.columns(len(head.biases))
-        return cls(reader, columns, head, diagonal, encoder.threads, rarity) if columns else None
+        return cls(reader, columns, head, layer, encoder.threads, rarity) if columns else None
 
     def score(self, texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Each text's fused scores and probabilities, whether it was cut, and whether it has rare tokens."""
@@ -44,7 +46,8 @@ class ShortCut:
 
         def fill(rows: slice) -> None:
             ids, lengths, cut[rows] = self.reader.unpadded(texts[rows])
-            fused[rows] = self.diagonal.fused(self.columns.encode(ids, lengths))
+            products = self.columns.encode(ids, lengths) * self.layer.weights.diagonal()
+            fused[rows] = self.head.biases + self.layer.finish(products)
             if self.rarity:
                 excess = self.rarity.excess(ids, lengths)
                 rare[rows] = excess > 0

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from mpd.encoders import Encoder
 from mpd.inference.rarity import fragments
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 
 SAMPLE = 1000  # characters of a text that are examined, from its start
 COMMON_WORDS = 2000  # at the start of a vocabulary, which is sorted by frequency; these are weighted down

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from mpd.characters import composed, mostly_capitals, plain_spacing, with_full_stop
 from mpd.errors import check_choice
-from mpd.prompts.characters import composed, mostly_capitals, plain_spacing, with_full_stop
 from mpd.prompts.stripping import STRIPPERS
 from mpd.prompts.templates import split_template
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 
 STRIPS = tuple(STRIPPERS)
 MAX_PREPARED = 1_000_000  # characters of a text; the rest is kept as it is, so truncation is still reported

@@ -19,7 +19,7 @@ from typing import cast
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 
 UNREAD_PER_READ = 2  # a text with more unread letters than this for each letter that is read is unreadable
 SAMPLE = 2000  # characters of a text that are examined, from its start

@@ -3,7 +3,7 @@
 import html
 import re
 
-from mpd.prompts.characters import plain_spacing, stretches
+from mpd.characters import plain_spacing, stretches
 
 # Only a text with a tag is parsed, since the parser would drop a plain text's line ends and <name@host>.
 _TAG = re.compile(r"</[a-z]\w*>|<(br|p|div|img|hr|li|html|body)[\s/>]", re.IGNORECASE)

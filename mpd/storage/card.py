@@ -8,24 +8,24 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mpd.inference.predictor import Predictor
-from mpd.inference.trained import Trained
+from mpd.inference.model import Model
+from mpd.inference.stage import Stage
 
 SHOWN_CLASSES = 200
 _SEAL = "<!-- Written by mpd. Once you edit this file, mpd leaves it alone. {} -->\n"
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+", re.ASCII)
 
 
-def model_card(trained: Trained, name: str) -> str:
+def model_card(model: Model, name: str) -> str:
     """`name` is the folder's."""
-    stages = trained.stages
+    stages = model.stages
     sections = [
-        _metadata(trained),
+        _metadata(model),
         f"# {_code(name)}",
-        _task(trained.predictor),
+        _task(model),
         "## How to call it",
-        _usage(trained.predictor, name),
-        *(["## Classes", _classes(trained)] if trained.predictor.kind != "regression" else []),
+        _usage(model, name),
+        *(["## Classes", _classes(model)] if model.space.kind != "regression" else []),
         "## How it was trained",
         *(_training(stage, number if len(stages) > 1 else None) for number, stage in enumerate(stages, 1)),
     ]
@@ -42,8 +42,8 @@ def _sealed(text: str) -> str:
     return text + _SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:16])
 
 
-def _metadata(trained: Trained) -> str:
-    specs = [reader.encoder.spec for stage in trained.predictor.stages[::-1] for reader in stage.readers]
+def _metadata(model: Model) -> str:
+    specs = [reader.encoder.spec for stage in model.stages[::-1] for reader in stage.embedder.readers]
     # The hub refuses a base model that is a local folder. Its own models' revisions have 40 digits.
     models = [spec.model for spec in specs if len(spec.revision) == 40 and _HUB_NAME.fullmatch(spec.model)]
     lines = ["library_name: multi-prompt-decoder", "pipeline_tag: text-classification", "tags: [mpd, onnx]"]
@@ -52,28 +52,30 @@ def _metadata(trained: Trained) -> str:
     return "\n".join(["---", *lines, "---"])
 
 
-def _task(predictor: Predictor) -> str:
-    classes, each = predictor.classes, "pair of texts" if predictor.pairs else "text"
-    if predictor.kind == "regression":
+def _task(model: Model) -> str:
+    classes, each = model.classes, "pair of texts" if model.pairs else "text"
+    if model.space.kind == "regression":
         gives = f"a number from {classes[0]:g} to {classes[1]:g}"
     else:
-        gives = f"{'any number' if predictor.kind == 'multi' else 'one'} of {len(classes):,} labels"
+        gives = f"{'any number' if model.space.kind == 'multi' else 'one'} of {len(classes):,} labels"
     sentences = [f"This classifier was made with mpd. It gives each {each} {gives}."]
-    if predictor.handoff:
+    if model.is_cascade:
         sentences.append(
-            f"It is a cascade of {len(predictor.stages)} stages: each answers the texts that it is sure of, "
+            f"It is a cascade of {len(model.stages)} stages: each answers the texts that it is sure of, "
             "and hands the rest on to the next."
         )
-    if predictor.threshold:
-        sentences.append(f"It gives no answer where its confidence is below {predictor.threshold:.3g}.")
-    if predictor.max_novelty is not None:
-        sentences.append(f"It gives no answer where a text's novelty is above {predictor.max_novelty:.3g}.")
+    if model.limits.threshold:
+        sentences.append(f"It gives no answer where its confidence is below {model.limits.threshold:.3g}.")
+    if model.limits.max_novelty is not None:
+        sentences.append(
+            f"It gives no answer where a text's novelty is above {model.limits.max_novelty:.3g}."
+        )
     return " ".join(sentences)
 
 
-def _usage(predictor: Predictor, name: str) -> str:
+def _usage(model: Model, name: str) -> str:
     name = re.sub(r"[`\x00-\x1f]", "_", name)
-    flags, text = (' --text2 "Another."', '("A text.", "Another.")') if predictor.pairs else ("", '"A text."')
+    flags, text = (' --text2 "Another."', '("A text.", "Another.")') if model.pairs else ("", '"A text."')
     return f"""Give the path of this folder or, if it is on the Hugging Face hub, the name of its repository.
 
 ```sh
@@ -88,8 +90,8 @@ MPDClassifier.load({name!r}).predict([{text}])
 ```"""
 
 
-def _classes(trained: Trained) -> str:
-    classes, described = trained.predictor.classes, trained.descriptions
+def _classes(model: Model) -> str:
+    classes, described = model.classes, model.stages[-1].descriptions
     lines = [
         f"- {_code(label)}: {_code(described[label])}" if label in described else f"- {_code(label)}"
         for label in classes[:SHOWN_CLASSES]
@@ -99,17 +101,17 @@ def _classes(trained: Trained) -> str:
     return "\n".join(lines)
 
 
-def _training(trained: Trained, number: int | None) -> str:
-    facts = {"recipe": trained.recipe, "seed": trained.seed, **trained.summary()}
+def _training(stage: Stage, number: int | None) -> str:
+    facts = {"recipe": stage.recipe, "seed": stage.seed, **stage.summary()}
     facts.pop("queries", None)
-    if handoff := trained.predictor.handoff:
-        facts["hands on below a margin of"] = f"{handoff.margin:.3g}"
+    if stage.min_margin is not None:
+        facts["hands on below a margin of"] = f"{stage.min_margin:.3g}"
     lines = [
         f"- {name.replace('_', ' ').capitalize()}: {_codes(value if isinstance(value, list) else [value])}"
         for name, value in facts.items()
         if value != []
     ]
-    shown = trained.predictor.readers[0].demonstrations
+    shown = stage.embedder.first.demonstrations
     lines.append(
         f"- Training texts in this folder: {f'{len(shown.texts):,} demonstrations' if shown else 'none'}"
     )

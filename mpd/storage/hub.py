@@ -10,8 +10,7 @@ from mpd.encoders.opening import is_url
 from mpd.encoders.probes import PROBES
 from mpd.errors import MPDError
 from mpd.network import hub
-from mpd.storage.names import MANIFEST
-from mpd.storage.stages import encoders_of, listed_stages, reading
+from mpd.storage.folder import MANIFEST, encoders_of, listed_stages, reading
 
 _REPOSITORY = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 

@@ -3,37 +3,60 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from safetensors.numpy import load
 
-from mpd.encoders import Encoder, Features, stored
+from mpd.dataset import Dataset, Features
+from mpd.encoders import stored
 from mpd.encoders.cuda import CPU_ONLY
 from mpd.encoders.held import HeldFile
 from mpd.encoders.opening import choose_device, is_url, open_encoder
 from mpd.errors import MPDError
 from mpd.files import Scratch
+from mpd.heads.head import Head
 from mpd.inference.demonstrations import Demonstrations
-from mpd.inference.novelty import Familiar, Novelty
-from mpd.inference.predictor import Predictor
+from mpd.inference.embedder import Embedder
+from mpd.inference.model import Model
+from mpd.inference.novelty import Novelty, TrainingProfile, novelty_of
 from mpd.inference.reader import Reader
+from mpd.inference.scores import Limits
 from mpd.inference.seen import SeenTexts
-from mpd.inference.trained import EncodedRows, Trained, novelty_of
+from mpd.inference.stage import Stage
 from mpd.prompts.layout import Layout
 from mpd.prompts.preparation import Preparation
-from mpd.storage import names, rows
+from mpd.prompts.readability import training_scripts
+from mpd.storage.folder import (
+    CHECKPOINTS,
+    DEMONSTRATIONS,
+    EXAMPLES,
+    HEAD,
+    NOVELTY,
+    OURS,
+    POOL,
+    SEEN,
+    STAGES,
+    StageEntry,
+    listed_stages,
+    reading,
+)
 from mpd.storage.head_arrays import unflatten
 from mpd.storage.hub import find_folder
-from mpd.storage.stages import Stage, listed_stages, reading
+from mpd.storage.rows import data_folder, json_texts, read_rows, stored_rows
+from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import Task
 
 log = logging.getLogger("mpd")
+
+Files = dict[str, HeldFile]  # one stage's, by their paths within its folder
+ReaderOpener = Callable[[dict[str, Any], bool], Reader]
 
 
 _replaced: ContextVar[Path | None] = ContextVar("replaced", default=None)
@@ -51,22 +74,22 @@ def being_replaced(folder: Path) -> Iterator[None]:
 
 def load_classifier(
     folder: str | PathLike[str], device: str = "auto", threads: int | None = None, encoder: str | None = None
-) -> Trained:
+) -> Model:
     """Load a folder or a repository on the Hugging Face hub, with the rows in `DIR.data` if they are there.
 
     `encoder` is another URL or folder at which to find the very encoder that the head was trained on.
     """
     path = find_folder(folder, remote_encoder=encoder is not None)
     if path.resolve() == _replaced.get() and path.is_dir():
-        trained = load_copy(path, device, threads, encoder)
+        model = load_copy(path, device, threads, encoder)
     else:
-        trained = load_folder(path, rows.data_folder(path), device, threads, encoder)
-    if device == "auto" and _leaves_a_gpu_idle(trained):
+        model = load_folder(path, data_folder(path), device, threads, encoder)
+    if device == "auto" and _leaves_a_gpu_idle(model):
         log.info("%s runs on the CPU. For the GPU, run: mpd export %s --precision fp16", folder, folder)
-    return trained
+    return model
 
 
-def load_copy(folder: Path, device: str, threads: int | None, encoder: str | None = None) -> Trained:
+def load_copy(folder: Path, device: str, threads: int | None, encoder: str | None = None) -> Model:
     """Load a private copy of the folder, which lasts as long as the classifier."""
     scratch = Scratch()
     with reading(folder):
@@ -74,101 +97,86 @@ def load_copy(folder: Path, device: str, threads: int | None, encoder: str | Non
             folder,
             scratch.path / "classifier",
             copy_function=shutil.copyfile,
-            ignore=lambda at, found: set(found) - names.OURS if at == str(folder) else (),
+            ignore=lambda at, found: set(found) - OURS if at == str(folder) else (),
         )
     try:
-        trained = load_folder(copy, rows.data_folder(folder), device, threads, encoder)
+        model = load_folder(copy, data_folder(folder), device, threads, encoder)
     except MPDError as error:
         raise MPDError(str(error).replace(str(copy), str(folder))) from None
-    return trained.map_stages(lambda stage: replace(stage, scratch=scratch))
+    return model.map_stages(lambda stage: replace(stage, scratch=scratch))
 
 
 def load_folder(
     path: Path, data: Path, device: str, threads: int | None, encoder: str | None = None
-) -> Trained:
+) -> Model:
     """Load the folder at `path`, with the rows in `data`."""
     with reading(path):
-        stages = listed_stages(path)
-        readers = _Readers(path, stages, device, threads, encoder)
-        loaded = [
-            _load_stage(values, files, readers, data)
-            for values, files in zip(stages, _stage_files(path, stages), strict=True)
+        entries = listed_stages(path)
+        first, files = entries[0], _stage_files(path, entries)
+        open_reader = _reader_opener(path, entries, device, threads, encoder)
+        stages = [
+            _load_stage(entry, own, open_reader, path.resolve() / prefix)
+            for entry, own, prefix in zip(entries, files, STAGES, strict=False)
         ]
-        trained = loaded.pop()
-        for stage, values in reversed(list(zip(loaded, stages, strict=False))):
-            trained = stage.handing_off(values["margin"], trained)
-    return trained
+        model = Model(
+            stages,
+            Limits(first["threshold"], first["max_novelty"], first["promise"]),
+            hashes=SeenTexts(**_arrays(files[0][SEEN])) if SEEN in files[0] else SeenTexts(),
+            text_columns=tuple(first["text_columns"]),
+            matrix=first["matrix"],
+            fingerprint=first["hash"],
+        )
+        return _with_rows(model, entries, data)
 
 
 def read_novelties(folder: Path) -> list[Novelty | None]:
     """Each stage's novelty, without opening its encoders."""
     with reading(folder):
-        stages = listed_stages(folder)
-        return list(map(_load_novelty, stages, _stage_files(folder, stages)))
+        entries = listed_stages(folder)
+        return [_load_arrays(*stage)[1] for stage in zip(entries, _stage_files(folder, entries), strict=True)]
 
 
-def load_predictor(
-    folder: str | PathLike[str], device: str = "auto", threads: int | None = None, encoder: str | None = None
-) -> Predictor:
-    return load_classifier(folder, device, threads, encoder).predictor
-
-
-def _leaves_a_gpu_idle(trained: Trained) -> bool:
-    encoder = trained.predictor.stages[-1].readers[0].encoder
+def _leaves_a_gpu_idle(model: Model) -> bool:
+    encoder = model.stages[-1].embedder.first.encoder
     spec = encoder.spec
     could_move = encoder.device == "cpu" and spec.precision != "fp16" and spec.architecture not in CPU_ONLY
     return could_move and shutil.which("nvidia-smi") is not None  # asking torch would take seconds
 
 
-@dataclass(frozen=True)
-class _Files:
-    """One stage's files."""
-
-    folder: Path
-    prefix: str
-    held: dict[str, HeldFile]
-
-    def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.held
-
-    def __getitem__(self, name: str) -> HeldFile:
-        return self.held[self.prefix + name]
+def _stage_files(folder: Path, entries: list[StageEntry]) -> list[Files]:
+    held = {name: HeldFile(folder / name, sha256) for name, sha256 in entries[0]["files"].items()}
+    return [
+        {name.removeprefix(prefix): file for name, file in held.items() if name.startswith(prefix)}
+        for prefix in STAGES[: len(entries)]
+    ]
 
 
-def _stage_files(folder: Path, stages: list[Stage]) -> list[_Files]:
-    held = {name: HeldFile(folder / name, sha256) for name, sha256 in stages[0]["files"].items()}
-    return [_Files(folder.resolve() / prefix, prefix, held) for prefix in names.STAGES[: len(stages)]]
+def _reader_opener(
+    folder: Path, entries: list[StageEntry], device: str, threads: int | None, moved: str | None
+) -> ReaderOpener:
+    """A function that opens a reader from its manifest entry. Readers share their encoders."""
+    firsts = [stage["readers"][0] for stage in entries]
+    if moved:  # of a cascade's encoders, it is the remote one that can move
+        next((entry for entry in firsts if is_url(entry["encoder"])), firsts[0])["location"] = moved
+    mixed = len(entries) > 1 and any(entry["precision"] == "fp16" for entry in firsts)
+    open_once = cache(open_encoder)
 
-
-class _Readers:
-    """Opens a folder's readers."""
-
-    def __init__(
-        self, folder: Path, stages: list[Stage], device: str, threads: int | None, moved: str | None
-    ) -> None:
-        self.folder, self.device, self.threads = folder, device, threads
-        firsts = [stage["readers"][0] for stage in stages]
-        if moved:  # of a cascade's encoders, it is the remote one that can move
-            next((entry for entry in firsts if is_url(entry["encoder"])), firsts[0])["location"] = moved
-        self._mixed = len(stages) > 1 and any(entry["precision"] == "fp16" for entry in firsts)
-        self._open: dict[tuple[str, str], Encoder] = {}
-
-    def open(self, entry: dict[str, Any], on_cpu: bool = False) -> Reader:
+    def open_reader(entry: dict[str, Any], on_cpu: bool) -> Reader:
         name, precision = entry["encoder"], entry["precision"]
-        location = entry.get("location") or (name if is_url(name) else str(self.folder.resolve() / name))
-        device = "cpu" if on_cpu else self.device
+        location = entry.get("location") or (name if is_url(name) else str(folder.resolve() / name))
+        own_device = "cpu" if on_cpu else device
         if not is_url(location):
             architecture = stored.read_spec(Path(location)).architecture
-            if device == "cuda" and self._mixed and precision != "fp16" and architecture not in CPU_ONLY:
+            if own_device == "cuda" and mixed and precision != "fp16" and architecture not in CPU_ONLY:
                 log.info("The stage on %s is in %s, and stays on the CPU.", entry["model"], precision)
-                device = "cpu"
-            choose_device(device, precision, str(self.folder), architecture)  # refuses in the folder's name
-        if (location, device) not in self._open:
-            self._open[location, device] = open_encoder(location, device, self.threads)
-        encoder = self._open[location, device]
+                own_device = "cpu"
+            choose_device(
+                own_device, precision, str(folder), architecture
+            )  # so that an error names the folder
+        encoder = open_once(location, own_device, threads)
         if encoder.spec.hash != entry["hash"]:
             raise MPDError(
-                f"{self.folder} was trained on another encoder ({entry['model']}, {precision}, "
+                f"{folder} was trained on another encoder ({entry['model']}, {precision}, "
                 f"{entry['hash'][:8]}) than the one at {location} ({encoder.spec.hash[:8]}). "
                 "Restore that encoder, or train again."
             )
@@ -176,79 +184,86 @@ class _Readers:
         preparation = Preparation(**entry.get("preparation", {}))
         return Reader(encoder, location, layouts, entry["max_length"], entry["tidy"], preparation)
 
+    return open_reader
 
-def _load_stage(values: Stage, files: _Files, opener: _Readers, data: Path) -> Trained:
-    readers = [opener.open(entry) for entry in values["readers"]]
-    if entry := values["demonstrations"]:
-        shown, retriever = _load_demonstrations(files), opener.open(entry, on_cpu=True)
+
+def _load_stage(entry: StageEntry, files: Files, open_reader: ReaderOpener, folder: Path) -> Stage:
+    readers = [open_reader(one, False) for one in entry["readers"]]
+    if entry["demonstrations"]:
+        shown, retriever = _load_demonstrations(files), open_reader(entry["demonstrations"], True)
         readers = [replace(reader, demonstrations=shown, retriever=retriever) for reader in readers]
-    head, novelty = unflatten(_arrays(files[names.HEAD]), values["head"]), _load_novelty(values, files)
-    limits = values["threshold"], values["max_novelty"]
-    trained = Trained(
-        Predictor(
-            readers,
-            head,
-            values["classes"],
-            values["pairs"],
-            values["windows"],
-            values["hash"],
-            novelty,
-            *limits,
-        ),
-        Task(**values["task"]),
-        values["recipe"],
-        values["seed"],
-        _rows_in_folder(files, names.EXAMPLES),
-        values["choices"],
-        [files.folder / name for name in names.CHECKPOINTS if f"{name}/config.json" in files],
-        values["matrix"],
-        _rows_in_folder(files, names.POOL),
-        dict(values["descriptions"]),
-        hashes=SeenTexts(**_arrays(files[names.SEEN])) if names.SEEN in files else SeenTexts(),
-        promise=values["promise"],
-        text_columns=tuple(values["text_columns"]),
+    head, novelty, examples, pool = _load_arrays(entry, files)
+    return Stage(
+        Embedder(readers, entry["pairs"], entry["windows"]),
+        head,
+        novelty,
+        entry["margin"],
+        task=Task(**entry["task"]),
+        recipe=entry["recipe"],
+        seed=entry["seed"],
+        choices=entry["choices"],
+        descriptions=dict(entry["descriptions"]),
+        examples=examples,
+        pool=pool,
+        checkpoints=[folder / name for name in CHECKPOINTS if f"{name}/config.json" in files],
     )
-    return trained if values["rows"] is None else _with_rows(trained, values["rows"], data)
 
 
-def _with_rows(trained: Trained, entries: dict[str, rows.Hashes], data: Path) -> Trained:
+def _load_arrays(entry: StageEntry, files: Files) -> tuple[Head, Novelty | None, Dataset | None, Dataset]:
+    """A stage's head and novelty, and the examples and pool that formats 1 and 2 keep with them."""
+    space = LabelSpace.of(entry["head"]["kind"], entry["classes"], entry["task"].get("exact_labels", False))
+    head = unflatten(_arrays(files[HEAD]), entry["head"], space)
+    examples, pool = (
+        replace(stored_rows(files[f"{name}.json"], files[f"{name}.safetensors"]), space=space)
+        if f"{name}.json" in files
+        else absent
+        for name, absent in ((EXAMPLES, None), (POOL, Dataset()))
+    )
+    if examples and not examples.labels:  # format 1 kept a zero-shot classifier's pool as its examples
+        examples, pool = Dataset(space=space), examples
+    pool = pool or Dataset()
+    if NOVELTY not in files:  # format 1 stores none
+        return head, novelty_of(head, examples or Dataset(), pool), examples, pool
+    profile = TrainingProfile(**(arrays := _arrays(files[NOVELTY])))
+    if "scripts" not in arrays and (rows := examples or pool):  # format 2 does not store the scripts
+        return head, Novelty(lambda: replace(profile, scripts=training_scripts(rows.texts))), examples, pool
+    return head, Novelty(profile), examples, pool
+
+
+def _with_rows(model: Model, entries: list[StageEntry], data: Path) -> Model:
     """Add the rows in `data`. Without them the classifier still predicts, and says what it lacks."""
-    if not entries:
-        return replace(trained, missing_rows="It was pickled, or saved without its training rows.")
     try:
-        found = {kind: rows.read_rows(kind, hashes, data) for kind, hashes in entries.items()}
+        found = [
+            {kind: read_rows(kind, files, data) for kind, files in (e["rows"] or {}).items()} for e in entries
+        ]
     except PermissionError:
-        cause = f"Its training rows are in {data}, which only their owner can read."
+        return replace(
+            model, missing_rows=f"Its training rows are in {data}, which only their owner can read."
+        )
     except (MPDError, OSError):
         cause = (
             f"Its training rows are {'damaged or ' * data.is_dir()}missing from {data}. They were saved in a "
             "folder beside the classifier, whose name ends in .data: copy or rename that folder too."
         )
-    else:
-        examples, pool, calibration = map(found.get, ("examples", "unlabelled", "calibration"))
-        return replace(trained, examples=examples, pool=pool, calibration=calibration)
-    return replace(trained, missing_rows=cause)
+        return replace(model, missing_rows=cause)
+    if entries[0]["rows"] == {}:
+        return replace(model, missing_rows="It was pickled, or saved without its training rows.")
+    stages = [
+        replace(
+            stage,
+            examples=replace(rows["examples"], space=model.space),
+            pool=rows.get("unlabelled", Dataset()),
+        )
+        if "examples" in rows
+        else stage
+        for stage, rows in zip(model.stages, found, strict=True)
+    ]
+    return replace(model, stages=stages, calibration=found[0].get("calibration", Dataset()))
 
 
-def _rows_in_folder(files: _Files, name: str) -> EncodedRows | None:
-    """Formats 1 and 2 keep the rows inside the classifier's folder."""
-    if f"{name}.json" not in files:
-        return None
-    return rows.StoredRows.of(files[f"{name}.json"], files[f"{name}.safetensors"])
-
-
-def _load_novelty(values: Stage, files: _Files) -> Novelty | None:
-    if names.NOVELTY in files:
-        return Novelty(Familiar(**_arrays(files[names.NOVELTY])))
-    head = unflatten(_arrays(files[names.HEAD]), values["head"])  # format 1 stores none, so it is fitted
-    return novelty_of(
-        head, values["classes"], *(_rows_in_folder(files, n) for n in (names.EXAMPLES, names.POOL))
-    )
-
-
-def _load_demonstrations(files: _Files) -> Demonstrations:
-    values = json.loads(files[f"{names.DEMONSTRATIONS}.json"].read())
-    arrays, texts = _arrays(files[f"{names.DEMONSTRATIONS}.safetensors"]), rows.json_texts(values["texts"])
+def _load_demonstrations(files: Files) -> Demonstrations:
+    values = json.loads(files[f"{DEMONSTRATIONS}.json"].read())
+    arrays, texts = _arrays(files[f"{DEMONSTRATIONS}.safetensors"]), json_texts(values["texts"])
     return Demonstrations(texts, arrays["classes"], arrays["vectors"], values["draws"], values["seed"])
 
 

@@ -7,9 +7,9 @@ those of the classifier that is being overwritten, and a run that is killed leav
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,10 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load, save
 
-from mpd.encoders import Features
+from mpd.dataset import Dataset
 from mpd.encoders.held import HeldFile
 from mpd.errors import MPDError
-from mpd.inference.trained import EncodedRows
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 
 SUFFIX = ".data"
 _IGNORE, _PARTIAL = ".gitignore", ".partial"
@@ -53,7 +52,7 @@ def check_data_folder(folder: Path) -> None:
         )
 
 
-def write_rows(rows: EncodedRows, kind: str, data: Path) -> Hashes:
+def write_rows(rows: Dataset, kind: str, data: Path) -> Hashes:
     """Write the texts, labels and features into `data`, and return the files' hashes."""
     data.mkdir(mode=0o700, exist_ok=True)
     data.chmod(0o700)
@@ -68,12 +67,12 @@ def write_rows(rows: EncodedRows, kind: str, data: Path) -> Hashes:
     return hashes
 
 
-def read_rows(kind: str, hashes: Hashes, data: Path) -> EncodedRows:
+def read_rows(kind: str, hashes: Hashes, data: Path) -> Dataset:
     files = {
         extension: HeldFile(path, hashes[extension])
         for extension, path in row_files(kind, hashes, data).items()
     }
-    return StoredRows.of(files["json"], files["safetensors"])
+    return stored_rows(files["json"], files["safetensors"])
 
 
 def row_files(kind: str, hashes: Hashes, data: Path) -> dict[str, Path]:
@@ -92,20 +91,25 @@ def remove_rows(files: Iterable[Path], data: Path) -> None:
             data.rmdir()
 
 
-class StoredRows(EncodedRows):
-    """Rows whose features are read on first use, as they may be large and scoring never needs them."""
+def stored_rows(texts: HeldFile, features: HeldFile) -> Dataset:
+    values = json.loads(texts.read())
+    return Dataset(json_texts(values["texts"]), values["labels"] or [], _LazyFeatures(features))
 
-    _file: HeldFile
 
-    @classmethod
-    def of(cls, texts: HeldFile, features: HeldFile) -> EncodedRows:
-        values, rows = json.loads(texts.read()), cls.__new__(cls)
-        vars(rows).update(texts=json_texts(values["texts"]), labels=values["labels"], _file=features)
-        return rows
+class _LazyFeatures(Mapping[str, np.ndarray]):
+    """Features that are read on first use, as they may be large and scoring never needs them."""
 
-    @cached_property
-    def features(self) -> Features:  # type: ignore[override]
-        return load(self._file.read())
+    def __init__(self, file: HeldFile) -> None:
+        self._arrays = cache(lambda: load(file.read()))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._arrays()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays())
+
+    def __len__(self) -> int:
+        return len(self._arrays())
 
 
 def json_texts(rows: list[Any]) -> list[Text]:

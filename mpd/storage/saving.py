@@ -17,15 +17,37 @@ from mpd.encoders import stored
 from mpd.encoders.opening import is_url
 from mpd.errors import MPDError
 from mpd.files import check_target, claimed, keep_others, staged
+from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty
-from mpd.inference.predictor import Predictor
 from mpd.inference.reader import Reader
-from mpd.inference.trained import Trained
+from mpd.inference.stage import Stage
 from mpd.manifest import write_manifest
-from mpd.storage import card, names, rows
+from mpd.storage import card
+from mpd.storage.folder import (
+    CARD,
+    CHECKPOINTS,
+    DEMONSTRATION_ENCODERS,
+    DEMONSTRATIONS,
+    ENCODERS,
+    EXAMPLES,
+    FORMAT,
+    HEAD,
+    HEAD_GRAPH,
+    MANIFEST,
+    NOVELTY,
+    OURS,
+    POOL,
+    SEEN,
+    STAGES,
+    StageEntry,
+    encoders_of,
+    listed_stages,
+    read_stages,
+    reading,
+)
 from mpd.storage.head_arrays import flatten
 from mpd.storage.loading import being_replaced, read_novelties
-from mpd.storage.stages import encoders_of, listed_stages, read_stages, reading
+from mpd.storage.rows import Hashes, check_data_folder, data_folder, remove_rows, row_files, write_rows
 
 log = logging.getLogger("mpd")
 
@@ -34,43 +56,43 @@ log = logging.getLogger("mpd")
 def output_folder(folder: Path, overwrite: bool) -> Iterator[None]:
     """Claim the folder that a command will save, before the slow part and before reading what it replaces."""
     with claimed(folder), being_replaced(folder):
-        check_target(folder, overwrite, names.MANIFEST)
-        rows.check_data_folder(folder)
+        check_target(folder, overwrite, MANIFEST)
+        check_data_folder(folder)
         yield
 
 
-def save_classifier(
-    trained: Trained, folder: Path, overwrite: bool = False, keep_examples: bool = True
-) -> float:
+def save_classifier(model: Model, folder: Path, overwrite: bool = False, keep_examples: bool = True) -> float:
     """Write the classifier into `folder` and, with `keep_examples`, its rows into `DIR.data` beside it.
 
     Returns the largest error of the heads' graphs, which are checked as they are written.
     """
-    if not keep_examples and any(stage.readers[0].demonstrations for stage in trained.predictor.stages):
+    if not keep_examples and any(stage.embedder.first.demonstrations for stage in model.stages):
         raise MPDError("Demonstrations are training rows, so this classifier can't be saved without them.")
-    data = rows.data_folder(folder)
+    data = data_folder(folder)
     with output_folder(folder, overwrite):
         replaced = _row_files(folder, data)
         with staged(folder) as new:
-            error = write_classifier(trained, new, data if keep_examples else None)
-            (new / names.CARD).write_text(card.model_card(trained, folder.resolve().name), encoding="utf-8")
-            stale = {names.CARD} if card.is_unedited(folder / names.CARD) else set()
-            keep_others(folder, new, names.OURS | stale)
-        if not (trained.missing_rows and keep_examples):  # rows that could not be read may yet be rescued
-            rows.remove_rows(replaced - _row_files(folder, data), data)
+            error = write_classifier(model, new, data if keep_examples else None)
+            (new / CARD).write_text(card.model_card(model, folder.resolve().name), encoding="utf-8")
+            stale = {CARD} if card.is_unedited(folder / CARD) else set()
+            keep_others(folder, new, OURS | stale)
+        if not (model.missing_rows and keep_examples):  # rows that could not be read may yet be rescued
+            remove_rows(replaced - _row_files(folder, data), data)
     return error
 
 
-def write_classifier(trained: Trained, folder: Path, data: Path | None = None) -> float:
+def write_classifier(model: Model, folder: Path, data: Path | None = None) -> float:
     """Fill an empty folder. The training rows go into `data`, or nowhere.
 
     The first stage lies at the folder's top, with the encoders of all.
     """
-    stages, encoders = list(zip(trained.stages, names.STAGES, strict=False)), _Encoders(folder)
-    entries = [_write_stage(stage, folder / prefix, encoders) for stage, prefix in stages]
-    error = max(_write_graph(stage.predictor, folder / prefix / names.HEAD_GRAPH) for stage, prefix in stages)
-    for entry, stage in zip(entries, trained.stages, strict=True):
-        entry["rows"] = _write_training_rows(stage, data)
+    stages, encoders = list(zip(model.stages, STAGES, strict=False)), dict[str, str]()
+    entries = [_write_stage(stage, folder, prefix, encoders) for stage, prefix in stages]
+    error = max(_write_graph(stage, folder / prefix / HEAD_GRAPH) for stage, prefix in stages)
+    _write_arrays(vars(model.seen), folder / SEEN)
+    entries[0] |= asdict(model.limits) | {"text_columns": list(model.text_columns), "matrix": model.matrix}
+    for entry, stage in zip(entries, model.stages, strict=True):
+        entry["rows"] = _write_training_rows(model, stage, data)
     _write_manifest(folder, entries)
     return error
 
@@ -78,9 +100,7 @@ def write_classifier(trained: Trained, folder: Path, data: Path | None = None) -
 def copy_classifier(source: Path, target: Path) -> None:
     """Copy a folder of any format without its training rows or the user's own files. No model is run."""
     stages = read_stages(source)
-    private = {
-        f"{name}.{ending}" for name in (names.EXAMPLES, names.POOL) for ending in ("json", "safetensors")
-    }
+    private = {f"{name}.{ending}" for name in (EXAMPLES, POOL) for ending in ("json", "safetensors")}
     target.mkdir(parents=True)
     for name in stages[0]["files"]:
         if Path(name).name not in private:
@@ -89,10 +109,10 @@ def copy_classifier(source: Path, target: Path) -> None:
     for name in encoders_of(stages):
         if not is_url(name):
             stored.copy_encoder(source / name, target / name)
-    if stages[0]["format"] == names.FORMAT:
-        shutil.copyfile(source / names.MANIFEST, target / names.MANIFEST)
+    if stages[0]["format"] == FORMAT:
+        shutil.copyfile(source / MANIFEST, target / MANIFEST)
     else:
-        for prefix, novelty in zip(names.STAGES, read_novelties(source), strict=False):
+        for prefix, novelty in zip(STAGES, read_novelties(source), strict=False):
             _write_novelty(novelty, target / prefix)
         whole = "format", "files", "hash", "later_stages"
         _write_manifest(target, [{k: v for k, v in stage.items() if k not in whole} for stage in stages])
@@ -103,16 +123,19 @@ def copy_classifier(source: Path, target: Path) -> None:
 def _write_manifest(folder: Path, stages: list[dict[str, Any]]) -> None:
     encoders = set(encoders_of(stages))  # each lists its own files
     files = [path for path in folder.rglob("*") if path.is_file() and path.parent.name not in encoders]
-    write_manifest(folder / names.MANIFEST, names.FORMAT, stages[0] | {"later_stages": stages[1:]}, files)
+    write_manifest(folder / MANIFEST, FORMAT, stages[0] | {"later_stages": stages[1:]}, files)
 
 
-def _write_training_rows(stage: Trained, data: Path | None) -> dict[str, rows.Hashes] | None:
+def _write_training_rows(model: Model, stage: Stage, data: Path | None) -> dict[str, Hashes] | None:
     """Returns the manifest's entry, which is empty if the rows are left out, and None if there are none."""
-    kinds = {"examples": stage.examples, "unlabelled": stage.pool, "calibration": stage.calibration}
-    held = {kind: found for kind, found in kinds.items() if found}
-    if not held and not stage.missing_rows:
+    held = {} if stage.examples is None else {"examples": stage.examples}
+    if stage.pool:
+        held["unlabelled"] = stage.pool
+    if model.calibration and stage is model.first:
+        held["calibration"] = model.calibration
+    if not held and not model.missing_rows:
         return None
-    return {kind: rows.write_rows(found, kind, data) for kind, found in held.items()} if data else {}
+    return {kind: write_rows(found, kind, data) for kind, found in held.items()} if data else {}
 
 
 def _row_files(folder: Path, data: Path) -> set[Path]:
@@ -120,14 +143,14 @@ def _row_files(folder: Path, data: Path) -> set[Path]:
     try:
         with reading(folder):
             entries = [entry for stage in listed_stages(folder) for entry in (stage["rows"] or {}).items()]
-            return {path for entry in entries for path in rows.row_files(*entry, data).values()}
+            return {path for kind, hashes in entries for path in row_files(kind, hashes, data).values()}
     except MPDError:
         return set()
 
 
 def _write_novelty(novelty: Novelty | None, folder: Path) -> None:
     if novelty:
-        _write_arrays(vars(novelty.familiar), folder / names.NOVELTY)
+        _write_arrays(vars(novelty.profile.anonymised()), folder / NOVELTY)
 
 
 def _warn_of_demonstrations() -> None:
@@ -137,82 +160,70 @@ def _warn_of_demonstrations() -> None:
     )
 
 
-class _Encoders:
-    """Copies each encoder once, however many stages read through it."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.names: dict[str, str] = {}  # by hash
-
-    def entry(self, reader: Reader, choices: list[str]) -> dict[str, Any]:
-        spec = reader.encoder.spec
-        if not is_url(reader.location) and spec.hash not in self.names:
-            self.names[spec.hash] = name = next(name for name in choices if name not in self.names.values())
-            _copy_encoder(reader, self.folder / name)
-        return {
-            "encoder": reader.location if is_url(reader.location) else self.names[spec.hash],
-            "hash": spec.hash,
-            "model": spec.model,
-            "revision": spec.revision,
-            "precision": spec.precision,
-            "max_length": reader.max_length,
-            "tidy": reader.tidy,
-            "preparation": asdict(reader.preparation),
-            "layouts": list(map(asdict, reader.layouts)),
-        }
-
-
-def _write_stage(trained: Trained, folder: Path, encoders: _Encoders) -> dict[str, Any]:
-    """Returns what the manifest says of the stage."""
+def _write_stage(stage: Stage, root: Path, prefix: str, encoders: dict[str, str]) -> StageEntry:
+    """Write the stage's files, and return its entry in the manifest."""
+    folder, first = root / prefix, stage.embedder.first
     folder.mkdir(exist_ok=True)
-    predictor, first = trained.predictor, trained.predictor.readers[0]
-    arrays, head = flatten(predictor.head)
-    _write_arrays(arrays, folder / names.HEAD)
-    _write_novelty(predictor.novelty, folder)
-    _write_arrays(vars(replace(trained, next_stage=None).seen), folder / names.SEEN)
+    arrays, head = flatten(stage.head)
+    _write_arrays(arrays, folder / HEAD)
+    _write_novelty(stage.novelty, folder)
     if shown := first.demonstrations:
         values = {"texts": shown.texts, "draws": shown.draws, "seed": shown.seed}
-        (folder / f"{names.DEMONSTRATIONS}.json").write_text(json.dumps(values))
-        arrays = {"classes": shown.classes, "vectors": shown.vectors}
-        _write_arrays(arrays, folder / f"{names.DEMONSTRATIONS}.safetensors")
+        (folder / f"{DEMONSTRATIONS}.json").write_text(json.dumps(values))
+        _write_arrays(
+            {"classes": shown.classes, "vectors": shown.vectors}, folder / f"{DEMONSTRATIONS}.safetensors"
+        )
         _warn_of_demonstrations()
-    _copy_checkpoints(trained, folder)
+    _copy_checkpoints(stage, folder)
     return {
-        "classes": predictor.classes,
-        "descriptions": list(trained.descriptions.items()),  # as pairs, since a class need not be a string
-        "pairs": predictor.pairs,
-        "windows": predictor.windows,
-        "threshold": predictor.threshold,
-        "max_novelty": predictor.max_novelty,
-        "promise": trained.promise and dict(trained.promise),
-        "text_columns": list(trained.text_columns),
-        "margin": predictor.handoff.margin if predictor.handoff else None,
-        "task": asdict(trained.task),
-        "recipe": trained.recipe,
-        "seed": trained.seed,
-        "choices": trained.choices,
-        "matrix": trained.matrix,
+        "classes": stage.head.space.classes,
+        "descriptions": list(stage.descriptions.items()),  # as pairs, since a class need not be a string
+        "pairs": stage.embedder.pairs,
+        "windows": stage.embedder.windows,
+        "margin": stage.min_margin,
+        "task": asdict(replace(stage.task, exact_labels=stage.head.space.exact)),
+        "recipe": stage.recipe,
+        "seed": stage.seed,
+        "choices": stage.choices,
         "head": head,
-        "readers": [encoders.entry(reader, names.ENCODERS) for reader in predictor.readers],
-        "demonstrations": first.retriever and encoders.entry(first.retriever, names.DEMONSTRATION_ENCODERS),
+        "readers": [_write_reader(reader, root, ENCODERS, encoders) for reader in stage.embedder.readers],
+        "demonstrations": first.retriever
+        and _write_reader(first.retriever, root, DEMONSTRATION_ENCODERS, encoders),
     }
 
 
-def _write_graph(predictor: Predictor, path: Path) -> float:
+def _write_reader(reader: Reader, root: Path, names: list[str], encoders: dict[str, str]) -> dict[str, Any]:
+    """Copy its encoder under the first free one of `names`, unless its hash is in `encoders` already."""
+    spec = reader.encoder.spec
+    if not is_url(reader.location) and spec.hash not in encoders:
+        encoders[spec.hash] = next(name for name in names if name not in encoders.values())
+        _copy_encoder(reader, root / encoders[spec.hash])
+    return {
+        "encoder": reader.location if is_url(reader.location) else encoders[spec.hash],
+        "hash": spec.hash,
+        "model": spec.model,
+        "revision": spec.revision,
+        "precision": spec.precision,
+        "max_length": reader.max_length,
+        "tidy": reader.tidy,
+        "preparation": asdict(reader.preparation),
+        "layouts": list(map(asdict, reader.layouts)),
+    }
+
+
+def _write_graph(stage: Stage, path: Path) -> float:
     """The graph is only for other programs, so an installation with no `onnx` leaves it out."""
     if find_spec("onnx") is None:
         return 0.0
     from mpd.export.head import export_head
 
-    specs = [reader.encoder.spec for reader in predictor.readers]
-    templates = sum(len(layout.masks) for reader in predictor.readers for layout in reader.layouts)
-    return export_head(predictor.head, specs, templates, path)
+    readers = stage.embedder.readers
+    templates = sum(len(layout.masks) for reader in readers for layout in reader.layouts)
+    return export_head(stage.head, [reader.encoder.spec for reader in readers], templates, path)
 
 
 def _write_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
-    save_file(
-        {name: np.ascontiguousarray(values) for name, values in arrays.items() if values is not None}, path
-    )
+    save_file({name: np.ascontiguousarray(values) for name, values in arrays.items()}, path)
 
 
 def _is_in_place(reader: Reader) -> bool:
@@ -234,15 +245,15 @@ def _copy_encoder(reader: Reader, target: Path) -> None:
         )
 
 
-def _copy_checkpoints(trained: Trained, folder: Path) -> None:
-    pairs = list(zip(trained.checkpoints, trained.predictor.readers, strict=False))
+def _copy_checkpoints(stage: Stage, folder: Path) -> None:
+    pairs = list(zip(stage.checkpoints, stage.embedder.readers, strict=False))
     if not all(checkpoint.is_dir() and _is_in_place(reader) for checkpoint, reader in pairs):
         log.warning(
             "The tuned weights in %s are gone. This copy gives the same answers, but can't change precision.",
-            trained.checkpoints[0],
+            stage.checkpoints[0],
         )
         return
-    for checkpoint, name in zip(trained.checkpoints, names.CHECKPOINTS, strict=False):
+    for checkpoint, name in zip(stage.checkpoints, CHECKPOINTS, strict=False):
         for source in filter(Path.is_file, checkpoint.rglob("*")):  # copytree would copy read-only modes too
             target = folder / name / source.relative_to(checkpoint)
             target.parent.mkdir(parents=True, exist_ok=True)

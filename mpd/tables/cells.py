@@ -8,7 +8,7 @@ import pyarrow as pa
 from mpd.tables.chunks import as_values, cell_text, json_text, utf8
 
 
-def as_texts(column: Any) -> pa.Array:
+def as_strings(column: Any) -> pa.Array:
     if not isinstance(column, list):
         plain = pa.types.is_primitive(column.type) and not pa.types.is_duration(column.type)
         if plain or column.type in (pa.string(), pa.large_string()):
@@ -31,7 +31,7 @@ def as_json(column: Any) -> list[str]:
 
 def as_arrow(column: Any, kind: pa.DataType) -> pa.Array:
     if kind == pa.string():
-        return as_texts(column)
+        return as_strings(column)
     return pa.array(column, kind) if isinstance(column, list) else column.cast(kind)
 
 

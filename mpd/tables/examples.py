@@ -4,34 +4,27 @@ import logging
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.prompts.texts import problem
 from mpd.tables.chunks import cell_text
 from mpd.tables.label_cells import from_indicators, join_columns, warn_of_joined
 from mpd.tables.options import TableOptions, plain
 from mpd.tables.rows import LeftOut, Row, RowReader
 from mpd.tables.sources import find_sources
 from mpd.tables.text_files import with_classes
+from mpd.tasks.label_space import LabelSpace, MultiLabel
 from mpd.tasks.labels import as_classes, label_kind, label_sets, map_labels
+from mpd.texts import problem
 
 DEFAULTS = TableOptions()
 MAX_DESCRIPTIONS = 100_000
 TOTALS = "total", "totals", "grand total"
 
 log = logging.getLogger("mpd")
-
-
-@dataclass(frozen=True)
-class Examples:
-    texts: list[Any]  # strings, or pairs of strings
-    labels: list[Any]  # empty if the table was read without labels
-    places: list[str]  # such as "train.csv, row 7"
-    classes: list[Any] | None = None  # if the labels were an indicator matrix, its columns in order
-    summary: str = ""  # what was read, and from which columns, to show to the user
 
 
 def read_examples(
@@ -43,11 +36,12 @@ def read_examples(
     *,
     skip_unlabelled: bool = False,
     most: int | None = None,
-) -> Examples:
+) -> Dataset:
     """Read the first `limit` rows of a file, a folder, a glob or `-`.
 
     Rows with a blank text are left out and counted, unless `keep_bad_texts`. A malformed row is an error.
     With `labelled` None, labels are read if there are any. More than `most` rows are refused at once.
+    If the labels are columns of 0 and 1, the label space has those classes in order.
     """
     _check_limit(limit)
     name, sources = os.fspath(source), find_sources(source, options)
@@ -70,12 +64,16 @@ def read_examples(
     classes = None
     if labelled or any(label is not None for row in rows for label in row.labels):
         rows, labels, classes = _labelled(rows, reader)
-    return replace(_examples(name, rows, reader, bool(labels)), labels=labels, classes=classes)
+    return replace(
+        _examples(name, rows, reader, bool(labels)),
+        labels=labels,
+        space=MultiLabel(classes) if classes else LabelSpace([]),
+    )
 
 
 def read_texts(
     source: str | os.PathLike[str], options: TableOptions = DEFAULTS, sample: int | None = None, seed: int = 0
-) -> Examples:
+) -> Dataset:
     """Read unlabelled texts, or a random `sample` in file order. Bad rows are left out and counted."""
     _check_limit(sample)
     reader = RowReader(options, labelled=False)
@@ -118,7 +116,7 @@ def _check_limit(limit: int | None) -> None:
         raise MPDError(f"--limit must be 1 or more, not {limit}.")
 
 
-def _examples(name: str, rows: list[Row], reader: RowReader, labelled: bool) -> Examples:
+def _examples(name: str, rows: list[Row], reader: RowReader, labelled: bool) -> Dataset:
     if not rows:
         cause = f" Left out: {reader.left_out}." if reader.left_out.counts else ""
         raise MPDError(f"{name} has no rows{' to use' if cause else ''}. It needs one for each text.{cause}")
@@ -127,8 +125,10 @@ def _examples(name: str, rows: list[Row], reader: RowReader, labelled: bool) -> 
     origins = f"texts from {reader.text_origin}" + f", labels from {reader.label_origin}" * labelled
     if len(rows) > 1 and isinstance(last := rows[-1].text, str) and plain(last) in TOTALS:
         log.warning("%s: %r is read as a text. If it is a row of totals, remove it.", rows[-1].place, last)
-    summary = f"Read {len(rows):,} row{'s' * (len(rows) > 1)} of {name}: {origins}.{reader.advice * labelled}"
-    return Examples([row.text for row in rows], [], [row.place for row in rows], summary=summary)
+    log.info(
+        "%s", f"Read {len(rows):,} row{'s' * (len(rows) > 1)} of {name}: {origins}.{reader.advice * labelled}"
+    )
+    return Dataset([row.text for row in rows], places=[row.place for row in rows])
 
 
 def _sampled(rows: Iterable[Row], size: int, uniform: Callable[[], float]) -> list[Row]:

@@ -17,7 +17,7 @@ import openpyxl
 from openpyxl.cell import WriteOnlyCell
 
 from mpd.errors import MPDError
-from mpd.tables.cells import as_texts
+from mpd.tables.cells import as_strings
 from mpd.tables.chunks import MAX_COLUMNS, Chunk, as_values, cell_text, utf8
 from mpd.tables.formulas import escape_formula
 
@@ -41,7 +41,7 @@ def fitting(chunks: Iterable[Chunk], added: int) -> Iterator[Chunk]:
             )
         for cells in [
             chunk.problems.items(),
-            *(enumerate(as_texts(column).to_pylist()) for column in chunk.columns.values()),
+            *(enumerate(as_strings(column).to_pylist()) for column in chunk.columns.values()),
         ]:
             for index, text in cells:
                 # Excel counts in UTF-16, and an escape is seven characters long.

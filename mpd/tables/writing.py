@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mpd.errors import MPDError
-from mpd.tables.cells import as_arrow, as_json, as_texts
+from mpd.tables.cells import as_arrow, as_json, as_strings
 from mpd.tables.chunks import Chunk, json_text, utf8
 from mpd.tables.formulas import FORMULA_START, HARMLESS
 from mpd.tables.options import OUTPUT_FORMATS
@@ -124,7 +124,7 @@ def _delimited(
     columns: Sequence[Any], added: Sequence[pa.ChunkedArray], delimiter: str, escape: bool
 ) -> bytes:
     def encode(column: Any) -> pa.Array:
-        texts = as_texts(column)
+        texts = as_strings(column)
         if not isinstance(column, list) and column.type in PLAIN_TYPES:
             return texts
         return _quoted(_escape_formulas(texts) if escape else texts, delimiter)

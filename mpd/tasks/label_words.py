@@ -1,7 +1,7 @@
 """Choosing each class's label words: those that the task gives, or else the class's name."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mpd.errors import MPDError
@@ -23,6 +23,22 @@ _CATCH_ALL = {
     "oos",
     "out of scope",
     "fallback",
+}
+
+# Better label words for common class names. They are used only if every class of the task is listed here.
+OPINION_WORDS = {
+    **dict.fromkeys(("positive", "pos"), "great"),
+    **dict.fromkeys(("negative", "neg"), "bad"),
+    **dict.fromkeys(("neutral", "mixed"), "okay"),
+    "very positive": "amazing",
+    "very negative": "terrible",
+    **{word: word for word in ("good", "bad", "great", "okay", "terrible")},
+}
+PAIR_WORDS = {
+    **dict.fromkeys(("entailment", "entails", "equivalent", "duplicate", "paraphrase", "same", "yes"), "Yes"),
+    **dict.fromkeys(("contradiction", "contradicts", "different", "no"), "No"),
+    **{f"not {name}": "No" for name in ("entailment", "equivalent", "duplicate", "paraphrase")},
+    **dict.fromkeys(("neutral", "maybe"), "Maybe"),
 }
 
 
@@ -50,8 +66,17 @@ def names_as_texts(task: Task, classes: Sequence[Any]) -> list[str | None]:
     ]
 
 
-def choose_words(task: Task, classes: Sequence[Any], usual: Mapping[str, str]) -> list[Sequence[str]] | None:
-    """Each class's label words: the task's, or else its name, or that name's replacement in `usual`.
+def end_words(pairs: bool) -> tuple[str, str]:
+    """The label words for the low and the high end of a regression's scale."""
+    return ("No", "Yes") if pairs else ("bad", "great")
+
+
+def is_opinion(classes: Sequence[Any]) -> bool:
+    return all(str(name_as_words(label)).lower() in OPINION_WORDS for label in classes)
+
+
+def choose_words(task: Task, classes: Sequence[Any], pairs: bool) -> list[Sequence[str]] | None:
+    """Each class's label words: the task's, or else its name, or a better word for a common name.
 
     The result is None if half or more of the classes are codes. If fewer are, each is its own label word.
     """
@@ -67,6 +92,7 @@ def choose_words(task: Task, classes: Sequence[Any], usual: Mapping[str, str]) -
         )
     if 2 * len(codes) >= len(classes):
         return None
+    usual = PAIR_WORDS if pairs else OPINION_WORDS
     if all(str(names[label]).lower() in usual for label in lacking):
         names |= {label: usual[str(names[label]).lower()] for label in lacking}
     return [given.get(task.key(label)) or [names[label] or str(label)] for label in classes]

@@ -1,4 +1,4 @@
-"""Checking labels, matching them to classes, and converting them to a matrix of targets."""
+"""Checking labels as users give them, and matching them to classes."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.prompts.texts import as_python, column_names
+from mpd.texts import as_python, column_names
 
 MAX_CLASSES = 2000
 
@@ -219,15 +219,6 @@ def find_classes(labels: Sequence[Any]) -> list[Any]:
     return sorted(found)
 
 
-def target_matrix(labels: Sequence[Any], classes: Sequence[Any]) -> np.ndarray:
-    """`[N, C]`, true where a text has a label."""
-    columns = {label: index for index, label in enumerate(classes)}
-    targets = np.zeros((len(labels), len(classes)), bool)
-    for row, labels_of_row in enumerate(label_sets(labels)):
-        targets[row, [columns[label] for label in labels_of_row]] = True
-    return targets
-
-
 def as_number(label: Any) -> float | None:
     try:
         number = float(label)
@@ -244,23 +235,3 @@ def as_numbers(labels: Sequence[Any]) -> list[float]:
             raise MPDError(f"The label {label!r} is not a number such as 3.5, and this is a regression.")
         numbers.append(number)
     return numbers
-
-
-def shares_of_ends(numbers: Sequence[float], ends: Sequence[float]) -> np.ndarray:
-    """`[N, 2]`: soft targets, which give each number as a weighted mean of the range's two ends."""
-    low, high = ends
-    if outside := [number for number in numbers if not low <= number <= high]:
-        raise MPDError(f"The label {outside[0]:g} is outside the task's range, {low:g} to {high:g}.")
-    upper = (np.array(numbers, np.float32) - low) / (high - low)
-    return np.column_stack([1 - upper, upper])
-
-
-def targets_of(labels: Sequence[Any], classes: Sequence[Any], regression: bool) -> np.ndarray:
-    return shares_of_ends(labels, classes) if regression else target_matrix(labels, classes)
-
-
-def first_shots(targets: np.ndarray, shots: int) -> np.ndarray:
-    """The indices of the first `shots` rows of each class. Rows with no label count as one more class."""
-    chosen = targets >= 0.5  # a number counts for its nearer end
-    members = np.column_stack([chosen, ~chosen.any(axis=1)])
-    return np.unique(np.concatenate([np.flatnonzero(column)[:shots] for column in members.T]))

@@ -11,10 +11,9 @@ from tokenizers import Tokenizer
 
 from mpd.errors import require
 from mpd.prompts.stripping import without_html
-from mpd.prompts.texts import Text
-from mpd.tasks.defaults import is_opinion, usual_words
-from mpd.tasks.label_words import choose_words
+from mpd.tasks.label_words import choose_words, is_opinion
 from mpd.tasks.task import Task
+from mpd.texts import Text
 
 UNKNOWN_LANGUAGE = "und"
 SAMPLE_TEXTS = 256
@@ -109,7 +108,7 @@ def task_in(language: str, task: Task, classes: Sequence[Any], pairs: bool) -> T
     it_is, i_find, topic, grades = _PHRASES[language]
     if not (task.regression or is_opinion(classes)):
         return replace(task, templates=[f"[ {topic} : {{mask}} ] {{text}}", f"{{text}} {topic} : {{mask}}."])
-    english = choose_words(task, classes, usual_words(False)) or []
+    english = choose_words(task, classes, pairs=False) or []
     translated = {word: grades.split()[grade] for word, grade in _GRADES.items()}
     words = {
         label: [translated.get(word, word) for word in found]

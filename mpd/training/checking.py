@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from mpd.dataset import Dataset
 from mpd.evaluation.bounds import interval
-from mpd.evaluation.metrics import are_right, best_guesses, evaluate
-from mpd.inference.trained import Trained
-from mpd.tasks.labels import label_sets, target_matrix
-from mpd.training.held_out import HeldOut, hold_out
-from mpd.training.recipes.evidence import MIN_SHOTS
+from mpd.evaluation.metrics import are_right, evaluate
+from mpd.inference.model import Model
+from mpd.inference.scores import Scores
+from mpd.tasks.labels import label_sets
+from mpd.training.recipes import MIN_SHOTS
+from mpd.training.validation import cross_validate, distinct_rows
 
 MAX_SUSPECTS = 1000
 # Both were set on the pools of six tasks, at 1 to 16 rows a class.
@@ -22,47 +24,44 @@ WEAK_RECALL, PLENTY = 0.7, 32  # a class below this recall needs more rows, unti
 LARGE_ERROR = 2.0  # in mean errors: a regression's label that is further from its prediction is a suspect
 
 
-def check(trained: Trained) -> dict[str, Any]:
+def check(model: Model) -> dict[str, Any]:
     """What `mpd check --json` prints. docs/rollout.md describes it."""
-    return _findings(hold_out(trained, "Measure it on labelled rows, with mpd eval."))
-
-
-def _findings(held: HeldOut) -> dict[str, Any]:
-    metrics = evaluate(held.labels, held.scores)
-    if held.scores.kind == "regression":
+    held = cross_validate(model, "Measure it on labelled rows, with mpd eval.")
+    metrics = evaluate(held.labels, Scores.of(held))
+    if held.space.kind == "regression":
         return _regression_findings(held, metrics)
+    examples = model.first.examples or held
+    counts = Counter(label for row in label_sets(distinct_rows(examples).labels) for label in row)
     classes = [
-        {"label": one["label"], "rows": held.counts[one["label"]], "recall": one["recall"]}
+        {"label": one["label"], "rows": counts[one["label"]], "recall": one["recall"]}
         for one in metrics["classes"]
     ]
     return {
-        **_expected_accuracy(held),
+        **_expected_accuracy(held, counts),
         **({"micro_f1": metrics["micro_f1"]} if "micro_f1" in metrics else {}),
         "rows": len(held.labels),
-        "suspects": _suspects(held),
+        "suspects": _suspects(held, counts),
         "overlaps": _overlaps(held),
         "classes": [{**one, "needs_rows": _needs_rows(one["rows"], one["recall"])} for one in classes],
-        "notes": _notes(held),
+        "notes": _notes(held, counts),
     }
 
 
-def _expected_accuracy(held: HeldOut) -> dict[str, Any]:
+def _expected_accuracy(held: Dataset, counts: Counter[Any]) -> dict[str, Any]:
     """The leave-one-out accuracy, corrected for its pessimism, with an interval.
 
     Leaving a row out removes 1/k of a class of k rows, which causes some errors by itself. The estimate
     discounts part of that share of the errors, and the interval runs from none of it to all. On few rows the
     estimate is shrunk towards the mean confidence, which is less noisy than a count of errors.
     """
-    right, rows = are_right(held.labels, best_guesses(held.scores)), len(held.labels)
-    sizes = np.array(
-        [min((held.counts[c] for c in found), default=rows) for found in label_sets(held.labels)]
-    )
+    right, rows = are_right(held.labels, held.space.labels(held.probabilities)), len(held.labels)
+    sizes = np.array([min((counts[c] for c in found), default=rows) for found in label_sets(held.labels)])
     hits, excusable = int(right.sum()), math.ceil((~right / sizes).sum())
     low, high = interval(hits, rows)[0], interval(hits + excusable, rows)[1]
-    probabilities = held.scores.probabilities
+    probabilities = held.probabilities
     sure = (
         np.maximum(probabilities, 1 - probabilities).prod(axis=1)
-        if held.scores.kind == "multi"
+        if held.space.kind == "multi"
         else probabilities.max(axis=1)
     )
     misses = (rows * ~right + PRIOR_ROWS * (1 - sure)) / (rows + PRIOR_ROWS)
@@ -70,18 +69,18 @@ def _expected_accuracy(held: HeldOut) -> dict[str, Any]:
     return {"accuracy": float(np.clip(estimate, low, high)), "interval": [low, high]}
 
 
-def _suspects(held: HeldOut) -> list[dict[str, Any]]:
+def _suspects(held: Dataset, counts: Counter[Any]) -> list[dict[str, Any]]:
     """Rows whose prediction differs from their label, the least likely labels first."""
-    probabilities, predictions = held.scores.probabilities, best_guesses(held.scores)
-    targets = target_matrix(held.labels, held.scores.classes)
+    probabilities, predictions = held.probabilities, held.space.labels(held.probabilities)
+    targets = held.targets
     doubts = np.abs(targets - probabilities).max(axis=1)  # with one label a text, 1 less its probability
     # The only row of a class is missed whatever its label.
-    alone = targets[:, [held.counts[label] == 1 for label in held.scores.classes]].any(axis=1)
+    alone = targets[:, [counts[label] == 1 for label in held.space.classes]].any(axis=1)
     return _listed(held, predictions, doubts, ~are_right(held.labels, predictions) & ~alone)
 
 
 def _listed(
-    held: HeldOut, predictions: list[Any], doubts: np.ndarray, selected: np.ndarray
+    held: Dataset, predictions: list[Any], doubts: np.ndarray, selected: np.ndarray
 ) -> list[dict[str, Any]]:
     order = np.argsort(-doubts, kind="stable")
     return [
@@ -95,11 +94,11 @@ def _listed(
     ]
 
 
-def _overlaps(held: HeldOut) -> list[dict[str, Any]]:
+def _overlaps(held: Dataset) -> list[dict[str, Any]]:
     """Pairs of classes that are confused with each other, the worst first."""
-    if held.scores.kind != "single":
+    if held.space.kind != "single":
         return []
-    pairs = zip(held.labels, best_guesses(held.scores), strict=True)
+    pairs = zip(held.labels, held.space.labels(held.probabilities), strict=True)
     mixups, rows = Counter(tuple(sorted(pair)) for pair in pairs if pair[0] != pair[1]), Counter(held.labels)
     shares = {pair: count / (rows[pair[0]] + rows[pair[1]]) for pair, count in mixups.items()}
     return [
@@ -113,11 +112,11 @@ def _needs_rows(rows: int, recall: float) -> bool:
     return rows < MIN_SHOTS or (recall < WEAK_RECALL and rows < PLENTY)
 
 
-def _notes(held: HeldOut) -> list[str]:
-    counts, notes = [held.counts[label] for label in held.scores.classes], []
-    if empty := counts.count(0):
-        notes.append(f"The figure says nothing of classes with no rows ({empty} of {len(counts)}).")
-    if sum(count for count in counts if count <= 2) > sum(counts) / 4:
+def _notes(held: Dataset, counts: Counter[Any]) -> list[str]:
+    sizes, notes = [counts[label] for label in held.space.classes], []
+    if empty := sizes.count(0):
+        notes.append(f"The figure says nothing of classes with no rows ({empty} of {len(sizes)}).")
+    if sum(size for size in sizes if size <= 2) > sum(sizes) / 4:
         notes.append(
             "With one or two rows a class, a row that is left out leaves little or nothing to learn from, so "
             f"the figure is rough: go by the interval, and label {MIN_SHOTS} rows a class."
@@ -125,9 +124,9 @@ def _notes(held: HeldOut) -> list[str]:
     return notes
 
 
-def _regression_findings(held: HeldOut, metrics: dict[str, Any]) -> dict[str, Any]:
+def _regression_findings(held: Dataset, metrics: dict[str, Any]) -> dict[str, Any]:
     """A regression's findings. The interval is that of the mean absolute error."""
-    predictions, mean = best_guesses(held.scores), metrics["mean_absolute_error"]
+    predictions, mean = held.space.labels(held.probabilities), metrics["mean_absolute_error"]
     errors = np.abs(np.subtract(predictions, held.labels))
     reach = 2 * float(errors.std(ddof=1)) / math.sqrt(len(errors))
     return {

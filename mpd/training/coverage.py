@@ -7,19 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 from tokenizers import Tokenizer
 
+from mpd.dataset import Dataset
 from mpd.encoders.source import find_model
 from mpd.errors import MPDError
-from mpd.inference.reader import Reader
+from mpd.inference.embedder import Embedder
 from mpd.prompts.readability import training_scripts, unreadable
-from mpd.prompts.texts import Text
 from mpd.tasks.languages import UNKNOWN_LANGUAGE, detect_language
+from mpd.texts import Text
 from mpd.training.settings import (
     DEFAULT_MODEL,
     MULTILINGUAL_MODEL,
     MULTILINGUAL_SENTENCE_MODEL,
     default_model,
 )
-from mpd.training.training_set import TrainingSet
 
 MAX_UNREADABLE_SHARE = 0.2  # of all rows; up to here they are left out, and past it the model is refused
 
@@ -52,21 +52,23 @@ def language_of(texts: Sequence[Text]) -> str:
     return found
 
 
-def unreadable_rows(readers: Sequence[Reader], texts: Sequence[Text]) -> np.ndarray:
-    """`[N]`: the texts that none of the readers' models can read, even when trained on these texts."""
-    if not texts:
-        return np.zeros(0, bool)
-    learned = training_scripts(texts).tolist()
-    return np.logical_and.reduce([reader.unreadable(texts, learned) for reader in readers])
+def readable_rows(embedder: Embedder, rows: Dataset) -> Dataset:
+    """The rows that the embedder can read. The rest all look alike, so each would attract every other."""
+    unread = _unreadable(embedder, rows)
+    if not unread.any():
+        return rows
+    what, example = "Rows" if rows.labels else "Unlabelled texts", rows.texts[unread.argmax()]
+    log.warning("%s left out, as the model can't read them: %d, such as %.80r.", what, unread.sum(), example)
+    return rows.take(np.flatnonzero(~unread))
 
 
-def check_readable(reader: Reader, rows: TrainingSet) -> None:
+def check_readable(embedder: Embedder, rows: Dataset) -> None:
     """Refuse a model that can't read many of the rows, or most of those of any one class."""
-    if cause := _too_many(unreadable_rows([reader], rows.texts), rows):
-        raise UnreadableError(f"{reader.encoder.spec.model} can't read {cause}.")
+    if cause := _too_many(_unreadable(embedder, rows), rows):
+        raise UnreadableError(f"{embedder.first.encoder.spec.model} can't read {cause}.")
 
 
-def remedy(rows: TrainingSet) -> str:
+def remedy(rows: Dataset) -> str:
     """A sentence that names a default model whose tokenizer does read the rows."""
     learned = training_scripts(rows.texts).tolist()
     for name in MULTILINGUAL_SENTENCE_MODEL, MULTILINGUAL_MODEL, DEFAULT_MODEL:
@@ -79,14 +81,21 @@ def remedy(rows: TrainingSet) -> str:
     return "Remove those rows, or use a --model that was trained on such texts."
 
 
-def _too_many(unread: np.ndarray, rows: TrainingSet) -> str | None:
+def _unreadable(embedder: Embedder, rows: Dataset) -> np.ndarray:
+    """`[N]`: the texts that none of the models can read, even when trained on these rows."""
+    if not rows:
+        return np.zeros(0, bool)
+    return embedder.unreadable(rows.texts, training_scripts(rows.texts).tolist())
+
+
+def _too_many(unread: np.ndarray, rows: Dataset) -> str | None:
     """Which rows are unreadable, in words, if they are too many to leave out."""
     if not unread.any():
         return None
     if unread.mean() > MAX_UNREADABLE_SHARE:
         return f"{unread.sum():,} of the {len(unread):,} texts, such as {rows.texts[unread.argmax()]!r:.80}"
-    if rows.labels and rows.kind != "regression":
-        for label, members in zip(rows.classes, rows.targets.T, strict=True):
+    if rows.labels and rows.space.kind != "regression":
+        for label, members in zip(rows.space.classes, rows.targets.T, strict=True):
             if 2 * (lost := members & unread).sum() > members.sum():
                 example = rows.texts[lost.argmax()]
                 return f"{lost.sum():,} of the {members.sum():,} texts of {label!r}, such as {example!r:.80}"

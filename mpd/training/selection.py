@@ -1,199 +1,247 @@
-"""Choosing among templates and encoders, on a sample of the training rows."""
+"""Model selection: choosing among templates and language models, by cross-validation on a sample of rows."""
 
 import logging
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from mpd.dataset import Dataset, first_shots
+from mpd.encoders.opening import is_url
 from mpd.errors import MPDError
-from mpd.inference.trained import EncodedRows
-from mpd.tasks.defaults import is_opinion
-from mpd.tasks.labels import first_shots, target_matrix
+from mpd.tasks.defaults import template_sets
+from mpd.tasks.label_words import is_opinion
 from mpd.tasks.languages import UNKNOWN_LANGUAGE, task_in
-from mpd.training.coverage import UnreadableError, remedy, unreadable_rows
-from mpd.training.head_trainer import HeadTrainer
-from mpd.training.opening import Trainers
-from mpd.training.recipes import Fit, take
-from mpd.training.recipes.evidence import clearly_better, enough_rows
-from mpd.training.settings import MULTILINGUAL_MODEL, default_model
-from mpd.training.training_set import TrainingSet
+from mpd.tasks.task import Task
+from mpd.texts import Text
+from mpd.training.coverage import UnreadableError, check_readable, language_of, readable_rows, remedy
+from mpd.training.memory import check_fitting_memory
+from mpd.training.recipes import clearly_better, enough_rows
+from mpd.training.settings import (
+    DEFAULT_MODEL,
+    MULTILINGUAL_MODEL,
+    MULTILINGUAL_SENTENCE_MODEL,
+    SENTENCE_MODEL,
+    Settings,
+    default_model,
+)
+from mpd.training.trainer import Trainer
 
 SAMPLE_ROWS, SAMPLE_SHOTS = 256, 4  # the sample has this many rows, or this many a class if that is more
-MIN_GAIN = 0.05  # of the held-out loss, for other templates or a further encoder
-NAMES_WORK = 0.4  # label words alone get this share of the way from chance to no mistakes
+MIN_GAIN = 0.05  # the share by which other templates, or a further model, must lower the validation loss
+NAMES_WORK = 0.4  # label words alone must get this share of the way from chance to no errors
 MANY_CLASSES = 20  # from here a sentence model is tried first, and is kept alone if it is good
-GOOD = 0.6  # the share of held-out rows that a good fit gets right
+GOOD = 0.6  # the validation accuracy of a good fit
 
 log = logging.getLogger("mpd")
 
 
-@dataclass(frozen=True)
-class FittedTrainer:
-    trainer: HeadTrainer
+class ModelSelection:
+    """Opens candidate models, which may download them, and compares a trainer for each."""
 
-    @cached_property
-    def fit(self) -> Fit:
-        return self.trainer.fit()
-
-    @property
-    def loss(self) -> float:
-        return float(self.fit.losses.mean())
-
-    def beats(self, other: "FittedTrainer") -> bool:
-        return clearly_better(self.fit.losses, other.fit.losses, MIN_GAIN)
-
-    def joined(self, sentence: "FittedTrainer") -> "FittedTrainer":
-        return FittedTrainer(self.trainer.joined(sentence.trainer))
-
-
-class Selection:
-    def __init__(self, trainers: Trainers) -> None:
-        self.trainers, self.settings, self.rows = trainers, trainers.settings, trainers.training_set
-        count, classes = len(self.rows.labels or []), len(self.rows.classes)
-        self.comparable = self.settings.recipe == "auto" and enough_rows(count, classes)
-        self.sample = np.arange(count)
+    def __init__(
+        self, rows: Dataset, pool: list[Text], descriptions: Mapping[Any, str], settings: Settings, task: Task
+    ) -> None:
+        self.rows, self.descriptions, self.settings, self.task = rows, descriptions, settings, task
+        self.language = _language(rows, pool, settings)
+        self.pairs = rows.pairs or task.pairs
+        self.template_sets = template_sets(task, rows.space.classes, self.pairs)
+        self.comparable = settings.recipe == "auto" and bool(rows.labels) and enough_rows(rows)
+        self.sample = np.arange(len(rows.labels))
         if self.comparable:
-            self.sample = first_shots(self.rows.targets, max(SAMPLE_SHOTS, SAMPLE_ROWS // classes))
+            self.sample = first_shots(rows.targets, max(SAMPLE_SHOTS, SAMPLE_ROWS // len(rows.space.classes)))
+        self._try_sentence_model = cache(self._try_sentence_model)  # type: ignore[method-assign]
 
-    def chosen(self) -> FittedTrainer:
-        """The trainer to keep, with all the labelled rows that it can read."""
+    def choose(self) -> Trainer:
+        """The best trainer, with all the labelled rows that it can read."""
         try:
-            best = self._sentence_suffices() or (
-                self._in_english() if self.trainers.language == "en" else self._in_another_language()
+            best = self._sentence_model_alone() or (
+                self._in_english() if self.language == "en" else self._in_another_language()
             )
         except UnreadableError as error:
             raise MPDError(f"{error} {remedy(self.rows)}") from None
-        rest = np.setdiff1d(np.arange(len(self.rows.labels or [])), self.sample)
-        if len(rest):
-            best = _extended(best.trainer, self.rows.take(rest), self.settings.progress)
-        return _without_unreadable(best)
+        if len(rest := np.setdiff1d(np.arange(len(self.rows.labels)), self.sample)):
+            best = best.with_rows(self.rows.take(rest), self.settings.progress)
+        readable = readable_rows(best.embedder, best.examples)
+        return best if readable is best.examples else replace(best, examples=readable)
 
-    @cached_property
-    def _sentence(self) -> FittedTrainer | None:
-        return self._read(self.trainers.sentence) if self.trainers.sentence else None
-
-    def _sentence_suffices(self) -> FittedTrainer | None:
-        """Prompts tell many fine classes apart no better than a sentence model, and cost far more."""
-        if not self.settings.free or self.rows.pairs or len(self.rows.classes) < MANY_CLASSES:
-            return None
-        if (alone := self._sentence) is None:
-            return None
-        if self.comparable and not self._is_good(alone):
-            return None
-        log.info(
-            "With %d classes the sentence model works alone. --model names another.", len(self.rows.classes)
+    def open_auxiliary(self) -> Trainer | None:
+        """The sentence model that reads the pool. A local or served model gets one only if named."""
+        model = str(self.settings.model)
+        return self._open_sentence_model(
+            self.settings.default_model or not (is_url(model) or Path(model).exists())
         )
+
+    def _sentence_model_alone(self) -> Trainer | None:
+        """Prompts separate many fine classes no better than a sentence model does, and cost far more."""
+        classes = len(self.rows.space.classes)
+        if not self.settings.chooses_sentence_model or self.pairs or classes < MANY_CLASSES:
+            return None
+        alone = self._try_sentence_model()
+        if alone is None or (self.comparable and not _is_good(alone)):
+            return None
+        log.debug("With %d classes the sentence model works alone. --model names another.", classes)
         return alone
 
-    def _is_good(self, tried: FittedTrainer) -> bool:
-        fit, targets = tried.fit, self.rows.take(self.sample).targets
-        assert fit.held_out is not None
-        return bool(targets[fit.sample, fit.held_out.argmax(axis=1)].mean() >= GOOD)
-
-    def _in_english(self) -> FittedTrainer:
-        first, *others = self.rows.template_sets
-        best = self._read(self.trainers.first(first))
-        if not best.trainer.readers[0].encoder.spec.masked:
+    def _in_english(self) -> Trainer:
+        first, *others = self.template_sets
+        best = self._try_main_model(replace(self.task, templates=first))
+        if not best.embedder.first.encoder.spec.masked:
             return best
         if not self.comparable:
-            return best.joined(self._sentence) if self._usually_gains() and self._sentence else best
-        alone, names_work = self._sentence, _names_work(best.trainer, best.fit)
-        if others and self._templates_may_matter(best, names_work):
-            model = str(self.settings.model)
-            rival = min(
-                (self._read(self.trainers.open(model, one)) for one in others), key=lambda one: one.loss
-            )
-            best = rival if rival.beats(best) else best
+            alone = self._try_sentence_model() if self._sentence_view_usually_helps() else None
+            return best.joined(alone) if alone else best
+        alone, names_work = self._try_sentence_model(), _names_work(best)
+        leader = alone if alone and others and _beats(alone, best) else best
+        poor = len(self.rows.space.classes) < MANY_CLASSES and not _is_good(leader)
+        if others and (
+            poor or (leader is best and not names_work)
+        ):  # each set costs an encoding of the sample
+            rivals = (self._try(str(self.settings.model), templates) for templates in others)
+            rival = min(rivals, key=_loss)
+            best = rival if _beats(rival, best) else best
         if alone is None:
             return best
         both = best.joined(alone)
-        if both.beats(best):
-            return self._cheapest(both, alone)
+        if _beats(both, best):
+            return self._cheaper(both, alone)
         # With no help from the names the sentence view usually gains, by less than a few rows can show.
-        return both if not names_work and not self.rows.pairs and not best.beats(both) else best
+        return both if not names_work and not self.pairs and not _beats(best, both) else best
 
-    def _templates_may_matter(self, first: FittedTrainer, names_work: bool) -> bool:
-        """Whether to try the other templates, which cost an encoding each."""
-        alone = self._sentence
-        leader = alone if alone and alone.beats(first) else first
-        poor = len(self.rows.classes) < MANY_CLASSES and not self._is_good(leader)
-        return poor or (leader is first and not names_work)
+    def _sentence_view_usually_helps(self) -> bool:
+        """Whether to add the sentence view when there are too few rows to validate it."""
+        topics = not (self.pairs or self.task.regression or is_opinion(self.rows.space.classes))
+        return topics and (self.settings.chooses_sentence_model or bool(self.descriptions))
 
-    def _usually_gains(self) -> bool:
-        """Whether to add the sentence view where there are too few rows to try it."""
-        rows = self.rows
-        topics = not (rows.pairs or rows.task.regression or is_opinion(rows.classes))
-        return topics and (self.settings.free or bool(self.trainers.descriptions))
-
-    def _in_another_language(self) -> FittedTrainer:
-        rows, language = self.rows, self.trainers.language
-        task = task_in(language, rows.task, rows.classes, rows.pairs)
+    def _in_another_language(self) -> Trainer:
+        task = task_in(self.language, self.task, self.rows.space.classes, self.pairs)
         detected = self.settings.language == "auto"
         if detected:
             try:
-                best = self._read(self.trainers.open(default_model(MULTILINGUAL_MODEL), task.templates, task))
+                best = self._with_sample(self._open(default_model(MULTILINGUAL_MODEL), task))
             except MPDError as error:
                 log.warning("Going on without a multilingual model. %s", error)
                 return self._in_english()
         else:
-            best = self._read(self.trainers.first(task.templates, task))
-        if best.trainer.readers[0].encoder.spec.masked and (alone := self._sentence):
-            best = self._cheapest(best.joined(alone), alone) if self.comparable else best.joined(alone)
-        if detected and self.comparable and (english := self._in_english_if_readable()):
-            log.info(
-                "Held-out loss: %.3f with multilingual models, %.3f in English.", best.loss, english.loss
+            best = self._try_main_model(task)
+        if best.embedder.first.encoder.spec.masked and (alone := self._try_sentence_model()):
+            best = self._cheaper(best.joined(alone), alone) if self.comparable else best.joined(alone)
+        if detected and self.comparable and (english := self._try_english_if_readable()):
+            log.debug(
+                "Validation loss: %.3f with multilingual models, %.3f in English.",
+                _loss(best),
+                _loss(english),
             )
-            best = english if english.beats(best) else best
-        models = " and ".join(reader.encoder.spec.model for reader in best.trainer.readers)
-        named = "no known language" if language == UNKNOWN_LANGUAGE else f"the language {language!r}"
+            best = english if _beats(english, best) else best
+        models = " and ".join(reader.encoder.spec.model for reader in best.embedder.readers)
+        named = (
+            "no known language" if self.language == UNKNOWN_LANGUAGE else f"the language {self.language!r}"
+        )
         log.info("Texts in %s will be read by %s.", named, models)
         return best
 
-    def _cheapest(self, both: FittedTrainer, alone: FittedTrainer) -> FittedTrainer:
-        if not self.settings.free or both.beats(alone):
+    def _cheaper(self, both: Trainer, alone: Trainer) -> Trainer:
+        """The sentence model alone, unless the masked model beside it clearly helps or was asked for."""
+        if not self.settings.chooses_sentence_model or _beats(both, alone):
             return both
-        model = both.trainer.readers[0].encoder.spec.model
-        log.info(
+        model = both.embedder.first.encoder.spec.model
+        log.debug(
             "%s adds nothing clear to the sentence model, which is faster alone, so it is dropped.", model
         )
         return alone
 
-    def _in_english_if_readable(self) -> FittedTrainer | None:
+    def _try_english_if_readable(self) -> Trainer | None:
         try:
-            return self._read(self.trainers.first(self.rows.template_sets[0]))
+            return self._try_main_model(replace(self.task, templates=self.template_sets[0]))
         except UnreadableError:
             return None
 
-    def _read(self, trainer: HeadTrainer) -> FittedTrainer:
-        return _extended(trainer, self.rows.take(self.sample), self.settings.progress)
+    def _try_main_model(self, task: Task) -> Trainer:
+        """Try the settings' model. A mistake in it, or in the task, is reported before the long work."""
+        settings, trainer = self.settings, self._open(str(self.settings.model), task)
+        spec = trainer.embedder.first.encoder.spec
+        if not spec.masked and (self.task.templates or self.task.label_words):
+            log.warning("%s has no LM head, so it is read with no templates or label words.", settings.model)
+        if spec.model == default_model(DEFAULT_MODEL) != settings.model and settings.sentence_model == "auto":
+            log.info("No sentence model is tried beside a folder or URL. --sentence-model names one.")
+        if self.task.label_words:
+            trainer.label_words([False])
+        return self._with_sample(trainer)
+
+    def _try_sentence_model(self) -> Trainer | None:
+        """Unless one is named, a sentence model is tried only beside the default model."""
+        trainer = self._open_sentence_model(
+            self.settings.default_model or self.settings.model == DEFAULT_MODEL
+        )
+        return trainer and self._with_sample(trainer)
+
+    def _open_sentence_model(self, by_default: bool) -> Trainer | None:
+        settings, named = self.settings, self.settings.sentence_model != "auto"
+        if not settings.allows_sentence_model or not (named or by_default):
+            return None
+        usual = default_model(SENTENCE_MODEL if self.language == "en" else MULTILINGUAL_SENTENCE_MODEL)
+        try:
+            task = replace(self.task, templates=self.template_sets[0])
+            trainer = self._open(str(settings.sentence_model) if named else usual, task)
+        except MPDError as error:
+            if named:
+                raise
+            log.warning("Going on without a sentence encoder. %s", error)
+            return None
+        if trainer.embedder.first.encoder.spec.masked:
+            raise MPDError(
+                f"{settings.sentence_model} is not a sentence model, such as all-mpnet-base-v2 is."
+            )
+        return trainer
+
+    def _try(self, model: str, templates: Sequence[str]) -> Trainer:
+        return self._with_sample(self._open(model, replace(self.task, templates=templates)))
+
+    def _open(self, model: str, task: Task) -> Trainer:
+        encoder, location = self.settings.runtime.open(model)
+        check_fitting_memory(self.rows, encoder.spec, len(task.templates))
+        trainer = Trainer.new(encoder, location, task, self.rows, self.settings)
+        check_readable(trainer.embedder, self.rows)
+        return replace(trainer, descriptions=self.descriptions)
+
+    def _with_sample(self, trainer: Trainer) -> Trainer:
+        return trainer.with_rows(self.rows.take(self.sample), self.settings.progress)
 
 
-def _extended(trainer: HeadTrainer, rows: TrainingSet, progress: bool) -> FittedTrainer:
-    return FittedTrainer(trainer.with_rows(rows.texts, rows.labels or [], progress))
+def _language(rows: Dataset, pool: list[Text], settings: Settings) -> str:
+    """The language that the user gave. Otherwise it is detected, if mpd may choose the model."""
+    if settings.language != "auto":
+        return settings.language
+    if not settings.chooses_model:
+        return "en"
+    found = language_of(rows.texts)
+    return language_of(pool) if found == "en" and rows.labels else found
 
 
-def _without_unreadable(chosen: FittedTrainer) -> FittedTrainer:
-    """Unreadable texts all look alike, so one such row would pull every other into its class."""
-    rows = chosen.trainer.examples
-    if not rows.labels or not (unread := unreadable_rows(chosen.trainer.readers, rows.texts)).any():
-        return chosen
-    log.warning(
-        "Rows left out, as the model can't read them: %d, such as %.80r.",
-        unread.sum(),
-        rows.texts[unread.argmax()],
-    )
-    kept = np.flatnonzero(~unread)
-    texts, labels = [rows.texts[row] for row in kept], [rows.labels[row] for row in kept]
-    return FittedTrainer(
-        replace(chosen.trainer, examples=EncodedRows(texts, labels, take(rows.features, kept)))
-    )
+def _loss(trainer: Trainer) -> float:
+    return float(trainer.fit.losses.mean())
 
 
-def _names_work(trainer: HeadTrainer, fit: Fit) -> bool:
-    if fit.head.words is None or fit.head.kind != "single":
+def _beats(trainer: Trainer, other: Trainer) -> bool:
+    return clearly_better(trainer.fit.losses, other.fit.losses, MIN_GAIN)
+
+
+def _is_good(trainer: Trainer) -> bool:
+    rows = trainer.fit.validation
+    return _accuracy(rows, rows.probabilities) >= GOOD
+
+
+def _names_work(trainer: Trainer) -> bool:
+    """Whether the label words alone classify the rows well above chance."""
+    words, chance = trainer.fit.head.words, 1 / len(trainer.space.classes)
+    if words is None or trainer.space.kind != "single":
         return False
-    guesses = fit.head.words.scores(trainer.examples.features).argmax(axis=1)
-    right = target_matrix(trainer.examples.labels or [], trainer.classes)[np.arange(len(guesses)), guesses]
-    chance = 1 / len(trainer.classes)
-    return right.mean() > chance + NAMES_WORK * (1 - chance)
+    rows = trainer.examples
+    return _accuracy(rows, words.scores(rows.features)) > chance + NAMES_WORK * (1 - chance)
+
+
+def _accuracy(rows: Dataset, scores: np.ndarray) -> float:
+    return float(rows.targets[np.arange(len(rows)), scores.argmax(axis=1)].mean())

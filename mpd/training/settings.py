@@ -7,15 +7,19 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from mpd.encoders.opening import DEVICES, PRECISIONS
+from mpd.encoders import Encoder
+from mpd.encoders.opening import DEVICES, PRECISIONS, is_url, open_encoder
 from mpd.errors import MPDError, check_choice
+from mpd.export.cache import locate_encoder
+from mpd.inference.stage import Stage
 from mpd.prompts.preparation import STRIPS
 from mpd.tasks.task import Task
 
 
 class _Unnamed(str):
-    """A default that can be told from the same name given by the user, which must be obeyed."""
+    """A default model's name. mpd may choose another model in its place, but never for one that was named."""
 
 
 DEFAULT_MODEL = _Unnamed("FacebookAI/roberta-large")
@@ -39,7 +43,27 @@ def default_model(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class Runtime:
+    """Where and how the language models run."""
+
+    device: str = "auto"
+    threads: int | None = None
+    precision: str = "auto"
+
+    def locate(self, model: str) -> str:
+        """The folder or URL of the model's encoder, which is downloaded and built if need be."""
+        return locate_encoder(model, self.precision, self.device)
+
+    def open(self, model: str) -> tuple[Encoder, str]:
+        """The model's encoder, and its folder or URL."""
+        location = self.locate(model)
+        return open_encoder(location, self.device, self.threads), location
+
+
+@dataclass(frozen=True)
 class Settings:
+    """The flags of `mpd train`, which are also the parameters of `MPDClassifier`."""
+
     task: Task | str | PathLike[str] | None = None
     model: str | PathLike[str] = DEFAULT_MODEL
     recipe: str = "auto"
@@ -91,6 +115,10 @@ class Settings:
             object.__setattr__(self, "model", _Unnamed(default_model(name)))
 
     @property
+    def runtime(self) -> Runtime:
+        return Runtime(self.device, self.threads, self.precision)
+
+    @property
     def default_model(self) -> bool:
         """Whether the user named no model."""
         return isinstance(self.model, _Unnamed)
@@ -105,7 +133,7 @@ class Settings:
         )
 
     @property
-    def takes_sentence_model(self) -> bool:
+    def allows_sentence_model(self) -> bool:
         return self.recipe == "auto" and not self.demonstrations and self.sentence_model not in (None, "none")
 
     @property
@@ -117,9 +145,9 @@ class Settings:
         return self.default_model and no_prompts and self.recipe == "auto" and not self.demonstrations
 
     @property
-    def free(self) -> bool:
+    def chooses_sentence_model(self) -> bool:
         """Whether the recipe may choose the sentence model as well, or instead."""
-        return self.chooses_model and self.takes_sentence_model
+        return self.chooses_model and self.allows_sentence_model
 
 
 def _language_code(language: object) -> str:
@@ -128,3 +156,23 @@ def _language_code(language: object) -> str:
     if not found:
         raise MPDError(f"language is auto or a two-letter code such as en or de, not {language!r}.")
     return found[1]
+
+
+def parameters_of(stage: Stage) -> dict[str, Any]:
+    """The settings that would train this stage again."""
+    first, *others = stage.embedder.readers
+    others = [first.retriever] if first.retriever else others
+    sentence_models = [other.encoder.spec.model for other in others if not other.encoder.spec.masked]
+    return {
+        "task": stage.task,
+        "model": first.location if is_url(first.location) else first.encoder.spec.model,
+        "recipe": stage.recipe,
+        "seed": stage.seed,
+        "precision": first.encoder.spec.precision,
+        "passes": "separate" if len(first.layouts) == len(stage.task.templates) > 1 else "shared",
+        "sentence_model": next(iter(sentence_models), None),
+        "max_length": first.max_length,
+        "windows": stage.embedder.windows,
+        "demonstrations": first.draws if first.demonstrations else 0,
+        "strip": tuple(first.preparation.strip),
+    }

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from mpd.encoders import Features
+from mpd.dataset import Features
 from mpd.errors import MPDError
+from mpd.inference.model import Model
 from mpd.inference.novelty import topic_vectors
-from mpd.inference.scores import Scores
 from mpd.inference.seen import SeenTexts
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text, text_key
-from mpd.training.features import read_features, with_feature_cache
+from mpd.inference.stage import Stage
+from mpd.texts import Text, text_key
 
 SAMPLE, MAX_SAMPLE = 2000, 20_000  # texts of a pool that the model reads: by default, and at most
 TEXTS_PER_CHOICE, MAX_COUNT = 4, 1000
@@ -28,7 +27,7 @@ log = logging.getLogger("mpd")
 
 
 def suggest(
-    trained: Trained,
+    model: Model,
     texts: Iterable[Text | None],
     count: int,
     progress: bool = False,
@@ -41,41 +40,31 @@ def suggest(
     _check_number("The count", count, 1, MAX_COUNT)
     sample = max(SAMPLE, TEXTS_PER_CHOICE * count) if sample is None else sample
     _check_number("The sample", sample, count, MAX_SAMPLE)
-    pool = _sample(texts, trained.seen, sample)
+    pool = _sample(texts, model.seen, sample)
     if not pool:
         raise MPDError("There is no text to suggest: each is empty, or is a training row already.")
     if len(pool) < count:
         log.warning("Only %d texts are left, without training rows and repeats.", len(pool))
-    indices, predictor = list(pool), trained.predictor
-    features = read_features(
-        with_feature_cache(predictor.readers), list(pool.values()), predictor.windows, progress
-    )
-    return [indices[row] for row in choose_for(trained, features, count)]
+    indices, features = list(pool), model.first.embedder.cached().embed(list(pool.values()), progress)
+    return [indices[row] for row in choose_for(model.first, features, count)]
 
 
-def choose_for(trained: Trained, features: Features, count: int) -> list[int]:
-    """As `choose`, from a classifier and the features of unlabelled texts."""
-    head, vectors = trained.predictor.head, topic_vectors(features)
-    fused = [
-        head.fused(
-            {name: values[start : start + 512].astype(np.float32) for name, values in features.items()}
-        )
-        for start in range(0, len(vectors), 512)
-    ]
-    examples = trained.examples
-    labelled = topic_vectors(examples.features) if examples and examples.labels else None
-    return choose(vectors, head.probabilities(np.vstack(fused)), head.kind, count, labelled)
+def choose_for(stage: Stage, features: Features, count: int) -> list[int]:
+    """As `choose`, from a stage and its features of unlabelled texts."""
+    margins = stage.head.space.margin(stage.head.predict_proba(features))
+    labelled = topic_vectors(stage.examples.features) if stage.examples else None
+    return choose(topic_vectors(features), margins, count, labelled)
 
 
 def choose(
-    vectors: np.ndarray, probabilities: np.ndarray, kind: str, count: int, labelled: np.ndarray | None = None
+    vectors: np.ndarray, margins: np.ndarray, count: int, labelled: np.ndarray | None = None
 ) -> list[int]:
-    """Up to `count` of N texts, from `vectors[N, H]` and `probabilities[N, C]`, the most useful first.
+    """Up to `count` of N texts, from `vectors[N, H]` and `margins[N]`, the most useful first.
 
     This is greedy facility location. A text's coverage is its highest cosine similarity to a chosen text or
     to a row of `labelled[M, H]`. Each step chooses the text that adds most coverage, weighted by uncertainty.
     """
-    weights = 1 - Scores([], kind, probabilities, probabilities, np.empty(0)).margin.astype(np.float32)
+    weights = 1 - margins.astype(np.float32)
     rows = np.argsort(-weights, kind="stable")[: max(CANDIDATES, count)]
     weights, centre = weights[rows], vectors.mean(axis=0)
     axes = _principal_axes(centred := vectors[rows] - centre)

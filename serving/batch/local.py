@@ -12,7 +12,6 @@ from typing import IO, Any, TypeVar
 import pyarrow as pa
 
 from mpd.errors import MPDError
-from mpd.inference.predictor import Predictor
 from mpd.serving.batch.outputs import Output, Spool
 from mpd.serving.batch.request import (
     SILENT,

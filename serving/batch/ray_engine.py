@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mpd.errors import MPDError
-from mpd.inference.scores import check_refusal
 from mpd.machine import allowed_cpus
 from mpd.manifest import value_hash
 from mpd.serving.batch.ray_cluster import ClusterOptions, ray_session

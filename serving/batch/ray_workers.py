@@ -20,7 +20,7 @@ from mpd.errors import MPDError
 from mpd.serving.batch.request import Request, input_chunks, texts_and_errors
 from mpd.serving.batch.slices import Scorer
 from mpd.serving.batch.workspace import move
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 from mpd.tables.sources import Source
 from mpd.tables.survey import Survey
 from mpd.tables.writing import input_table, ipc_bytes
@@ -86,7 +86,7 @@ class ShardScorer:
     def scorer(self) -> Scorer:
         """Loaded on first use, as Ray reports a task's error more plainly than a constructor's."""
         plan = self.plan
-        predictor = load_predictor(plan.folder, device="cuda" if plan.gpus else "cpu", threads=plan.threads)
+        predictor = load_classifier(plan.folder, device="cuda" if plan.gpus else "cpu", threads=plan.threads)
         if predictor.fingerprint != plan.fingerprint:
             raise MPDError(f"{plan.folder} is not the same classifier on every machine. Copy it again.")
         return Scorer.of(predictor, plan.request)

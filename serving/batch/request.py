@@ -8,12 +8,12 @@ from typing import Any
 import pyarrow as pa
 
 from mpd.errors import MPDError
-from mpd.prompts.texts import all_sound, problem
 from mpd.serving.batch.results import Summary
 from mpd.tables.chunks import CHUNK_ROWS, Chunk
 from mpd.tables.options import TableOptions, plain
 from mpd.tables.reading import read_chunks
 from mpd.tables.sources import Source
+from mpd.texts import all_sound, problem
 
 
 @dataclass(frozen=True, kw_only=True)

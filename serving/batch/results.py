@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mpd.inference.scores import UNREADABLE, Scores, flat_probability
-from mpd.tables.cells import as_texts
+from mpd.tables.cells import as_strings
 from mpd.tables.chunks import cell_text
 
 EXAMPLES = 3  # failed rows that a summary quotes
@@ -61,7 +61,7 @@ def spread(scores: pa.Table, rows: np.ndarray, errors: list[str | None], schema:
         marked = np.append(unreadable, False)[rows].tolist()
         errors = [UNREADABLE if mark else error for mark, error in zip(marked, errors, strict=True)]
     taken = scores.take(pa.array(rows, mask=rows < 0))
-    return pa.table([*taken.columns, as_texts(errors)], schema=schema)
+    return pa.table([*taken.columns, as_strings(errors)], schema=schema)
 
 
 def _unreadable(scores: pa.Table) -> np.ndarray:

@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mpd.inference.predictor import Predictor
-from mpd.inference.reader import Job
 from mpd.inference.scores import Scores
-from mpd.prompts.texts import Text
 from mpd.serving.batch.request import Request
 from mpd.serving.batch.results import added_schema, scores_table, spread
+from mpd.texts import Text
 
 SLICE_SECONDS = 3.0
 CHARACTERS = 4  # to a token, about, for texts that have not been tokenised

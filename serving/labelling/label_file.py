@@ -15,13 +15,13 @@ from typing import Any, Self
 
 from mpd.errors import MPDError
 from mpd.files import claimed, staged
-from mpd.prompts.texts import Text, problem
 from mpd.tables.chunks import cell_text
 from mpd.tables.formulas import escape_formula, unescape_formula
 from mpd.tables.label_cells import cell_labels
 from mpd.tables.nested import parsed
 from mpd.tables.sources import MAX_LINE
 from mpd.tasks.labels import label_key, map_labels
+from mpd.texts import Text, problem
 
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
 BOM = "\ufeff"

@@ -9,14 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mpd.encoders import Features
+from mpd.dataset import Features
 from mpd.errors import MPDError
-from mpd.inference.predictor import Predictor
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 from mpd.training.checking import check
 from mpd.training.editing import add_examples
-from mpd.training.features import read_features, with_feature_cache
 from mpd.training.suggestion import choose_for
 
 MAX_READ = 10_000  # texts that the model chooses among: 250 MB of features on RoBERTa-large

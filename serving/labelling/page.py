@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Self
 
 from mpd.errors import MPDError
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text, text_key
 from mpd.serving.labelling.label_file import LabelFile
 from mpd.serving.labelling.learner import Learner
 from mpd.serving.labelling.server import PageServer
 from mpd.serving.labelling.worklist import Worklist
+from mpd.texts import Text, text_key
 
 # A request takes the GIL again after each of about forty system calls. While the learner runs Python code,
 # each of those waits for one switch interval, so the default of 5 ms would add up to 200 ms.

@@ -7,10 +7,10 @@ from itertools import chain
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.prompts.texts import Text, problem
 from mpd.serving.labelling.label_file import LabelFile, check_class_name
 from mpd.serving.labelling.learner import Learner
 from mpd.tasks.labels import as_classes, find_classes, label_sets
+from mpd.texts import Text, problem
 
 MAX_NAME = 200  # characters in the name of a new class
 MAX_SHOWN = 20_000  # characters shown of the text that is being labelled

@@ -9,10 +9,10 @@ from typing import Any
 import triton_python_backend_utils as triton  # exists only inside Triton
 
 from mpd.errors import MPDError
-from mpd.prompts.texts import Text
 from mpd.serving import contract
 from mpd.serving.nvidia.repository import CLASSIFIER
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
+from mpd.texts import Text
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class TritonPythonModel:
             _use_only_gpu(int(args["model_instance_device_id"]))
         folder = Path(args["model_repository"], args["model_version"], CLASSIFIER)
         threads = int(values["threads"]) if values["threads"] else None
-        self.predictor = load_predictor(folder, "cuda" if on_gpu else "cpu", threads)
+        self.predictor = load_classifier(folder, "cuda" if on_gpu else "cpu", threads)
         if contract.short(self.predictor.fingerprint) != values["fingerprint"]:
             raise MPDError(
                 f"config.pbtxt describes another classifier than {folder}. Write both with mpd triton."

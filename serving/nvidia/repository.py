@@ -10,7 +10,7 @@ from mpd.encoders.opening import is_url
 from mpd.errors import MPDError
 from mpd.files import check_target, staged
 from mpd.serving import contract
-from mpd.storage import folder, names
+from mpd.storage import folder
 from mpd.storage.saving import copy_classifier
 
 VERSION, CLASSIFIER = "1", "classifier"

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from mpd.inference.predictor import Predictor
 from mpd.inference.scores import Scores
 from mpd.serving.contract import Asked
 from mpd.serving.server.slices import joined

@@ -10,9 +10,8 @@ from mpd.encoders import Encoder, stored
 from mpd.encoders.opening import open_encoder
 from mpd.errors import MPDError
 from mpd.files import Scratch
-from mpd.inference.trained import Trained
 from mpd.serving.server.models import Loading
-from mpd.storage import folder, names
+from mpd.storage import folder
 from mpd.storage.loading import load_folder as load_classifier_folder
 from mpd.storage.rows import data_folder
 

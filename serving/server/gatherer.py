@@ -10,12 +10,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mpd.inference.predictor import Predictor
 from mpd.inference.scores import Scores
-from mpd.prompts.texts import Text
 from mpd.serving.server import metrics
 from mpd.serving.server.admission import Pace
 from mpd.serving.server.slices import SLICE, take
+from mpd.texts import Text
 
 
 class _Waiting(NamedTuple):

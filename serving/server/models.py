@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mpd.encoders import Encoder, Features
+from mpd.dataset import Features
+from mpd.encoders import Encoder
 from mpd.encoders.pieces import to_features
 from mpd.encoders.stored import StoredEncoder
 from mpd.errors import MPDError
 from mpd.inference.reader import Reader
 from mpd.inference.scores import Scores, needs_novelty
-from mpd.inference.trained import Trained
-from mpd.prompts import Prompts
-from mpd.prompts.texts import Text
+from mpd.prompts.tokens import Prompts
 from mpd.serving.contract import Asked, warm_up_texts
 from mpd.serving.server.admission import Pace, Ticket
 from mpd.serving.server.drift import Drift
 from mpd.serving.server.lane import Lanes, offload
 from mpd.serving.server.stage import Reasons, Stage
+from mpd.texts import Text
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mpd.errors import MPDError
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text
 from mpd.serving import contract
 from mpd.serving.server import metrics
 from mpd.serving.server.folders import load_folder, stamp
 from mpd.serving.server.lane import Lanes
 from mpd.serving.server.limits import Limits, Refusal
 from mpd.serving.server.models import BareEncoder, Classifier, Loading, Model
+from mpd.texts import Text
 
 T = TypeVar("T")
 

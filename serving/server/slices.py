@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpd.inference.scores import ROW_ARRAYS, Scores
+from mpd.inference.scores import Scores
 
 SLICE = 2**14  # characters to tokenise, or numbers to write: a few milliseconds of either
 QUICK = 2**12  # the same, in about a millisecond, which is less than a switch of threads can take

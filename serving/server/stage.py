@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from mpd.encoders import Features
+from mpd.dataset import Features
 from mpd.encoders.pieces import Piece, to_features
 from mpd.inference import explain, reader
 from mpd.inference.occlusion import Occlusion, copies_scored
-from mpd.inference.reader import Job
 from mpd.inference.scores import Scores
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN
 from mpd.serving.contract import characters
 from mpd.serving.server.admission import Pace, Ticket
 from mpd.serving.server.gatherer import Gatherer
 from mpd.serving.server.lane import Lane, is_light
 from mpd.serving.server.slices import QUICK, SLICE, joined, runs, take
+from mpd.texts import Text
 
 USUAL_CHARACTERS = 4  # to a token, in English; the measured pace corrects a wrong guess
 QUICK_SCORES = 256  # texts times classes that a transport head scores in about a millisecond

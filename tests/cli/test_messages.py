@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from mpd.encoders.stored import read_spec
-from mpd.training import opening
 from tests.stored_folders import FORMAT_1
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpd.inference.trained import EncodedRows
-from mpd.storage.folder import load_classifier, load_predictor, read_stages, save_classifier
-from mpd.training.features import read_features
+from mpd.storage.folder import read_stages
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from tests.stored_folders import FORMAT_1, TEXTS, cascade, stored
 
 
@@ -24,7 +24,7 @@ def two_stages(tmp_path_factory):
 
 
 def test_predict_gives_the_stage_and_refuses_novel_texts(mpd, two_stages):
-    records = load_predictor(two_stages).score(TEXTS, novelty=True).records(max_novelty=0.9)
+    records = load_classifier(two_stages).score(TEXTS, novelty=True).records(max_novelty=0.9)
     assert json.loads(mpd("predict", two_stages, *TEXTS, "--max-novelty", 0.9, "--json")) == records
     lines = mpd("predict", two_stages, *TEXTS, "--max-novelty", 0.9).splitlines()
     for line, record in zip(lines, records, strict=True):
@@ -85,7 +85,7 @@ def test_bench_runs_every_kind(mpd, kind):
 def test_bench_gives_a_cascades_shares_and_checks_its_limit(mpd, two_stages):
     found = json.loads(mpd("bench", two_stages, "test.jsonl", "--limit", 40, "--seconds", 0, "--json"))
     texts = [json.loads(line)["text"] for line in Path("test.jsonl").read_text().splitlines()[:40]]
-    stage = load_predictor(two_stages).score(texts).stage
+    stage = load_classifier(two_stages).score(texts).stage
     assert found["stage_shares"] == [(stage == 1).mean(), (stage == 2).mean()]
     assert "--limit must be 1 or more" in mpd("bench", two_stages, "--limit", -1, fails=True)
 

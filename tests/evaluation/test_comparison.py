@@ -11,7 +11,8 @@ from mpd import MPDError
 from mpd.cli import main
 from mpd.evaluation.comparison import compare, paired_interval
 from mpd.inference.seen import SeenTexts
-from mpd.storage.folder import load_classifier, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from tests import tiny
 from tests.storage.test_stored import STORED
 

@@ -9,8 +9,8 @@ import pytest
 from sklearn import metrics
 
 from mpd import MPDError
-from mpd.evaluation.labelled import evaluate_classifier
-from mpd.storage.folder import load_classifier, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from tests import tiny
 from tests.storage.test_stored import STORED
 

@@ -10,9 +10,8 @@ from selenium.webdriver import Keys
 from mpd.evaluation.labelled import Evaluation
 from mpd.evaluation.metrics import evaluate
 from mpd.evaluation.report import render_report
-from mpd.heads.head import to_probabilities
 from mpd.inference.scores import Scores
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 from tests import tiny
 from tests.browser import chromium
 from tests.storage.test_stored import STORED
@@ -90,7 +89,7 @@ def test_class_names_wrap_on_a_phone_and_every_confusion_can_be_opened(page, tmp
 def test_it_shows_what_is_deployed_and_leaves_training_rows_out(page, mpd, tiny_folder, tmp_path):
     (texts, labels), (own, own_labels) = tiny.examples(20, seed=5), tiny.examples()
     tiny.write_rows(tmp_path / "rows.jsonl", [*texts, own[0]], [*labels, own_labels[0]])
-    scores = load_predictor(tiny_folder).score(texts)
+    scores = load_classifier(tiny_folder).score(texts)
     threshold = float(np.median(scores.confidence))
     mpd("eval", tiny_folder, "rows.jsonl", "--threshold", threshold, "--report")
     page.get((tmp_path / "report.html").as_uri())

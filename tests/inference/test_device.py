@@ -13,18 +13,18 @@ from mpd.encoders import opening
 from mpd.encoders.probes import PROBES
 from mpd.encoders.reference import TorchEncoder
 from mpd.heads.device import DeviceHead
-from mpd.heads.head import Head, Transport, Words
+from mpd.heads.head import Head, Transport
 from mpd.inference import reader
 from mpd.inference.device import Runner
 from mpd.inference.novelty import topic_vectors
 from mpd.kernels.sinkhorn_numpy import RELAXED
-from mpd.storage.folder import load_predictor, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.tasks.task import Task
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.distill import distill
 from mpd.training.settings import Settings
 from mpd.training.train import train
-from mpd.training.training_set import TrainingSet
 from mpd.training.tuning import FinetuneOptions
 from mpd.training.tuning.finetune import finetune
 from tests import tiny
@@ -106,7 +106,7 @@ def gpu_machine(monkeypatch):
 def places_of(trained, folder, device="cuda"):
     """Where each stage's encoders run once it is saved and loaded, having checked it against the CPU."""
     save_classifier(trained, folder, False)
-    on_gpu, on_cpu = (load_predictor(folder, where) for where in (device, "cpu"))
+    on_gpu, on_cpu = (load_classifier(folder, where) for where in (device, "cpu"))
     for stages in zip(on_gpu.stages, on_cpu.stages, strict=True):
         alone = [replace(stage, handoff=None) for stage in stages]
         found, expected = (stage.score(NEW_TEXTS, novelty=True) for stage in alone)

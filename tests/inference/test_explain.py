@@ -11,7 +11,7 @@ import pytest
 from mpd import MPDClassifier
 from mpd.inference.explain import explain
 from mpd.inference.occlusion import MAX_SPANS, MIN_SPANS, Occlusion, copies_scored
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 from tests import tiny
 from tests.stored_folders import FORMAT_1, TEXTS, cascade, stored
 

@@ -9,8 +9,7 @@ from sklearn.metrics import pairwise_distances, roc_auc_score
 
 from mpd import MPDClassifier, MPDError
 from mpd.inference import novelty
-from mpd.inference.novelty import Familiar, Novelty
-from mpd.training.familiar import with_novelty
+from mpd.inference.novelty import Novelty, TrainingProfile
 from tests.stored_folders import TEXTS, stored
 
 CENTRES = np.random.default_rng(0).standard_normal((40, 96))
@@ -95,7 +94,7 @@ def test_every_centroid_averages_three_distinct_rows(seed):
     distinct = rng.integers(3, 40)
     rows = np.concatenate([np.arange(distinct), np.zeros(rng.integers(100), int)])  # with copies of one
     targets = rng.random((distinct, rng.integers(2, 40))) < 0.1 if seed % 2 else np.eye(distinct, dtype=bool)
-    means = Familiar.fit({"pooled": np.eye(distinct, dtype=np.float32)[rows]}, targets[rows]).means
+    means = TrainingProfile.fit({"pooled": np.eye(distinct, dtype=np.float32)[rows]}, targets[rows]).means
     assert rows_in_each_centroid(means).min() >= 3 and means.max() <= 2048 / 3 + 1
     assert (means > 0).any(axis=0).all()
 
@@ -105,10 +104,10 @@ def test_an_old_centroid_of_one_row_is_merged_and_the_others_stay():
     rows[:10, 0] = rows[10:, 15] = 2048  # two topics
     rows = novelty._on_sphere(rows)
     groups = np.rint([rows[4:10].mean(axis=0), rows[10:].mean(axis=0)])
-    means = Familiar(np.vstack([rows[:4], groups]), np.zeros(1)).anonymised().means
+    means = TrainingProfile(np.vstack([rows[:4], groups]), np.zeros(1)).anonymised().means
     assert rows_in_each_centroid(means).min() >= 3 and (means > 0).any(axis=0).all()
     assert groups[1].tolist() in means.tolist()
-    assert Familiar(groups, np.zeros(1)).anonymised().means is groups
+    assert TrainingProfile(groups, np.zeros(1)).anonymised().means is groups
 
 
 def test_a_masked_model_finds_gibberish_more_novel_than_a_review_in_another_style():
@@ -118,9 +117,9 @@ def test_a_masked_model_finds_gibberish_more_novel_than_a_review_in_another_styl
     texts = [f"{subject} {verdict} ." for verdict in (*good, *bad) for subject in subjects]
     labels = np.repeat(["positive", "negative"], 18)
     classifier = MPDClassifier(model="distilbert/distilroberta-base", device="cpu").fit(texts, labels)
-    predictor = with_novelty(classifier._trained.predictor, texts, labels[:, None] == np.unique(labels))
+    predictor = with_novelty(classifier._model.predictor, texts, labels[:, None] == np.unique(labels))
     asked = ["this movie is a tedious bore .", "I hated this movie.", "asdf qwer zxcv", "sdfkj weoiru"]
-    familiar, reader = predictor.novelty.familiar, predictor.readers[0]
+    familiar, reader = predictor.novelty.profile, predictor.readers[0]
     vectors = novelty.topic_vectors(reader.encoder.encode(reader.prompts(asked)[0][0]))
     scores = familiar.scores(vectors, asked, reader.encoder.tokenizer)
     assert scores[:2].max() < scores[2:].min()

@@ -11,16 +11,14 @@ from mpd.encoders.opening import open_encoder
 from mpd.encoders.static import pair_slots
 from mpd.export.cache import locate_encoder
 from mpd.export.static import StaticTable, export_static
-from mpd.heads.linear import linear_head
 from mpd.inference import static
-from mpd.inference.novelty import Familiar, Novelty
-from mpd.inference.predictor import Handoff, Predictor
+from mpd.inference.novelty import Novelty, TrainingProfile
 from mpd.inference.rarity import Rarity
 from mpd.inference.reader import Reader
 from mpd.prompts.templates import sentence_template
 from mpd.serving.batch.local import score_to_file
 from mpd.serving.batch.request import Request
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 from tests import tiny
 
 CLASSES, WIDTH = sorted(tiny.TOPICS), 7
@@ -79,7 +77,7 @@ def test_windows_take_the_usual_path(student):
 def test_a_file_is_scored_by_the_short_cut_and_its_unsure_rows_are_handed_on(student, tiny_folder, tmp_path):
     first, texts = student(), [*TEXTS[:300], *TEXTS[:20]]
     margin = float(np.median(first.score(texts).margin))
-    cascade = replace(first, handoff=Handoff(margin, load_predictor(tiny_folder)))
+    cascade = replace(first, handoff=Handoff(margin, load_classifier(tiny_folder)))
     write_table(texts, tmp_path / "in.csv")
     score_to_file(cascade, Request(source=str(tmp_path / "in.csv"), out=str(tmp_path / "out.parquet")))
     found, expected = pq.read_table(tmp_path / "out.parquet").to_pydict(), cascade.run(cascade.prepare(texts))
@@ -92,7 +90,7 @@ def with_rarity(predictor):
     reader, texts = predictor.readers[0], TEXTS[:300]
     training, held_out = reader.prompts(texts[:250])[0], reader.prompts(texts[250:])[0][0]
     rarity = Rarity.fit(training, held_out, reader.encoder.tokenizer, reader.encoder.spec.special.unknown)
-    familiar = Familiar(
+    familiar = TrainingProfile(
         np.ones((1, WIDTH)), np.zeros(1), token_costs=rarity.costs, rarity_limit=[rarity.limit]
     )
     return replace(predictor, novelty=Novelty(familiar))
@@ -112,5 +110,5 @@ def test_rare_tokens_lower_the_confidence_and_change_no_label(student, kind):
 
 
 def test_a_cascade_hands_on_texts_with_rare_tokens(student, tiny_folder):
-    cascade = replace(with_rarity(student()), handoff=Handoff(0, load_predictor(tiny_folder)))
+    cascade = replace(with_rarity(student()), handoff=Handoff(0, load_classifier(tiny_folder)))
     assert cascade.score(["Wo ist mein Paket geblieben?", *TEXTS[:40]]).stage.tolist() == [2] + [1] * 40

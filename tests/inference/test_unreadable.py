@@ -10,7 +10,6 @@ from mpd.inference.scores import UNREADABLE
 from mpd.serving.batch.local import score_to_file
 from mpd.serving.batch.request import Request
 from mpd.serving.client import Client
-from mpd.training.familiar import with_novelty
 from tests import tiny
 from tests.serving_support import classify, in_process
 from tests.stored_folders import FORMAT_1, stored

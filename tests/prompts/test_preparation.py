@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpd import MPDError
-from mpd.prompts.characters import composed
+from mpd.characters import composed
 from mpd.prompts.preparation import MAX_PREPARED, Preparation
 from mpd.prompts.templates import sentence_template
-from mpd.prompts.texts import text_key
 from mpd.tasks import defaults
+from mpd.texts import text_key
 
 PLAIN, STOPPED = Preparation(True), Preparation(True, (True, True))
 STRIPPED = Preparation(True, strip=("html", "quotes"))

@@ -12,9 +12,9 @@ from mpd.encoders.opening import open_encoder
 from mpd.export.cache import locate_encoder
 from mpd.inference import reader
 from mpd.inference.reader import Reader
-from mpd.prompts.texts import tidied
 from mpd.prompts.tokens import share_room
 from mpd.tasks.task import load_task, preset_names
+from mpd.texts import tidied
 from tests import tiny
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpd.prompts.texts import all_sound, problem
+from mpd.texts import all_sound, problem
 
 CELLS = st.text("a é\u2003\n\ud83d\ude00", max_size=2) | st.sampled_from([None, 1.5, b"a", ("a", "b")])
 

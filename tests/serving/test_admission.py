@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.serving.servers import wait_until
-from mpd.inference.predictor import Predictor
 from mpd.inference.scores import Scores
 from mpd.serving.server.admission import Backlog, Pace
 from mpd.serving.server.limits import Refusal

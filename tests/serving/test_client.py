@@ -13,7 +13,8 @@ import uvicorn
 from benchmarks.serving.servers import free_ports, mpd_server, wait_until
 from mpd import MPDClassifier, MPDError
 from mpd.encoders.remote import RemoteEncoder
-from mpd.serving.client import Client, ServerError
+from mpd.network.calls import ServerError
+from mpd.serving.client import Client
 from mpd.serving.server.app import build_app
 from mpd.serving.server.limits import Limits
 from mpd.serving.server.models import Loading

@@ -19,8 +19,10 @@ from benchmarks.serving.servers import TRITON, triton_server
 from mpd import MPDClassifier
 from mpd.cli import main
 from mpd.network import calls
-from mpd.serving.client import Client, ServerError
-from mpd.storage.folder import load_classifier, save_classifier
+from mpd.network.calls import ServerError
+from mpd.serving.client import Client
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.training.settings import Settings
 from mpd.training.train import train
 from tests import tiny

@@ -9,7 +9,8 @@ from selenium.webdriver.support.select import Select
 from benchmarks.serving.servers import wait_until
 from mpd import MPDClassifier
 from mpd.inference.scores import UNREADABLE
-from mpd.storage.folder import load_classifier, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from tests import tiny
 from tests.browser import chromium
 from tests.serving_support import Held, classify, in_process

@@ -22,7 +22,8 @@ from mpd.cli import main
 from mpd.errors import MPDError
 from mpd.serving.batch.ray_cluster import API_SERVER, ClusterOptions, ray_session
 from mpd.serving.batch.ray_engine import shard_rows
-from mpd.storage.folder import load_classifier, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from tests import tiny
 
 RAY = ["--engine", "ray", "--workers", "2", "--threads", "1"]

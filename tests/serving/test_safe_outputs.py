@@ -15,8 +15,8 @@ from mpd.files import claimed, staged
 from mpd.serving.batch import outputs
 from mpd.serving.batch.local import score_to_file
 from mpd.serving.batch.request import Listener, Request
-from mpd.storage.folder import load_predictor
-from mpd.tables import read_texts
+from mpd.storage.loading import load_classifier
+from mpd.tables.examples import read_texts
 
 TEXTS = ['=HYPERLINK("http://example.com","soup")', "+SUM(1) rain", "@ana a late goal", "-5"]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs file modes")
@@ -106,7 +106,7 @@ def test_unfinished_work_is_the_owners_alone(tiny_folder, monkeypatch):
     monkeypatch.setattr(outputs, "SAVE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         request = Request(source="in.csv", out="out.csv")
-        score_to_file(load_predictor(tiny_folder), request, Listener(progress=interrupt))
+        score_to_file(load_classifier(tiny_folder), request, Listener(progress=interrupt))
     work = Path("out.csv.partial")
     assert mode_of(work) == 0o700 and {mode_of(path) for path in (work / "_work").iterdir()} == {0o600}
     with claimed(Path("other.csv")) as work:

@@ -19,9 +19,11 @@ import pytest
 
 from mpd import MPDClassifier
 from mpd.cli import main
-from mpd.storage.folder import load_classifier, save_classifier
-from mpd.tables import TableOptions, read_examples
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.tables.chunks import cell_text
+from mpd.tables.examples import read_examples
+from mpd.tables.options import TableOptions
 from mpd.tables.reading import read_chunks
 from mpd.tables.sources import find_sources
 from tests import tiny

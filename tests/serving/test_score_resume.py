@@ -12,11 +12,10 @@ import pytest
 
 from benchmarks import scoring
 from mpd.errors import MPDError
-from mpd.inference.predictor import Handoff, Predictor
 from mpd.serving.batch import outputs, slices, workspace
 from mpd.serving.batch.local import score_to_file
 from mpd.serving.batch.request import Listener, Request
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 from tests import tiny
 
 TEXTS = tiny.examples(12)[0]
@@ -24,7 +23,7 @@ TEXTS = tiny.examples(12)[0]
 
 @pytest.fixture(scope="module")
 def predictor(tiny_folder):
-    return load_predictor(tiny_folder)
+    return load_classifier(tiny_folder)
 
 
 @pytest.fixture

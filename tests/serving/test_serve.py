@@ -21,8 +21,8 @@ from mpd.cli import main
 from mpd.inference import reader
 from mpd.network.tensors import HEADER
 from mpd.serving.client import Client
-from mpd.storage.folder import load_classifier, load_predictor, save_classifier
-from mpd.training.head_trainer import HeadTrainer
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from tests import tiny
 from tests.network.test_tensors import damaged
 from tests.serving_support import PAIRS, TEXTS, classify, probabilities, tensors, tolerance, triton_http
@@ -221,7 +221,7 @@ def test_metrics_count_and_the_log_holds_no_text(server):
 
 def test_damaged_tensors_get_an_answer_or_a_refusal(server, tiny_folder):
     rng, statuses = random.Random(1), set()
-    prompts = reader.prepare(load_predictor(tiny_folder).readers, ["rain", "goal match"]).prompts[0]
+    prompts = reader.prepare(load_classifier(tiny_folder).readers, ["rain", "goal match"]).prompts[0]
     texts = np.array([[b"rain"], ["naïve 猫".encode()]], object)
     for route, valid in (
         ("/v2/models/pairs/infer", {"text": texts, "text2": texts}),

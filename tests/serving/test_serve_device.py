@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks.serving.servers import free_ports, running
-from mpd.storage.folder import load_predictor, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.tasks.task import Task
 from mpd.training.settings import Settings
 from mpd.training.train import train
@@ -57,12 +58,12 @@ def test_classifiers_with_one_template_and_three_share_batches_and_answer_as_on_
     assert "on cuda in fp16" in server.log
     assert not REHEARSAL or server.metric("mpd_batch_rows_count") - before < len(asked) / 2
     for name, own in ("one", replies[::2]), ("three", replies[1::2]):
-        expected = load_predictor(folders[name], "cpu").score(TEXTS).probabilities
+        expected = load_classifier(folders[name], "cpu").score(TEXTS).probabilities
         np.testing.assert_allclose(np.vstack(list(map(probabilities, own))), expected, **CLOSE)
 
 
 def test_a_cascade_runs_across_devices_with_novelty_and_explanations(server, folders):
-    expected = load_predictor(folders["cascade"], "cpu").score(TEXTS, novelty=True)
+    expected = load_classifier(folders["cascade"], "cpu").score(TEXTS, novelty=True)
     reply = classify(server, TEXTS, model="cascade", max_novelty=0.9, explain=True)
     np.testing.assert_allclose(probabilities(reply), expected.probabilities, **CLOSE)
     results = reply.json()["results"]

@@ -17,7 +17,8 @@ from fastapi.testclient import TestClient
 
 from benchmarks.serving.servers import mpd_server, wait_until
 from mpd import MPDClassifier
-from mpd.serving.client import Client, ServerError
+from mpd.network.calls import ServerError
+from mpd.serving.client import Client
 from mpd.serving.server.app import build_app
 from mpd.serving.server.limits import Limits
 from mpd.serving.server.models import Loading

@@ -18,7 +18,8 @@ from mpd.serving.contract import Asked
 from mpd.serving.server import drift
 from mpd.serving.server.gatherer import Gatherer
 from mpd.serving.server.slices import SLICE
-from mpd.storage.folder import load_classifier, load_predictor, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.distill import distill
 from tests import tiny
@@ -73,7 +74,7 @@ def infer(server, model, texts, **more):
 )
 def test_both_routes_refuse_as_the_library_does(server, folders, name, limits):
     predictor, threshold, most = (
-        load_predictor(folders[name]),
+        load_classifier(folders[name]),
         limits.get("threshold"),
         limits.get("max_novelty"),
     )
@@ -98,7 +99,10 @@ def test_an_old_request_gets_the_fields_that_it_got(server):
 
 
 def test_limits_are_described_and_bad_ones_refused(server, folders):
-    stored, described = load_predictor(folders["calibrated"]), server.http.get("/v1/models/calibrated").json()
+    stored, described = (
+        load_classifier(folders["calibrated"]),
+        server.http.get("/v1/models/calibrated").json(),
+    )
     config = server.http.get("/v2/models/calibrated/config").json()["parameters"]
     for name in "threshold", "max_novelty":
         assert described[name] == json.loads(config[name]["string_value"]) == getattr(stored, name)
@@ -123,7 +127,7 @@ def test_a_large_request_comes_back_in_order_from_its_slices(server, folders, mo
 @pytest.mark.parametrize("name", ["cascade", "light"])
 def test_an_easy_text_passes_hard_ones_which_share_a_batch(server, folders, monkeypatch, name):
     texts = tiny.examples(8, seed=6)[0]
-    scores = load_predictor(folders[name]).score(texts)
+    scores = load_classifier(folders[name]).score(texts)
     easy, hard = (np.flatnonzero(scores.stage == stage)[:4] for stage in (1, 2))
     model = server.service.models[name]
     teacher, waiting = model.encoders[-1], server.service.models["topics"].lane.backlog.tickets
@@ -144,7 +148,7 @@ def test_an_easy_text_passes_hard_ones_which_share_a_batch(server, folders, monk
 
 
 def test_a_light_models_requests_are_scored_together_and_a_bad_one_fails_alone(folders, monkeypatch):
-    predictor = load_predictor(folders["static"])
+    predictor = load_classifier(folders["static"])
     requests, expected = (
         [ASKED[:1], ASKED[1:4], ASKED[4:5]],
         predictor.score(ASKED[:5], novelty=True).records(),
@@ -171,7 +175,7 @@ def test_drift_adds_up_the_answers(folders):
         assert (
             server.metric("mpd_class_texts_total") == 0 and 'label="food"' in server.http.get("/metrics").text
         )
-        scores = load_predictor(folders["cascade"]).score(ASKED, novelty=True)
+        scores = load_classifier(folders["cascade"]).score(ASKED, novelty=True)
         threshold, most = float(np.median(scores.confidence)), float(np.median(scores.novelty))
         classify(server, ASKED[:9])
         classify(server, ASKED[9:], threshold=threshold, max_novelty=most)
@@ -204,7 +208,7 @@ def test_drift_adds_up_the_answers(folders):
 
 def test_drift_has_a_bounded_number_of_series(tiny_folder):
     classes = [f"class {number}" for number in range(2000)]
-    counts = drift.Drift(replace(load_predictor(tiny_folder), classes=classes, novelty=None))
+    counts = drift.Drift(replace(load_classifier(tiny_folder), classes=classes, novelty=None))
     given = np.zeros((2, len(classes)), np.float32)
     given[0, [3, 1500]], given[1, 1999] = 1, 1
     counts.add(Scores(classes, "multi", given, given, np.zeros(2, bool)), Asked())

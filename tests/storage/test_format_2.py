@@ -15,9 +15,10 @@ import yaml
 from markdown_it import MarkdownIt
 
 from mpd import MPDError
-from mpd.inference.trained import EncodedRows
 from mpd.manifest import read_manifest, write_manifest
-from mpd.storage.folder import load_classifier, read_stages, save_classifier
+from mpd.storage.folder import read_stages
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from tests.stored_folders import FORMAT_1, TEXTS, cascade, stored
 
 

@@ -13,17 +13,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from mpd.manifest import read_manifest, write_manifest
-from mpd.storage.folder import save_classifier
+from mpd.storage.saving import save_classifier
 from tests.stored_folders import FORMAT_1, cascade
 
 COMMIT = "1234567890" * 4
 LOAD_EACH = """
 import json, sys
 from mpd.errors import MPDError
-from mpd.storage.folder import load_predictor
+from mpd.storage.folder import load_classifier
 def answer(name):
     try:
-        return load_predictor(name).score(["rain storm", "goal"]).records()
+        return load_classifier(name).score(["rain storm", "goal"]).records()
     except MPDError as error:
         return str(error)
 print(json.dumps({name: answer(name) for name in sys.argv[1:]}))

@@ -16,7 +16,8 @@ from safetensors.numpy import save_file
 from mpd import MPDError
 from mpd.encoders.stored import map_weights
 from mpd.files import Scratch, staged
-from mpd.storage.folder import load_classifier, load_predictor, output_folder, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import output_folder, save_classifier
 from tests.stored_folders import FORMAT_1, TEXTS, stored
 
 OWN_THREADS = 5  # an encoder is shared within a process, unless its threads differ
@@ -34,14 +35,14 @@ def run_python(script, *arguments, **options):
 
 @pytest.mark.parametrize("keep_times", [False, True])
 def test_other_weights_copied_over_it_are_an_error_and_a_new_load_works(folder, keep_times):
-    predictor, weights = load_predictor(folder, threads=OWN_THREADS), folder / "encoder/weights.safetensors"
+    predictor, weights = load_classifier(folder, threads=OWN_THREADS), folder / "encoder/weights.safetensors"
     before, stat = predictor.score(TEXTS).records(), weights.stat()
     weights.write_bytes(bytes(stat.st_size))
     if keep_times:
         os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     with pytest.raises(MPDError, match=r"weights\.safetensors was written over"):
         predictor.score(TEXTS)
-    assert load_predictor(FORMAT_1 / "plain", threads=OWN_THREADS).score(TEXTS).records() == before
+    assert load_classifier(FORMAT_1 / "plain", threads=OWN_THREADS).score(TEXTS).records() == before
 
 
 def test_another_head_on_the_same_encoder_copied_over_it_changes_no_answer(folder):
@@ -58,7 +59,7 @@ def test_a_folder_replaced_by_a_rename_changes_nothing(folder, tmp_path):
     save_classifier(stored("student"), folder, overwrite=True)
     save_classifier(trained, tmp_path / "old")
     expected = stored("plain").predictor.score(TEXTS, novelty=True).records()
-    for predictor in (trained.predictor, load_predictor(tmp_path / "old")):
+    for predictor in (trained.predictor, load_classifier(tmp_path / "old")):
         assert predictor.score(TEXTS, novelty=True).records() == expected
 
 
@@ -67,8 +68,8 @@ def test_emptying_the_weights_in_the_middle_of_a_batch_is_no_bus_error(folder):
     script = """
 import sys
 from mpd.errors import MPDError
-from mpd.storage.folder import load_predictor
-predictor = load_predictor(sys.argv[1])
+from mpd.storage.folder import load_classifier
+predictor = load_classifier(sys.argv[1])
 with predictor.readers[0].encoder.unchanged():
     print(flush=True)
     sys.stdin.readline()
@@ -93,7 +94,7 @@ def test_links_into_different_folders_load(folder, tmp_path):
     for number, path in enumerate([path for path in folder.rglob("*") if path.is_file()]):
         (tmp_path / str(number)).mkdir()
         path.symlink_to(path.rename(tmp_path / str(number) / "blob"))
-    found = load_predictor(folder, threads=OWN_THREADS + 3).score(TEXTS)
+    found = load_classifier(folder, threads=OWN_THREADS + 3).score(TEXTS)
     assert found.records() == stored("plain").predictor.score(TEXTS).records()
 
 
@@ -116,12 +117,12 @@ with staged(target := pathlib.Path(sys.argv[1])) as new:
             save_classifier(stored("regression"), folder, overwrite=True)
         child.send_signal(signal.SIGKILL)
     with output_folder(folder, overwrite=True):
-        assert load_predictor(folder).kind == "single"
+        assert load_classifier(folder).kind == "single"
         with ThreadPoolExecutor() as pool, pytest.raises(MPDError, match="Another run is writing"):
             pool.submit(save_classifier, stored("regression"), folder, True).result()
         save_classifier(stored("regression"), folder, overwrite=True)
     assert {path.name for path in folder.parent.iterdir()} == {"classifier", "classifier.data"}
-    assert load_predictor(folder).kind == "regression"
+    assert load_classifier(folder).kind == "regression"
 
 
 @linux
@@ -151,7 +152,7 @@ def test_a_full_disk_is_one_line_and_loses_nothing(folder):
             save_file(weights, new)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert list(folder.parent.iterdir()) == [folder] and load_predictor(folder).kind == "single"
+    assert list(folder.parent.iterdir()) == [folder] and load_classifier(folder).kind == "single"
 
 
 @linux

@@ -14,7 +14,7 @@ import yaml
 from mpd import MPDClassifier, MPDError
 from mpd.storage import saving
 from mpd.storage.card import model_card
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 from tests import tiny
 from tests.stored_folders import FORMAT_1, TEXTS, unpacked
 

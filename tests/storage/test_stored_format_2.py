@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mpd import MPDClassifier
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 
 STORED = Path(__file__).parents[1] / "stored" / "format-2"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
@@ -32,7 +32,7 @@ def test_every_kind_of_folder_gives_the_answers_that_it_gave(kind, folders):
     assert [record["label"] for record in records] == then["labels"]
     assert [record.get("stage") for record in records] == then["stages"]
     # Another CPU may round an int8 step the other way, and so move a text past a few familiar ones.
-    scores = load_predictor(folders / kind).score(texts, novelty=True)
+    scores = load_classifier(folders / kind).score(texts, novelty=True)
     np.testing.assert_allclose(scores.probabilities, then["probabilities"], atol=0.02)
     np.testing.assert_allclose(scores.novelty, then["novelty"], atol=0.1)
 

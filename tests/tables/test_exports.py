@@ -12,7 +12,8 @@ import pytest
 
 from mpd.cli.table_options import add_table_options, comma_list, table_options
 from mpd.errors import MPDError
-from mpd.tables import TableOptions, read_descriptions, read_examples, read_texts
+from mpd.tables.examples import read_descriptions, read_examples, read_texts
+from mpd.tables.options import TableOptions
 from tests.tables.test_other_tools import NAMES, ONE, TEXTS, csv, jsonl, options, plain, rows
 from tests.tables.test_tables import save, workbook
 

@@ -5,9 +5,10 @@ import random
 import pyarrow as pa
 import pytest
 
-from mpd.tables import TableOptions, read_examples
 from mpd.tables.chunks import Chunk
+from mpd.tables.examples import read_examples
 from mpd.tables.formulas import escape_formula, unescape_formula
+from mpd.tables.options import TableOptions
 from mpd.tables.sources import Source
 from mpd.tables.survey import survey
 from mpd.tables.writing import Writer

@@ -16,7 +16,7 @@ from sklearn.datasets import load_files
 
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.errors import MPDError
-from mpd.tables import read_descriptions, read_examples, read_texts
+from mpd.tables.examples import read_descriptions, read_examples, read_texts
 from mpd.tables.nested import parsed
 from tests.tables.test_tables import save
 

@@ -16,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpd.errors import MPDError
-from mpd.tables import TableOptions, read_examples
+from mpd.tables.examples import read_examples
+from mpd.tables.options import TableOptions
 from mpd.tables.reading import read_chunks
 from mpd.tables.sources import find_sources
 

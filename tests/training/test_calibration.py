@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from mpd import MPDError
-from mpd.evaluation.labelled import evaluate_classifier
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 from mpd.training.calibration import calibrate
 from tests import tiny
 from tests.storage.test_stored import STORED

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from mpd import MPDError
-from mpd.evaluation.labelled import evaluate_classifier
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 from mpd.training.checking import check
 from mpd.training.settings import Settings
 from mpd.training.train import train

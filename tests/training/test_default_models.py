@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mpd import MPDClassifier, MPDError
-from mpd.tables import read_texts
+from mpd.tables.examples import read_texts
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("tiny_defaults")
@@ -64,7 +64,7 @@ def test_a_named_language_is_obeyed(mpd, tiny_model):
 
 def test_demonstrations_are_found_by_the_replaced_model():
     classifier = MPDClassifier(demonstrations=1).fit(*tiny.examples(2))
-    assert Path(classifier._trained.settings()["sentence_model"], "config.json").is_file()
+    assert Path(classifier._model.settings()["sentence_model"], "config.json").is_file()
 
 
 def test_a_folder_of_models_that_is_not_there_is_an_error(monkeypatch, tmp_path):
@@ -80,7 +80,7 @@ def test_a_model_that_cannot_read_the_rows_is_refused_and_one_that_can_is_named(
     named = str(refusal.value).split("--model ")[1].partition(",")[0]
     for classifier in MPDClassifier(model=named), MPDClassifier():
         assert models(classifier.fit(*rows)) == ["roberta-large"]
-        assert classifier._trained.examples.texts == rows[0]
+        assert classifier._model.examples.texts == rows[0]
 
 
 def test_emoji_get_the_multilingual_models_which_have_tokens_for_them():
@@ -113,4 +113,4 @@ def test_predict_gives_an_unreadable_text_a_class_only_where_no_limit_applies(ti
 
 def test_a_student_starts_from_the_replaced_model(tiny_folder):
     student = MPDClassifier.load(tiny_folder).distill(tiny.examples(60, seed=2)[0], epochs=0)
-    assert Path(student._trained.settings()["model"], "config.json").is_file()
+    assert Path(student._model.settings()["model"], "config.json").is_file()

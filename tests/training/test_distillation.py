@@ -11,9 +11,8 @@ from sklearn.linear_model import LogisticRegression
 
 from mpd import MPDClassifier, MPDError, Task
 from mpd.export.cache import cache_folder
-from mpd.heads.head import to_probabilities
 from mpd.prompts.preparation import Preparation
-from mpd.storage.folder import load_classifier, load_predictor
+from mpd.storage.loading import load_classifier
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.distill import distill
 from mpd.training.distillation.frozen import pick_model
@@ -60,7 +59,7 @@ def test_tuning_brings_a_student_closer_to_its_teacher(
     assert errors[1] < errors[0] and student.choices["agreement"] > 0.7
     assert len(student.task.templates) == (kind == "bert")
     mpd("export", "8", "--precision", "int8", "--out", "small")
-    assert agreement(load_predictor("small"), student.predictor, NEW) > 0.9
+    assert agreement(load_classifier("small"), student.predictor, NEW) > 0.9
 
 
 def test_tuning_that_does_harm_is_undone(teacher, quick, tiny_model, monkeypatch):
@@ -73,7 +72,7 @@ def test_tuning_that_does_harm_is_undone(teacher, quick, tiny_model, monkeypatch
 def test_a_static_student_is_an_ordinary_folder_that_ignores_the_batch(mpd, tiny_folder, tiny_model, teacher):
     flags = "--model", "static", "--start-from", tiny_model("sentence"), "--epochs", 0
     mpd("distill", tiny_folder, "test.jsonl", *flags, "--out", "m")
-    student, texts = load_predictor("m"), [*NEW, "rain " * 900, "猫", "\u200b"]
+    student, texts = load_classifier("m"), [*NEW, "rain " * 900, "猫", "\u200b"]
     assert student.readers[0].encoder.spec.depth == 0 and agreement(student, teacher.predictor, NEW) > 0.85
     alone = np.concatenate([student.score([text]).probabilities for text in texts])
     assert np.array_equal(student.score(texts[::-1]).probabilities[::-1], alone)

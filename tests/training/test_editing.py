@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from mpd.errors import MPDError
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 from mpd.tasks.task import Task
 from mpd.training.editing import add_examples
 from mpd.training.settings import Settings
 from mpd.training.train import train
-from mpd.training.training_set import TrainingSet
 from tests import tiny
 
 TEXTS, LABELS = tiny.examples(4)

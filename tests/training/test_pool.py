@@ -12,7 +12,8 @@ from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
 from mpd import Task
-from mpd.training.recipes import FitData, NameRows, auto, pool, take
+from mpd.serving.server.slices import take
+from mpd.training.recipes import auto, pool
 
 WIDTH = 48
 

@@ -11,8 +11,8 @@ import pytest
 from benchmarks.copies import Population, failures
 from mpd import MPDError
 from mpd.evaluation.copies import Sample
-from mpd.evaluation.labelled import evaluate_classifier
-from mpd.storage.folder import load_classifier, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.training.calibration import calibrate
 from mpd.training.checking import check
 from mpd.training.distillation import DistillOptions

@@ -12,17 +12,13 @@ from mpd import MPDError, Task
 from mpd.encoders.opening import open_encoder
 from mpd.evaluation.metrics import evaluate
 from mpd.export.cache import locate_encoder
-from mpd.heads.head import to_probabilities
 from mpd.inference.scores import Scores
-from mpd.tasks.defaults import usual_words
+from mpd.serving.server.slices import take
 from mpd.tasks.label_words import choose_words, name_as_words
-from mpd.training.recipes import FitData, auto, take
-from mpd.training.recipes.calibration import fit_weights
-from mpd.training.recipes.design import Design
+from mpd.training.recipes import auto
+from mpd.training.recipes.design import Design, Ridge
 from mpd.training.recipes.linear import Hyperparameters
-from mpd.training.recipes.logistic import logistic_matrix
-from mpd.training.recipes.ridge import Ridge, left_out
-from mpd.training.verbalizer import Verbalizer
+from mpd.training.recipes.scaling import fit_weights
 
 quick = settings(derandomize=True, deadline=None, max_examples=20)
 TEMPLATES = ["{text} It was {mask}.", "{mask} : {text}"]

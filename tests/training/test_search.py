@@ -17,7 +17,6 @@ from mpd import Task
 from mpd.cli import main
 from mpd.encoders.checkpoint import load_checkpoint
 from mpd.encoders.source import find_model
-from mpd.heads.head import to_probabilities
 from mpd.tasks.task import as_toml, load_task
 from mpd.training.search import stages
 from mpd.training.search.generator import BEAM, Generator

@@ -6,7 +6,6 @@ import pytest
 from mpd import MPDClassifier
 from mpd.tasks.defaults import OPINION, REQUEST, TOPIC
 from mpd.training import selection
-from mpd.training.opening import Trainers
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from mpd import MPDError
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 from mpd.training.suggestion import choose, suggest
 from tests import tiny
 from tests.storage.test_stored import KINDS, STORED

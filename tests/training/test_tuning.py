@@ -14,10 +14,8 @@ from scipy.stats import pearsonr
 from mpd import MPDClassifier, MPDError, Task
 from mpd.encoders.checkpoint import load_checkpoint
 from mpd.encoders.source import find_model
-from mpd.inference.predictor import Predictor
-from mpd.storage.folder import load_predictor
+from mpd.storage.loading import load_classifier
 from mpd.training.settings import Settings
-from mpd.training.training_set import TrainingSet
 from mpd.training.tuning import tunable_model
 from mpd.training.tuning.loop import Schedule
 from mpd.training.tuning.snapshots import Progress, work_folder
@@ -208,7 +206,7 @@ def shown(tiny_model, tmp_path_factory):
 
 
 def test_demonstrations_are_one_a_class_from_the_nearer_half(shown, tiny_model):
-    predictor, tokenizer = load_predictor(shown), transformers.AutoTokenizer.from_pretrained(tiny_model())
+    predictor, tokenizer = load_classifier(shown), transformers.AutoTokenizer.from_pretrained(tiny_model())
     (reader,) = predictor.readers
     pool, texts = reader.demonstrations, reader.prepared(TEXTS)
     rows = pool.extend(texts[:1], reader.retriever.unit_vectors(texts[:1]))
@@ -231,7 +229,7 @@ def test_demonstrations_fit_the_length_and_ignore_the_batch(shown, tiny_model):
     assert classifier.get_params()["demonstrations"] == 3
     alone = np.concatenate([classifier.predict_proba([text]) for text in texts])
     assert np.array_equal(classifier.predict_proba(texts[::-1])[::-1], alone)
-    job = load_predictor(shown).prepare(texts)
+    job = load_classifier(shown).prepare(texts)
     assert job.prompts[0].lengths.max() <= 96 and job.cut.tolist() == [False] * 5 + [True]
     assert len(classifier.explain(texts[:1])[0]["nearest"]) == 3
     with pytest.raises(MPDError, match="without them"):

@@ -8,9 +8,9 @@ import pytest
 
 from mpd import MPDClassifier, MPDError, Task
 from mpd.encoders import EncoderSpec
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 from mpd.tasks.languages import task_in
-from mpd.training import footprint, train
+from mpd.training import train
 from tests import tiny
 
 POOL, _ = tiny.examples(40, seed=3)

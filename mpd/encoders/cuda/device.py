@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpd.encoders import Features
+from mpd.dataset import Features
 from mpd.encoders.cpu import never_free
 from mpd.encoders.cuda import compiler_problem
 from mpd.errors import MPDError

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from mpd.encoders import Features
+from mpd.dataset import Features
 from mpd.encoders.cpu import CpuEncoder
 from mpd.encoders.cuda import NoEngineError
 from mpd.encoders.cuda import device as gpu
@@ -19,7 +19,7 @@ from mpd.encoders.cuda.torch_engine import TorchEngine
 from mpd.encoders.probes import MAX_DEVIATION, Probes
 from mpd.encoders.stored import StoredEncoder
 from mpd.errors import MPDError, check_choice
-from mpd.prompts import Prompts
+from mpd.prompts.tokens import Prompts
 
 ENGINES: dict[str, Callable[..., "Engine"]] = {"onnxruntime": OrtEngine, "torch": TorchEngine}
 ROWS = 4096  # the most rows whose features are on the device at once

@@ -10,12 +10,12 @@ from filelock import FileLock, Timeout
 
 from mpd.errors import MPDError
 from mpd.export.cache import cache_folder
-from mpd.inference.trained import Trained
 from mpd.manifest import value_hash
-from mpd.storage.folder import load_classifier, save_classifier
+from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.training.distillation import DistillOptions
 
-RECIPE = 2  # raise this when students are trained in another way, so that they are trained anew
+RECIPE = 3  # raise this when students are trained in another way, so that they are trained anew
 KEPT = 12  # students, of up to 500 MB each; the least recently used go
 
 log = logging.getLogger("mpd")

@@ -16,7 +16,6 @@ from itertools import product, takewhile
 import numpy as np
 
 from mpd.evaluation.bounds import allowed_misses
-from mpd.heads.head import to_probabilities
 from mpd.training.distillation.linear import fit_logistic
 
 SKIPPED = math.inf  # the threshold of a student that is left out

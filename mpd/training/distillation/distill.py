@@ -13,10 +13,9 @@ from mpd.errors import MPDError, require
 from mpd.export.cache import locate_encoder
 from mpd.files import Scratch
 from mpd.inference.seen import SeenTexts
-from mpd.inference.trained import Trained
 from mpd.prompts.templates import sentence_template
-from mpd.prompts.texts import Text, as_texts
-from mpd.training.calibration import carry_limits, check_provable, without_limits
+from mpd.texts import Text, as_texts
+from mpd.training.calibration import carry_limits, check_provable
 from mpd.training.distillation import AUTO, STATIC, DistillOptions
 from mpd.training.distillation.cache import cached_student
 from mpd.training.distillation.frozen import fit_frozen, pick_model, usual_models

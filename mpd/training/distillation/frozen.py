@@ -9,19 +9,15 @@ from mpd.encoders import EncoderSpec
 from mpd.encoders.opening import open_encoder
 from mpd.errors import MPDError
 from mpd.export.cache import locate_encoder
-from mpd.heads.head import Head, Words
-from mpd.heads.linear import linear_head
+from mpd.heads.head import Head
 from mpd.inference.reader import Reader
-from mpd.inference.trained import Trained
 from mpd.prompts.templates import sentence_template
 from mpd.tasks.defaults import template_sets
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.linear import TEMPERATURE, cross_entropy, fit_logistic, least_loss, softened
 from mpd.training.distillation.pool import Answers, Pool
 from mpd.training.distillation.student import student_reader
-from mpd.training.features import read_features, with_feature_cache
 from mpd.training.settings import SMALL_SENTENCE_MODEL, default_model
-from mpd.training.verbalizer import Verbalizer
 
 SMALL_MASKED_MODEL = "distilbert/distilroberta-base"
 SMALL_MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.optimize import minimize
 
-from mpd.heads.head import to_probabilities
-
 ITERATIONS = 60  # of L-BFGS, at most
 FREEDOMS = 1.0, 2.5, 6.0, 15.0, 40.0  # deviations of the prior, for features of length 1
 # Students are taught at this temperature, so that they also learn how the teacher ranks the unlikely classes.

@@ -10,12 +10,9 @@ import numpy as np
 from mpd.errors import MPDError
 from mpd.evaluation.bounds import trials_needed
 from mpd.evaluation.copies import Sample, one_per_group
-from mpd.inference.predictor import BLOCK, Predictor
-from mpd.inference.trained import EncodedRows, Trained
-from mpd.prompts.texts import Text
+from mpd.inference.embedder import BLOCK
+from mpd.texts import Text
 from mpd.training.distillation import MAX_UNREAD, DistillOptions
-from mpd.training.features import with_feature_cache
-from mpd.training.head_trainer import HeadTrainer
 
 MIN_ROWS = 20
 # Shares of the texts that the teacher reads. With 2,500 test rows, a bound at 0.95 costs 0.7 points.

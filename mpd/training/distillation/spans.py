@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 
 LONGEST = 8  # words in a span; short spans show what single words do, and are quick to label
 KEPT = 0.4, 0.9  # the least and the greatest share of its words that a thinned text is expected to keep

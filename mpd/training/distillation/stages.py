@@ -9,10 +9,7 @@ import numpy as np
 
 from mpd.encoders.static import ARCHITECTURE
 from mpd.evaluation.bounds import allowed_misses
-from mpd.inference.predictor import Predictor
-from mpd.inference.reader import pass_encoders
-from mpd.inference.trained import Trained
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 from mpd.training.distillation.cascade import (
     SKIPPED,
     Point,

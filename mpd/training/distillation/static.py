@@ -13,13 +13,11 @@ from scipy import sparse
 from mpd.encoders.opening import open_encoder
 from mpd.encoders.static import SLOTS, pair_slots
 from mpd.export.static import StaticTable, export_static, piece_vectors
-from mpd.heads.linear import linear_head
-from mpd.inference.predictor import BLOCK
+from mpd.inference.embedder import BLOCK
 from mpd.inference.reader import Reader
-from mpd.inference.trained import Trained
 from mpd.prompts.layout import PADDING
 from mpd.prompts.templates import sentence_template
-from mpd.prompts.texts import Text
+from mpd.texts import Text
 from mpd.training.distillation.linear import TEMPERATURE, cross_entropy, fit_logistic, least_loss, softened
 from mpd.training.distillation.pool import Answers, Pool
 from mpd.training.distillation.student import as_student, student_reader

@@ -8,14 +8,12 @@ import numpy as np
 
 from mpd.encoders import Encoder
 from mpd.heads.head import Head
+from mpd.inference.embedder import BLOCK
 from mpd.inference.novelty import Novelty
-from mpd.inference.predictor import BLOCK, Predictor
 from mpd.inference.rarity import Rarity
 from mpd.inference.reader import Reader
-from mpd.inference.trained import Trained
 from mpd.tasks.task import Task
 from mpd.training.distillation.pool import Answers, Pool, differing
-from mpd.training.familiar import with_novelty
 
 
 def student_reader(teacher: Trained, encoder: Encoder, location: str, template: str) -> Reader:
@@ -57,7 +55,7 @@ def _with_rarity(student: Predictor, teacher: Predictor, pool: Pool) -> Predicto
     rarity = Rarity.fit(blocks, held_out, encoder.tokenizer, encoder.spec.special.unknown)
     assert student.novelty
     familiar = replace(
-        student.novelty.familiar,
+        student.novelty.profile,
         scripts=teacher.learned_scripts,
         token_costs=rarity.costs,
         rarity_limit=np.array([rarity.limit]),

@@ -1,71 +1,54 @@
-"""Recipes make a head from encoded examples."""
+"""Recipes fit a head. Each is a pure function, `fit(train, options)`, of arrays: none runs a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from mpd.encoders import Features
-from mpd.heads.head import Head
-from mpd.tasks.task import Task
-from mpd.training.verbalizer import Verbalizer
+from mpd.dataset import Dataset
+from mpd.heads.head import Head, LabelWords
 
-GUIDE = "guide"  # among a pool's features: the vectors of a sentence model that the classifier does not run
-MANY_CLASSES = 16  # from here on, mask states too get logistic regression, and a pool's guesses spread
-
-
-@dataclass(frozen=True)
-class NameRows:
-    """The names of some classes, or their descriptions, read as if they were texts."""
-
-    features: Features
-    classes: np.ndarray  # [K]: the class of each
+# A pool may have this feature: vectors from a sentence model that only training runs. Folders store the name.
+AUXILIARY = "guide"
+MANY_CLASSES = 16  # from here on, mask states get logistic regression too, and pseudo-labels spread further
+MIN_ROWS, MIN_SHOTS = 24, 4  # before validation may overrule a default
 
 
 @dataclass(frozen=True)
-class FitData:
-    features: Features  # fp16; empty if there are no labelled rows
-    targets: np.ndarray  # [N, C], true where a text has a label; for a regression, the ends' shares
-    kind: str
-    verbalizer: Verbalizer | None
-    task: Task
-    seed: int
-    names: Sequence[NameRows] = ()
-    pool: Features = field(default_factory=dict)  # of unlabelled rows
+class FitOptions:
+    """What a recipe may use beside the labelled rows."""
 
-    @property
-    def expand(self) -> bool:
-        """Unless the task says so, the words of pairs are not expanded: yes is too near to no."""
-        return not self.task.pairs if self.task.expand is None else self.task.expand
-
-    @property
-    def pool_rows(self) -> int:
-        return len(next(iter(self.pool.values()), ()))
-
-    @property
-    def shots(self) -> float:
-        return self.targets.sum() / self.targets.shape[1]
+    seed: int = 0
+    words: Mapping[bool, LabelWords] = field(default_factory=dict)  # by whether neighbouring words are added
+    expand: bool = True  # which of `words` is the default
+    tune_expand: bool = True  # whether validation may choose the other
+    beta: float | None = None  # the label words' weight in the paper's recipe
+    names: Sequence[Dataset] = ()  # the class names, then the descriptions, embedded as if they were texts
+    pool: Dataset = field(default_factory=Dataset)  # unlabelled rows
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A fitted head, and how it did in cross-validation."""
+
     head: Head
-    choices: dict[str, Any]  # what the recipe settled, to show to the user
-    losses: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of rows, each while it was left out
-    held_out: np.ndarray | None = None  # [n, C]: those rows' probabilities, each while it was left out
-    sample: np.ndarray | None = None  # [n]: which of the training rows those are
+    choices: dict[str, Any]  # the hyperparameters that the recipe chose
+    validation: Dataset = field(default_factory=Dataset)  # training rows, with out-of-fold probabilities
+    losses: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of the validation rows
 
 
-def take(features: Features, rows: np.ndarray | slice) -> Features:
-    return {name: values[rows] for name, values in features.items()}
+def mean_shots(train: Dataset) -> float:
+    """The mean number of labelled rows in a class."""
+    return train.targets.sum() / len(train.space.classes)
 
 
-def stack(parts: Sequence[Features]) -> Features:
-    """The rows of all parts, with the features that the first has."""
-    first, *others = filter(None, parts)
-    return (
-        {name: np.concatenate([part[name] for part in (first, *others)]) for name in first}
-        if others
-        else first
-    )
+def enough_rows(train: Dataset) -> bool:
+    """Whether there are enough labelled rows for validation to overrule a default."""
+    return len(train) >= max(MIN_ROWS, MIN_SHOTS * len(train.space.classes))
+
+
+def clearly_better(losses: np.ndarray, default: np.ndarray, share: float) -> bool:
+    """Whether the mean of `losses` is below the default's on the same rows, by `share` and beyond chance."""
+    gains = default - losses
+    return bool(gains.mean() > max(share * default.mean(), 1.5 * gains.std() / np.sqrt(len(gains))))

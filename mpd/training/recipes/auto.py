@@ -1,34 +1,39 @@
 """The automatic recipe. docs/method.md gives the reasons for its defaults.
 
-A linear model gives the projection, and a class's prototypes are its corner of that space. Every choice
-starts from a default, and moves only if the rows that were left out clearly say so.
+A linear model projects each view to one coordinate for each class, and a class's prototypes lie on its axis.
+Every hyperparameter starts from a default, and changes only if the validation loss clearly falls.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from mpd.dataset import Dataset, take_features
 from mpd.errors import MPDError
-from mpd.heads.head import Head
-from mpd.training.recipes import MANY_CLASSES, Fit, FitData, take
-from mpd.training.recipes.calibration import Calibration, calibrate
-from mpd.training.recipes.evidence import clearly_better, enough_rows
+from mpd.heads.head import Head, Transport
+from mpd.kernels.sinkhorn_numpy import RELAXED, transport_scores
+from mpd.training.recipes import MANY_CLASSES, Fit, FitOptions, clearly_better, enough_rows, mean_shots
+from mpd.training.recipes.design import Projection
 from mpd.training.recipes.linear import Hyperparameters, LinearFit, LinearProblem
-from mpd.training.recipes.modes import usual_size
-from mpd.training.recipes.pool import with_pool
-from mpd.training.recipes.prototypes import as_transport
-from mpd.training.verbalizer import word_scores
+from mpd.training.recipes.modes import median_class_size
+from mpd.training.recipes.pool import self_train
+from mpd.training.recipes.scaling import scale_scores
 
-MIN_GAIN = 0.02  # of the held-out loss, for an alternative to be taken
-MIN_TO_DOUBT = 6  # rows, before they can overrule the label words
-UNLABELLED_SHOTS = 2  # rows a class at which zero-shot scores are centred half-way
+MIN_GAIN = 0.02  # the share by which an alternative must lower the validation loss
+MIN_ROWS_AGAINST_WORDS = 6  # labelled rows, before they can overrule the label words
+MIN_SHOTS_AGAINST_MODES = 8  # rows in the median class, before validation may decide against modes
+CENTRING_SHOTS = 2  # unlabelled rows a class at which zero-shot scores are centred half-way
 MAX_SCORES = 2_000_000  # rows × classes, past which logistic regression is too slow to try alternatives
-JUDGES_MODES = 8  # rows in the usual class, before the held-out loss may decide against modes
 MIN_POOL = 50  # unlabelled rows, and one a class, before they are learnt from
-POOL_DOUBT = 0.03  # a pool that clearly raises the held-out loss by more than this is left out
-SCALE_ROWS = 256  # on which the scale of the transport scores is found
+MAX_POOL_HARM = 0.03  # a pool that clearly raises the validation loss by more than this is left out
+SCALE_ROWS = 256  # rows on which the scale of the transport scores is estimated
+ANCHOR = (
+    1.5  # a view's constant last coordinate, in typical lengths, so that weak evidence has a small cosine
+)
+MODE_REG = 0.02  # low enough that a view goes almost wholly to its nearest mode
 
 ALTERNATIVES: dict[str, tuple[Any, ...]] = {
     "solver": ("ridge", "logistic"),
@@ -42,111 +47,146 @@ ALTERNATIVES: dict[str, tuple[Any, ...]] = {
 log = logging.getLogger("mpd")
 
 
-def fit(data: FitData) -> Fit:
-    if not len(data.targets) and not data.names:
-        return _words_alone(data)
-    if _words_mislead(data):
+def fit(train: Dataset, options: FitOptions) -> Fit:
+    if not train and not options.names:
+        return _zero_shot(train, options)
+    if _words_contradict_labels(train, options):
         log.warning(
             "The label words say the opposite of the labels, so they are left out. Are labels swapped?"
         )
-        data = replace(data, verbalizer=None)
-    problem, best, losses = _usual_fit(data, split=True)
-    if problem.modes.any_split and usual_size(problem.targets) >= JUDGES_MODES:
-        whole = _usual_fit(data, split=False)
-        if not clearly_better(losses, whole[2], MIN_GAIN):
-            problem, best, losses = whole
-    questions = _open_questions(problem, best.choice)
-    for name in questions if enough_rows(*data.targets.shape) else ():
-        for value in [value for value in ALTERNATIVES[name] if value != getattr(best.choice, name)]:
-            trial = problem.fit(replace(best.choice, **{name: value}))
-            if clearly_better(found := _linear_losses(problem, trial), losses, MIN_GAIN):
+        options = replace(options, words={})
+    problem, best, losses = _default_fit(train, options, split=True)
+    if problem.modes.any_split and median_class_size(problem.targets) >= MIN_SHOTS_AGAINST_MODES:
+        unsplit = _default_fit(train, options, split=False)
+        if not clearly_better(losses, unsplit[2], MIN_GAIN):
+            problem, best, losses = unsplit
+    tunable = _tunable_hyperparameters(problem, best.hyperparameters)
+    for name in tunable if enough_rows(train) else ():
+        for value in [value for value in ALTERNATIVES[name] if value != getattr(best.hyperparameters, name)]:
+            trial = problem.fit(replace(best.hyperparameters, **{name: value}))
+            if clearly_better(found := _validation_losses(problem, trial), losses, MIN_GAIN):
                 best, losses = trial, found
-    choices = {name: getattr(best.choice, name) for name in ("solver", *questions)}
-    if problem.names:
-        choices["name_rows"] = problem.names
+    choices = {name: getattr(best.hyperparameters, name) for name in ("solver", *tunable)}
+    if problem.name_rows:
+        choices["name_rows"] = problem.name_rows
     if problem.modes.any_split:
         choices["modes"] = int(problem.modes.counts.max())
-    if data.kind == "single" and data.pool_rows >= max(MIN_POOL, data.targets.shape[1]):
-        taught = with_pool(problem, best)
-        harms = enough_rows(*data.targets.shape) and clearly_better(
-            losses + POOL_DOUBT, _linear_losses(problem, taught), 0
+    if train.space.kind == "single" and len(options.pool) >= max(MIN_POOL, len(train.space.classes)):
+        with_pool = self_train(problem, best)
+        harms = enough_rows(train) and clearly_better(
+            losses + MAX_POOL_HARM, _validation_losses(problem, with_pool), 0
         )
-        best, choices["pool_rows"] = (best, 0) if harms else (taught, data.pool_rows)
-    return _finish(problem, best, choices)
+        best, choices["pool_rows"] = (best, 0) if harms else (with_pool, len(options.pool))
+    return _as_head(problem, best, choices)
 
 
-def _usual_fit(data: FitData, split: bool) -> tuple[LinearProblem, LinearFit, np.ndarray]:
-    """With the held-out losses. `split` lets a very large class have modes."""
-    problem = LinearProblem(data, split)
-    linear = problem.fit(Hyperparameters(_usual_solver(problem), expand=data.expand))
-    return problem, linear, _linear_losses(problem, linear)
+def _default_fit(
+    train: Dataset, options: FitOptions, split: bool
+) -> tuple[LinearProblem, LinearFit, np.ndarray]:
+    """Fit with the default hyperparameters. `split` lets a very large class have several modes."""
+    problem = LinearProblem(train, options, split)
+    many = len(train.space.classes) >= (MANY_CLASSES if "states" in problem.features else 3)
+    logistic = train.space.kind == "single" and (many or problem.modes.any_split)
+    linear = problem.fit(Hyperparameters("logistic" if logistic else "ridge", expand=options.expand))
+    return problem, linear, _validation_losses(problem, linear)
 
 
-def _words_alone(data: FitData) -> Fit:
-    """Label words alone. Unlabelled rows show which classes the model favours whatever the text."""
-    if data.verbalizer is None:
+def _zero_shot(train: Dataset, options: FitOptions) -> Fit:
+    """Score by label words alone, minus the bias towards some classes that a pool reveals."""
+    if not options.words:
         raise MPDError("With no examples, mpd needs classes whose names are words, or --descriptions.")
-    words, classes = data.verbalizer.in_slot(data.expand), data.targets.shape[1]
-    centring, biases = 0.0, np.zeros(classes, np.float32)
-    if data.pool:
-        scores = word_scores(words, data.pool)
-        centring = len(scores) / (len(scores) + UNLABELLED_SHOTS * classes)
-        biases = -np.float32(centring) * scores.mean(axis=0)
-    return Fit(Head(None, words, 1.0, biases), {"centring": round(centring, 2)})
+    head, centring = Head.of_words(train.space, words := options.words[options.expand]), 0.0
+    if pool := options.pool:
+        centring = len(pool) / (len(pool) + CENTRING_SHOTS * len(train.space.classes))
+        head = replace(head, biases=-np.float32(centring) * words.bulk_scores(pool.features).mean(axis=0))
+    return Fit(head, {"centring": round(centring, 2)})
 
 
-def _words_mislead(data: FitData) -> bool:
+def _words_contradict_labels(train: Dataset, options: FitOptions) -> bool:
     """Whether rows score clearly lower on their own classes' words than on the others'."""
-    if data.verbalizer is None or len(data.targets) < MIN_TO_DOUBT:
+    if not options.words or len(train) < MIN_ROWS_AGAINST_WORDS:
         return False
-    scores = word_scores(data.verbalizer.in_slot(False), data.features)
-    own = data.targets - data.targets.mean(axis=1, keepdims=True)
+    scores = options.words[False].bulk_scores(train.features)
+    own = train.targets - train.targets.mean(axis=1, keepdims=True)
     leads = ((scores - scores.mean(axis=0)) * own).sum(axis=1)
     return bool(leads.mean() < -3 * leads.std(ddof=1) / np.sqrt(len(leads)))
 
 
-def _usual_solver(problem: LinearProblem) -> str:
-    classes = problem.targets.shape[1]
-    many = classes >= (MANY_CLASSES if "states" in problem.features else 3)
-    return "logistic" if problem.data.kind == "single" and (many or problem.modes.any_split) else "ridge"
-
-
-def _open_questions(problem: LinearProblem, usual: Hyperparameters) -> list[str]:
-    data, features, words = problem.data, problem.features, problem.data.verbalizer is not None
-    if problem.modes.any_split or data.targets.size > MAX_SCORES:
-        return []  # with modes, the loss is nearly all the large class's, and would choose against the rest
+def _tunable_hyperparameters(problem: LinearProblem, defaults: Hyperparameters) -> list[str]:
+    train, features, words = problem.train, problem.features, bool(problem.options.words)
+    if problem.modes.any_split or train.targets.size > MAX_SCORES:
+        return []  # with modes, the large class dominates the loss, so tuning would hurt the other classes
     applies = {
-        "solver": data.kind == "single" and 2 < data.targets.shape[1] < MANY_CLASSES,
-        "penalty": usual.solver == "ridge" or data.shots >= 32,
+        "solver": train.space.kind == "single" and 2 < len(train.space.classes) < MANY_CLASSES,
+        "penalty": defaults.solver == "ridge" or mean_shots(train) >= 32,
         "layers": "states" in features,
         "sentence_share": "states" in features and "pooled" in features,
-        "expand": words and data.task.expand is None,
-        "centring": words and problem.exclusive,
+        "expand": words and problem.options.tune_expand,
+        "centring": words and train.space.exclusive,
     }
     return [name for name in ALTERNATIVES if applies[name]]
 
 
-def _linear_losses(problem: LinearProblem, linear: LinearFit) -> np.ndarray:
-    """Choices are compared on the mean of the views, which is much cheaper than transport."""
-    return calibrate(problem, linear, problem.modes.by_class(linear.held_out.mean(axis=1))).losses
+def _validation_losses(problem: LinearProblem, linear: LinearFit) -> np.ndarray:
+    """Hyperparameters are compared on the mean of the views, which is much cheaper than transport."""
+    scores = problem.modes.by_class(linear.validation_views.mean(axis=1))
+    return scale_scores(problem, linear, scores).losses
 
 
-def _finish(problem: LinearProblem, linear: LinearFit, choices: dict[str, Any]) -> Fit:
-    if choices.get("pool_rows"):  # the labelled rows are too few to say where such views put a class
-        fitted, targets = linear.projection.views(take(problem.data.pool, slice(SCALE_ROWS))), None
+def _as_head(problem: LinearProblem, linear: LinearFit, choices: dict[str, Any]) -> Fit:
+    """Turn the linear model into a transport head, and calibrate it."""
+    if choices.get("pool_rows"):  # the labelled rows are too few to place the prototypes among such views
+        features, targets = take_features(problem.options.pool.features, slice(SCALE_ROWS)), None
     else:
-        rows = problem.sample if len(problem.sample) > 1 else np.arange(len(problem.targets))
-        fitted, targets = linear.projection.views(take(problem.features, rows)), problem.targets[rows]
-    transport, score = as_transport(linear.projection, fitted, targets, problem.modes, problem.exclusive)
+        rows = problem.validation if len(problem.validation) > 1 else np.arange(len(problem.targets))
+        features, targets = take_features(problem.features, rows), problem.targets[rows]
+    views = linear.projection.views(features)
+    transport, score = _transport(problem, linear.projection, views, targets)
 
-    # Bring the transport scores to the scale of the regression, on which the defaults are stated.
-    some = fitted[:: -(-len(fitted) // SCALE_ROWS)]
-    means, found = problem.modes.by_class(some.mean(axis=1)), score(some)
-    slope = float((means * found).sum() / (found**2).sum()) if (means * found).sum() > 1e-9 else 1.0
-    weights: Calibration = calibrate(problem, linear, slope * score(linear.held_out))
+    # Bring the transport scores to the scale of the regression, on which the priors are stated.
+    sample = views[:: -(-len(views) // SCALE_ROWS)]
+    means, found = problem.modes.by_class(sample.mean(axis=1)), score(sample)
+    factor = float((means * found).sum() / (found**2).sum()) if (means * found).sum() > 1e-9 else 1.0
+    fitted = scale_scores(problem, linear, factor * score(linear.validation_views), factor)
+    choices |= {"beta": round(fitted.head.beta, 4), "temperature": round(fitted.head.temperature, 4)}
+    return replace(fitted, head=replace(fitted.head, layer=transport), choices=choices)
 
-    temperature = float(1 / (weights.sharpness * slope))
-    beta, biases = float(weights.words * temperature), (weights.biases * temperature).astype(np.float32)
-    head = Head(transport, linear.words, beta, biases, temperature, problem.data.kind)
-    choices |= {"beta": round(beta, 4), "temperature": round(temperature, 4)}
-    return Fit(head, choices, weights.losses, weights.probabilities, problem.sample)
+
+def _transport(
+    problem: LinearProblem, projection: Projection, views: np.ndarray, targets: np.ndarray | None
+) -> tuple[Transport, Callable[[np.ndarray], np.ndarray]]:
+    """The transport layer, and a function that scores views as it does.
+
+    `views[n, V, M]` of some rows, and their `targets[n, C]` if known, place the prototypes.
+    """
+    modes, count = problem.modes, len(problem.modes.classes)
+    axes = np.eye(count, dtype=np.float32) - problem.train.space.exclusive / count
+    anchor = ANCHOR * max(float(np.sqrt((views**2).sum(axis=-1).mean())), 1e-3)
+    states, pooled = (
+        None if part is None else _append_column(part, 0) for part in (projection.states, projection.pooled)
+    )
+    transport = Transport(
+        _append_column(axes[modes.table()], 0),
+        _append_column(projection.offsets, anchor),
+        None if states is None else states[None],
+        pooled,
+        rounds=1,  # exact, with one prototype a class
+    )
+    if modes.any_split:
+        transport = replace(transport, reg=MODE_REG, rounds=RELAXED)
+    elif targets is not None and views.shape[1] > 1:
+        # A prototype for each view: the class's axis, shifted to where that view puts the class's rows.
+        weights = np.float32(targets / np.maximum(targets.sum(axis=0), 1))
+        means = (weights.T @ views.reshape(len(views), -1)).reshape(count, -1, count)
+        shifted = axes[:, None] + means - means.mean(axis=1, keepdims=True)
+        transport = replace(transport, prototypes=_append_column(shifted, 0), rounds=Transport.rounds)
+
+    def score(some: np.ndarray) -> np.ndarray:
+        anchored = _append_column(some, anchor)
+        return transport_scores(anchored, transport.prototypes, transport.reg, transport.rounds)
+
+    return transport, score
+
+
+def _append_column(values: np.ndarray, last: float) -> np.ndarray:
+    return np.concatenate([values, np.full((*values.shape[:-1], 1), last)], axis=-1, dtype=np.float32)

@@ -1,19 +1,19 @@
-"""The matrix of features that a head is fitted to, and the way back from it to each view's projection."""
+"""The design matrix that a head is fitted to, ridge regression on it, and the resulting projection."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from mpd.encoders import Features
+from mpd.dataset import Features
 
-LEVELLING_FLOOR = 0.1  # of the median variance, so that a channel that hardly moves is not blown up
+VARIANCE_FLOOR = 0.1  # of the median variance, so that standardising does not blow up a constant channel
 
 
 @dataclass(frozen=True)
 class Projection:
-    """From raw features to V views in M dimensions. The mean of a text's views is its linear score."""
+    """Maps raw features to V views in M dimensions. The mean of a text's views is its linear score."""
 
-    states: np.ndarray | None  # [K * H, M], of the last K layers that are kept
+    states: np.ndarray | None  # [K * H, M], of the last K layers
     pooled: np.ndarray | None  # [H, M]
     offsets: np.ndarray  # [V, M]
 
@@ -38,18 +38,10 @@ class Projection:
         return Projection(states, pooled, self.offsets + other.offsets)
 
 
-@dataclass(frozen=True)
-class _View:
-    columns: slice  # of the design
-    values: np.ndarray  # [N, its columns], raw
-    centre: np.ndarray
-    gain: np.ndarray  # makes the views average out to the design's row
-
-
 class Design:
-    """The rows' features side by side, `[N, d]`: the last `layers` mask states, then the sentence vector.
+    """The design matrix, `rows[N, d]`: the mask states of the last `layers` layers, then the sentence vector.
 
-    Each block is centred and scaled to its share of a unit norm. Mask states are averaged over templates.
+    Mask states are averaged over templates. Each block is centred, and scaled to its share of a unit norm.
     """
 
     def __init__(self, features: Features, layers: int = 1, sentence_share: float = 0.5) -> None:
@@ -71,34 +63,65 @@ class Design:
         templates = [] if states is None else list(states.swapaxes(0, 1))
         parts = [(slice(split), one.reshape(len(one), -1), len(templates)) for one in templates]
         parts += [] if pooled is None else [(slice(split, None), pooled, 1)]
-        self._has = states is not None, pooled is not None
+        self._has_states, self._has_pooled = states is not None, pooled is not None
+        # For each view: its columns of the matrix, its raw values, their mean, and the gain that makes the
+        # views average to the matrix's row.
         self._views = [
-            _View(
+            (
                 columns,
                 values,
                 values.mean(axis=0, dtype=np.float64).astype(np.float32),
-                scale[columns] * (len(parts) / peers),
+                scale[columns] * (len(parts) / sharing),
             )
-            for columns, values, peers in parts
+            for columns, values, sharing in parts
         ]
 
     def view_products(self, rows: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        """`[n, V]`: each view of each of these rows, times that row's own one of `vectors[n, d]`."""
-        return np.stack(
-            [((v.values[rows] - v.centre) * v.gain * vectors[:, v.columns]).sum(axis=1) for v in self._views],
-            axis=1,
+        """`[n, V]`: the dot product of each view of each of these rows with that row of `vectors[n, d]`."""
+        products = [
+            ((values[rows] - mean) * gain * vectors[:, columns]).sum(axis=1)
+            for columns, values, mean, gain in self._views
+        ]
+        return np.stack(products, axis=1)
+
+    def projection(self, weights: np.ndarray) -> Projection:
+        """Convert `weights[d, M]` on the design matrix to a projection of raw features."""
+        raw = [gain[:, None] * weights[columns] for columns, _, _, gain in self._views]
+        offsets = np.stack([-mean @ part for (_, _, mean, _), part in zip(self._views, raw, strict=True)])
+        return Projection(
+            raw[0] if self._has_states else None, raw[-1] if self._has_pooled else None, offsets
         )
 
-    def projection(self, matrix: np.ndarray) -> Projection:
-        """The projection of raw features that `matrix[d, M]` stands for."""
-        raw = [view.gain[:, None] * matrix[view.columns] for view in self._views]
-        offsets = np.stack([-view.centre @ part for view, part in zip(self._views, raw, strict=True)])
-        return Projection(raw[0] if self._has[0] else None, raw[-1] if self._has[1] else None, offsets)
+
+class Ridge:
+    """Ridge regression in closed form on centred `rows[N, d]`, solved once for any centred targets."""
+
+    def __init__(self, rows: np.ndarray, penalty: float) -> None:
+        self.rows, self._dual = rows, len(rows) <= rows.shape[1]
+        gram = (rows @ rows.T if self._dual else rows.T @ rows).astype(np.float64)
+        self._inverse = np.linalg.inv(gram + penalty * np.eye(len(gram))).astype(np.float32)
+
+    def weights(self, targets: np.ndarray) -> np.ndarray:
+        """`[d, M]`, for `targets[N, M]`."""
+        if self._dual:
+            return self.rows.T @ (self._inverse @ targets)
+        return self._inverse @ (self.rows.T @ targets)
+
+    def leverage(self, design: Design, rows: np.ndarray) -> np.ndarray:
+        """`[n, V]`: the derivative of each view of each of these rows by that row's own target."""
+        pulls = self._inverse[rows] @ self.rows if self._dual else self.rows[rows] @ self._inverse
+        return design.view_products(rows, pulls) + 1 / len(self.rows)
 
 
-def _scale(block: np.ndarray, share: float, level: bool) -> np.ndarray:
-    """With `level`, channels get much the same variance. A few of a mask state's would outweigh the rest."""
+def leave_one_out(views: np.ndarray, targets: np.ndarray, leverage: np.ndarray) -> np.ndarray:
+    """Convert a ridge regression's fitted `views[n, V, M]` to their leave-one-out predictions."""
+    residuals = (targets - views.mean(axis=1)) / np.maximum(1 - leverage.mean(axis=1, keepdims=True), 1e-6)
+    return views - leverage[..., None] * residuals[:, None]
+
+
+def _scale(block: np.ndarray, share: float, standardise: bool) -> np.ndarray:
+    """Each channel's factor. Mask states are standardised, as a few channels would outweigh the rest."""
     variances = block.var(axis=0, dtype=np.float64)
-    floor = LEVELLING_FLOOR * np.median(variances) + 1e-12
-    weights = 1 / (variances + floor) if level else np.ones_like(variances)
+    floor = VARIANCE_FLOOR * np.median(variances) + 1e-12
+    weights = 1 / (variances + floor) if standardise else np.ones_like(variances)
     return np.sqrt(weights * share / max(weights @ variances, 1e-8)).astype(np.float32)

@@ -1,6 +1,6 @@
-"""A class that is far larger than the rest, such as "other", is split into modes of the usual class's size.
+"""A class that is far larger than the rest, such as "other", is split into clusters, called modes.
 
-One direction cannot hold such a class without swallowing its small neighbours. Each mode gets a prototype.
+A single direction for such a class would absorb its small neighbours. Each mode gets a prototype.
 """
 
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 MIN_MODES = 8  # a class is split if it is at least this many times the size of the median one
-MAX_MODES = 32  # the most prototypes that the kernel takes; on intents, 32 did better than 8 or 16
+MAX_MODES = 32  # the most prototypes that the kernel takes
 ROUNDS = 10  # of k-means
 
 
@@ -20,13 +20,13 @@ class Modes:
     @classmethod
     def of(cls, rows: np.ndarray, targets: np.ndarray, split: bool, seed: int) -> "Modes":
         counts = targets.sum(axis=0)
-        if not split or counts.max() < MIN_MODES * (usual := usual_size(targets)):
+        if not split or counts.max() < MIN_MODES * (median := median_class_size(targets)):
             return cls(np.arange(len(counts)), targets)
         parts = []
         for column, count in zip(targets.T, counts, strict=True):
             found = np.full(len(rows), -1)
-            wanted = min(count // usual, MAX_MODES)
-            found[column] = k_means(rows[column], wanted, seed) if wanted >= MIN_MODES else 0
+            clusters = min(count // median, MAX_MODES)
+            found[column] = k_means(rows[column], clusters, seed) if clusters >= MIN_MODES else 0
             parts.append(found[:, None] == np.arange(max(found.max(), 0) + 1))
         return cls(np.repeat(np.arange(len(parts)), [part.shape[1] for part in parts]), np.hstack(parts))
 
@@ -49,7 +49,7 @@ class Modes:
         return counts.cumsum(axis=0) - counts + np.arange(counts.max()) % counts
 
 
-def usual_size(targets: np.ndarray) -> int:
+def median_class_size(targets: np.ndarray) -> int:
     """The median count of rows, among the classes that have any. Of two middle ones, the smaller."""
     counts = targets.sum(axis=0)
     return int(np.quantile(counts[counts > 0], 0.5, method="lower"))

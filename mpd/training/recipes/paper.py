@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.heads.head import Head, Transport
 from mpd.kernels.sinkhorn_torch import transport_scores
-from mpd.training.recipes import Fit, FitData
+from mpd.training.recipes import Fit, FitOptions, mean_shots
 
 WIDTH, PROTOTYPES, EPOCHS, LEARNING_RATE = 128, 3, 30, 1e-3
 _PROBLEMS = 1 << 18  # texts × classes in memory at once; the gradient is still the whole batch's
@@ -17,15 +18,14 @@ _PROBLEMS = 1 << 18  # texts × classes in memory at once; the gradient is still
 Scorer = Callable[[Tensor, Tensor, float, int], Tensor]
 
 
-def fit(data: FitData) -> Fit:
-    if data.kind != "single" or "states" not in data.features:
+def fit(train: Dataset, options: FitOptions) -> Fit:
+    if train.space.kind != "single" or "states" not in train.features:
         raise MPDError("The paper's recipe needs a masked model and one label a text. Use --recipe auto.")
-    task = data.task
-    transport = fit_transport(data.features["states"][:, :, -1], data.targets, data.seed)
-    words = data.verbalizer.as_in_paper(data.expand) if data.verbalizer else None
-    beta = 1 / data.shots if task.beta is None else task.beta
-    head = Head(transport, words, float(beta), np.zeros(data.targets.shape[1], np.float32))
-    return Fit(head, {"beta": round(head.beta, 4)})
+    transport = fit_transport(train.features["states"][:, :, -1], train.targets, options.seed)
+    beta = float(1 / mean_shots(train) if options.beta is None else options.beta)
+    biases = np.zeros(len(train.space.classes), np.float32)
+    head = Head(train.space, transport, biases, options.words.get(options.expand), beta)
+    return Fit(head, {"beta": round(beta, 4)})
 
 
 def fit_transport(
@@ -35,7 +35,7 @@ def fit_transport(
     count: int = PROTOTYPES,
     score: Scorer = transport_scores,
 ) -> Transport:
-    """From `states[N, P, H]`, with `count` prototypes a class."""
+    """Train the projection on `states[N, P, H]`, with `count` prototypes a class."""
     (texts, templates, width), classes = states.shape, targets.shape[1]
     generator = torch.Generator().manual_seed(seed)
 
@@ -50,9 +50,9 @@ def fit_transport(
     with torch.enable_grad():
         for _ in range(EPOCHS):
             optimiser.zero_grad()
-            for rows, wanted in zip(inputs.split(step), labels.split(step), strict=True):
+            for rows, expected in zip(inputs.split(step), labels.split(step), strict=True):
                 scores = score(rows.float() @ projection, prototypes, Transport.reg, Transport.rounds)
-                (torch.nn.functional.cross_entropy(scores, wanted, reduction="sum") / texts).backward()
+                (torch.nn.functional.cross_entropy(scores, expected, reduction="sum") / texts).backward()
             optimiser.step()
     offsets = np.zeros((templates, WIDTH), np.float32)
     return Transport(prototypes.detach().numpy(), offsets, projection.detach().numpy()[None])

@@ -1,7 +1,7 @@
-"""Learning from a pool of unlabelled rows.
+"""Self-training on a pool of unlabelled rows.
 
-The labelled rows' model guesses the pool's classes. Optimal transport evens the guesses out over the classes,
-rows that lie together correct each other, and a second model learns the result.
+The model of the labelled rows gives the pool pseudo-labels. Optimal transport balances them over the classes,
+label propagation smooths them between neighbours, and a second model is fitted to the result.
 """
 
 from collections.abc import Callable
@@ -9,160 +9,165 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpd.heads.head import to_probabilities
-from mpd.training.recipes import GUIDE, MANY_CLASSES, stack, take
-from mpd.training.recipes.design import Design, Projection
-from mpd.training.recipes.linear import LinearFit, LinearProblem, balanced
-from mpd.training.recipes.logistic import logistic_matrix
-from mpd.training.recipes.ridge import Ridge, left_out
-from mpd.training.verbalizer import word_scores
+from mpd.dataset import concat_features, take_features
+from mpd.tasks.label_space import softmax
+from mpd.training.logistic import fit_logistic
+from mpd.training.recipes import AUXILIARY, MANY_CLASSES
+from mpd.training.recipes.design import Design, Projection, Ridge, leave_one_out
+from mpd.training.recipes.linear import TOLERANCE, LinearFit, LinearProblem, class_balanced
 
 # All of these were set on the pool and dev rows of SST-2, AG News, TREC, CR, Banking77, CLINC150 and
 # German tweets.
-ROUNDS = 4  # of guessing and learning
-POWER = 2  # sharpens the guesses
-RELAXATION = 0.4  # of the classes' equal shares: at 0 they are free, and at 1 they are forced
+ROUNDS = 4  # of pseudo-labelling and fitting
+POWER = 2  # sharpens the pseudo-labels
+RELAXATION = 0.4  # how hard the classes are pushed to equal shares: at 0 not at all, at 1 exactly
 SINKHORN_ROUNDS = 6
-NEIGHBOURS, NEIGHBOUR_SHARPNESS = 10, 10.0
-FAR, NEAR = 0.8, 0.5  # the share of a row's guess that its neighbours give, with many classes and with few
+NEIGHBOURS, NEIGHBOUR_INVERSE_TEMPERATURE = 10, 10.0
+FAR, NEAR = 0.8, 0.5  # label propagation's alpha, with many classes and with few
 # For logistic regression:
-MASS, TOTAL_MASS = 3.0, 36.0  # in labelled rows: what a class's guesses may weigh, or all classes' if more
+MASS, TOTAL_MASS = 3.0, 36.0  # the most labelled rows that one class's pseudo-labels weigh, or all classes'
 STEPS = 12  # of L-BFGS in each round
 LOGISTIC_PENALTY, LOGISTIC_GAIN = 0.18, 2.0
 # For ridge regression:
 PENALTY = 3.0
-SHARPEN = 2.0  # of the first model's logits, for the first guesses
-KEEP, GAIN = 1.0, 6.0  # in each round's logits, the weights of the first model and of the left-out fits
+FIRST_GAIN = 2.0  # of the first model's logits, for the first pseudo-labels
+KEEP, GAIN = 1.0, 6.0  # in each round's logits, the weights of the first model and of the leave-one-out fits
 SECOND = 9.0  # in the head's logits, the weight of the last model beside the first
-INTERCEPT = 0.85  # kept of the guessed shares; at 0 a rare class swells, and at 1 a common one does
-# A model that has learnt its own guesses is too sure of them, so only this share of its logits is believed.
-TRUST = {"ridge": 0.35, "logistic": 0.85}
+INTERCEPT = 0.85  # the share of the intercept that is kept; at 0 a rare class swells, and at 1 a common one
+# A model that has learnt its own pseudo-labels is overconfident, so its logits are shrunk.
+SHRINKAGE = {"ridge": 0.35, "logistic": 0.85}
 
-# From the labelled rows' model and the rows that it did not see: a new model, and its views of those rows.
+# Takes the labelled rows' model and the fold that it did not see. Gives a new model and its views of those.
 Learner = Callable[[Projection, np.ndarray], tuple[Projection, np.ndarray]]
 
 
-def with_pool(problem: LinearProblem, first: LinearFit) -> LinearFit:
-    """Every fold learns the pool anew, so a held-out row's label never reaches its own guess."""
-    pool = Pool(problem, first)
-    learn = _by_logistic(pool) if first.choice.solver == "logistic" else _by_ridge(pool)
-    held_out = [learn(problem.without(first.choice, fold), fold)[1] for fold in problem.folds]
-    projection, no_rows = learn(first.projection, problem.sample[:0])
-    views = np.concatenate([no_rows, *held_out])
-    return replace(first, projection=projection, held_out=views, trust=TRUST[first.choice.solver])
+def self_train(problem: LinearProblem, first: LinearFit) -> LinearFit:
+    """Refit with the pool. Each fold does so anew, so no validation row's label reaches the pseudo-labels."""
+    chosen, labeller = first.hyperparameters, PseudoLabeller(problem, first)
+    learn = _by_logistic(labeller) if chosen.solver == "logistic" else _by_ridge(labeller)
+    folds = [learn(problem.fit_without(chosen, fold), fold)[1] for fold in problem.folds]
+    projection, no_views = learn(first.projection, problem.validation[:0])
+    views = np.concatenate([no_views, *folds])
+    return replace(first, projection=projection, validation_views=views, shrinkage=SHRINKAGE[chosen.solver])
 
 
-class Pool:
+class PseudoLabeller:
+    """Turns a model's logits for the pool into pseudo-labels."""
+
     def __init__(self, problem: LinearProblem, first: LinearFit) -> None:
-        self.problem, self.choice, self.features = problem, first.choice, problem.data.pool
-        both = stack([problem.features, self.features])
-        self.design = Design(both, self.choice.layers, self.choice.sentence_share)
-        self.rows = slice(len(problem.targets), None)  # of the design
-        guide = self.features.get(GUIDE, self.features.get("pooled"))
-        self.guide = Design(self.features if guide is None else {"pooled": guide})
+        self.problem, self.features, chosen = problem, problem.options.pool.features, first.hyperparameters
+        both = concat_features([problem.features, self.features])
+        self.design = Design(both, chosen.layers, chosen.sentence_share)
+        self.pool_rows = slice(len(problem.targets), None)  # of that design matrix
+        vectors = self.features.get(AUXILIARY, self.features.get("pooled"))
+        self.sentence_design = Design(self.features if vectors is None else {"pooled": vectors})
         # Many fine classes are clusters of sentence vectors. A few broad ones, such as opinions, cut across
-        # the clusters, and neighbours swell the commonest. Ridge's left-out fits smooth enough without them.
-        share = FAR if problem.targets.shape[1] >= MANY_CLASSES else NEAR
-        smoothed = share == NEAR and self.choice.solver == "ridge"
-        self.spreading = None if smoothed else spreading(self.guide.rows, share)
+        # the clusters, so that propagation swells the commonest. Ridge's fits are smooth enough without it.
+        alpha = FAR if problem.targets.shape[1] >= MANY_CLASSES else NEAR
+        skipped = alpha == NEAR and chosen.solver == "ridge"
+        self.propagation = None if skipped else propagation_matrix(self.sentence_design.rows, alpha)
         self.word_logits = np.zeros(1, np.float32)
         if first.words:
-            scores = word_scores(first.words, self.features)[:, problem.modes.classes]
-            self.word_logits = np.float32(problem.sharpness * problem.word_weight) * scores
+            scores = first.words.bulk_scores(self.features)[:, problem.modes.classes]
+            self.word_logits = np.float32(problem.inverse_temperature * problem.word_weight) * scores
 
     def logits(self, projection: Projection) -> np.ndarray:
         scores = projection.views(self.features).mean(axis=1)
-        return np.float32(self.problem.sharpness) * scores + self.word_logits
+        return np.float32(self.problem.inverse_temperature) * scores + self.word_logits
 
-    def guesses(self, logits: np.ndarray) -> np.ndarray:
+    def pseudo_labels(self, logits: np.ndarray) -> np.ndarray:
         plan = transport_plan(logits, RELAXATION)
-        sharp = (plan if self.spreading is None else self.spreading @ plan) ** POWER
-        return (sharp / sharp.sum(axis=1, keepdims=True)).astype(np.float32)
+        sharpened = (plan if self.propagation is None else self.propagation @ plan) ** POWER
+        return (sharpened / sharpened.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
-def _by_logistic(pool: Pool) -> Learner:
-    problem, design = pool.problem, pool.design
+def _by_logistic(labeller: PseudoLabeller) -> Learner:
+    problem, design = labeller.problem, labeller.design
     mass = max(MASS, TOTAL_MASS / len(problem.modes.classes))
 
     def learn(start: Projection, fold: np.ndarray) -> tuple[Projection, np.ndarray]:
-        targets, logits = problem.modes.targets.astype(np.float32), pool.logits(start)
+        targets, logits = problem.modes.targets.astype(np.float32), labeller.logits(start)
         targets[fold] = 0
-        matrix = np.zeros((design.rows.shape[1], targets.shape[1]), np.float32)
+        weights = np.zeros((design.rows.shape[1], targets.shape[1]), np.float32)
         for _ in range(ROUNDS):
-            guesses = pool.guesses(logits)
-            guesses *= mass / np.maximum(guesses.sum(axis=0), mass)
-            wanted = np.vstack([balanced(targets), guesses])
-            matrix = logistic_matrix(design.rows, wanted, LOGISTIC_PENALTY, matrix, STEPS)
-            logits = LOGISTIC_GAIN * (design.rows[pool.rows] @ matrix) + pool.word_logits
-        projection = design.projection(matrix * np.float32(LOGISTIC_GAIN / problem.sharpness))
-        return projection, projection.views(take(problem.features, fold))
+            pseudo_labels = labeller.pseudo_labels(logits)
+            pseudo_labels *= mass / np.maximum(pseudo_labels.sum(axis=0), mass)
+            weights = fit_logistic(
+                [design.rows],
+                np.vstack([class_balanced(targets), pseudo_labels]),
+                problem.train.space,
+                penalty=LOGISTIC_PENALTY,
+                start=weights,
+                steps=STEPS,
+                tolerance=TOLERANCE,
+            )
+            logits = LOGISTIC_GAIN * (design.rows[labeller.pool_rows] @ weights) + labeller.word_logits
+        projection = design.projection(weights * np.float32(LOGISTIC_GAIN / problem.inverse_temperature))
+        return projection, projection.views(take_features(problem.features, fold))
 
     return learn
 
 
-def _by_ridge(pool: Pool) -> Learner:
-    """The head's features and the sentence model's teach each other, each by its fits of left-out rows."""
-    problem, own, other = pool.problem, _Smoother(pool.design), _Smoother(pool.guide)
+def _by_ridge(labeller: PseudoLabeller) -> Learner:
+    """Co-training: the head's features and the sentence vectors teach each other by leave-one-out fits."""
+    problem = labeller.problem
+    own, sentence = (_ridge_with_leverage(design) for design in (labeller.design, labeller.sentence_design))
 
     def learn(start: Projection, fold: np.ndarray) -> tuple[Projection, np.ndarray]:
-        rows, targets = take(problem.features, fold), problem.modes.targets.astype(np.float32)
-        targets[fold] = to_probabilities(problem.sharpness * start.views(rows).mean(axis=1), "single")
-        first = pool.logits(start)
-        guesses = pool.guesses(SHARPEN * first)
+        held_out, targets = take_features(problem.features, fold), problem.modes.targets.astype(np.float32)
+        targets[fold] = softmax(problem.inverse_temperature * start.views(held_out).mean(axis=1))
+        first = labeller.logits(start)
+        pseudo_labels = labeller.pseudo_labels(FIRST_GAIN * first)
         for _ in range(ROUNDS):
-            fits = own.left_out(np.vstack([targets, guesses]))[pool.rows] + other.left_out(guesses)
-            guesses = pool.guesses(KEEP * first + GAIN * fits)
-        wanted = np.vstack([targets, guesses]) * np.float32(SECOND / problem.sharpness)
-        centred, intercept = _centred(wanted)
-        second = pool.design.projection(own.ridge.matrix(centred))
+            fits = _smoothed(*own, np.vstack([targets, pseudo_labels]))[labeller.pool_rows]
+            fits = fits + _smoothed(*sentence, pseudo_labels)
+            pseudo_labels = labeller.pseudo_labels(KEEP * first + GAIN * fits)
+        gain, (ridge, leverage) = np.float32(SECOND / problem.inverse_temperature), own
+        centred, intercept = _centred(np.vstack([targets, pseudo_labels]) * gain)
+        second = labeller.design.projection(ridge.weights(centred))
         second = replace(second, offsets=second.offsets + intercept)
-        unseen = left_out(second.views(rows), centred[fold] + intercept, own.leverage[fold])
-        return start.plus(second), start.views(rows) + unseen
+        unseen = leave_one_out(second.views(held_out), centred[fold] + intercept, leverage[fold])
+        return start.plus(second), start.views(held_out) + unseen
 
     return learn
 
 
-class _Smoother:
-    """Ridge regression on all of a design's rows."""
+def _ridge_with_leverage(design: Design) -> tuple[Ridge, np.ndarray]:
+    ridge = Ridge(design.rows, PENALTY)
+    return ridge, ridge.leverage(design, np.arange(len(design.rows)))
 
-    def __init__(self, design: Design) -> None:
-        self.ridge = Ridge(design.rows, PENALTY)
-        self.leverage = self.ridge.leverage(design, np.arange(len(design.rows)))
 
-    def left_out(self, targets: np.ndarray) -> np.ndarray:
-        """Each row's fit by a regression without it, so that no guess vouches for itself."""
-        centred, intercept = _centred(targets)
-        fits = self.ridge.rows @ self.ridge.matrix(centred)
-        return left_out(fits[:, None], centred, self.leverage.mean(axis=1, keepdims=True))[:, 0] + intercept
+def _smoothed(ridge: Ridge, leverage: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Each row's leave-one-out prediction, so that no pseudo-label confirms itself."""
+    centred, intercept = _centred(targets)
+    fits = ridge.rows @ ridge.weights(centred)
+    return leave_one_out(fits[:, None], centred, leverage.mean(axis=1, keepdims=True))[:, 0] + intercept
 
 
 def _centred(targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Less their mean, and the part of it that is put back, through which a skewed pool stays skewed."""
+    """Return centred targets and a damped intercept, which preserves class imbalance."""
     mean = targets.mean(axis=0)
     return targets - mean, np.float32(INTERCEPT) * (mean - mean.mean())
 
 
 def transport_plan(logits: np.ndarray, relaxation: float) -> np.ndarray:
-    """Unbalanced Sinkhorn: every row is sent on whole, and the classes' shares are only drawn to be equal."""
+    """Unbalanced Sinkhorn: each row sums to 1, and the classes are pushed towards equal shares."""
     shifts = np.zeros(logits.shape[1], np.float32)
     for _ in range(SINKHORN_ROUNDS):
-        shares = to_probabilities(logits + shifts, "single").mean(axis=0)
+        shares = softmax(logits + shifts).mean(axis=0)
         shifts = relaxation * (shifts - np.log(len(shares) * shares + 1e-9))
-    return to_probabilities(logits + shifts, "single")
+    return softmax(logits + shifts)
 
 
-def spreading(rows: np.ndarray, share: float) -> np.ndarray:
-    """`[N, N]`: how much of each row's guess comes from each other's, once guesses have spread and settled.
-
-    This is label propagation in closed form, on the graph that joins rows to their nearest by the cosine.
-    """
+def propagation_matrix(rows: np.ndarray, alpha: float) -> np.ndarray:
+    """`[N, N]`: label propagation in closed form, on the rows' nearest-neighbour graph by cosine."""
     units = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
     cosines = units @ units.T
     np.fill_diagonal(cosines, -1)
     nearest = np.argpartition(-cosines, NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
-    closeness = to_probabilities(NEIGHBOUR_SHARPNESS * np.take_along_axis(cosines, nearest, 1), "single")
+    closeness = softmax(NEIGHBOUR_INVERSE_TEMPERATURE * np.take_along_axis(cosines, nearest, 1))
     links = np.zeros_like(cosines)
     np.put_along_axis(links, nearest, closeness, axis=1)
     links = links + links.T
-    steps = share * links / links.sum(axis=1, keepdims=True)
-    return (1 - share) * np.linalg.inv(np.eye(len(rows), dtype=steps.dtype) - steps)
+    steps = alpha * links / links.sum(axis=1, keepdims=True)
+    return (1 - alpha) * np.linalg.inv(np.eye(len(rows), dtype=steps.dtype) - steps)

@@ -13,8 +13,8 @@ from transformers import EncoderDecoderCache
 
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.errors import MPDError
-from mpd.prompts.texts import Text
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN
+from mpd.texts import Text
 
 BEAM = 16  # guesses kept at each step, each of which costs a decoder pass over all rows
 GAP_TOKENS = 6  # on either side of the label word; every prediction pays for a template's length

@@ -5,16 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mpd.encoders import Encoder, Features
+from mpd.dataset import Features
+from mpd.encoders import Encoder
 from mpd.inference import reader
-from mpd.inference.trained import EncodedRows
 from mpd.tasks.task import Task, as_toml
-from mpd.training.features import read_features
-from mpd.training.head_trainer import HeadTrainer
-from mpd.training.recipes.calibration import log_losses
 from mpd.training.settings import Settings
-from mpd.training.train import new_trainer
-from mpd.training.training_set import TrainingSet
 
 
 @dataclass(frozen=True)

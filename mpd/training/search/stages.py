@@ -12,22 +12,21 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from mpd.dataset import first_shots
 from mpd.encoders.checkpoint import load_checkpoint
 from mpd.encoders.opening import open_encoder, training_device
 from mpd.encoders.source import ModelSource, find_model
 from mpd.errors import MPDError
 from mpd.export.cache import locate_encoder
 from mpd.prompts.preparation import Preparation
-from mpd.prompts.texts import tidied
-from mpd.tasks.labels import first_shots
 from mpd.tasks.task import Task
-from mpd.training.recipes.evidence import clearly_better
+from mpd.texts import tidied
+from mpd.training.recipes import clearly_better
 from mpd.training.search import SearchOptions
 from mpd.training.search.generator import PAIR_FORMS, SINGLE_FORMS, Generator
 from mpd.training.search.scorer import ScoredTask, SearchResult, TaskScorer
 from mpd.training.search.words import Vocabulary, rank_assignments, word_groups
 from mpd.training.settings import Settings
-from mpd.training.training_set import TrainingSet
 
 # These bound the cost, so that a search with a large model fits its default budget on a CPU.
 ROWS, MIN_SHOTS = 128, 4  # of training rows, and of dev rows, a search reads ROWS, or MIN_SHOTS a class

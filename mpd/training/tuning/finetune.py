@@ -13,15 +13,9 @@ from mpd.errors import require
 from mpd.evaluation.metrics import evaluate
 from mpd.export.encoder import check_exportable
 from mpd.files import Scratch
-from mpd.heads.head import Words
-from mpd.inference.predictor import Predictor
-from mpd.inference.trained import Trained
 from mpd.manifest import value_hash
-from mpd.training.familiar import with_novelty
-from mpd.training.head_trainer import NO_ROWS, HeadTrainer
-from mpd.training.recipes.calibration import fit_weights
+from mpd.training.recipes.scaling import fit_weights
 from mpd.training.settings import Settings
-from mpd.training.training_set import TrainingSet
 from mpd.training.tuning import FinetuneOptions, tunable_model
 from mpd.training.tuning.loop import Schedule, exported, tune
 from mpd.training.tuning.snapshots import Progress

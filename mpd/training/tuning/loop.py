@@ -20,11 +20,8 @@ from mpd.encoders.reference import fast_products
 from mpd.errors import MPDError
 from mpd.evaluation.metrics import evaluate
 from mpd.export.encoder import export_tuned
-from mpd.inference.predictor import Predictor
 from mpd.inference.reader import Reader
-from mpd.prompts.texts import Text
-from mpd.training.training_set import TrainingSet
-from mpd.training.tuning.footprint import check_fits
+from mpd.texts import Text
 from mpd.training.tuning.snapshots import Progress
 from mpd.training.tuning.tunable_model import TunableModel
 

@@ -10,15 +10,12 @@ from torch import Tensor
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.encoders.reference import TorchEncoder, fast_products
 from mpd.errors import MPDError
-from mpd.heads.head import Head, Words
-from mpd.heads.linear import linear_head
+from mpd.heads.head import Head
 from mpd.inference.reader import Reader
-from mpd.prompts import Prompts
 from mpd.prompts.layout import TEXT, Layout
+from mpd.prompts.tokens import Prompts
 from mpd.tasks.task import Task
 from mpd.training.settings import Settings
-from mpd.training.train import new_trainer
-from mpd.training.training_set import TrainingSet
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from mpd import MPDClassifier, MPDError, Task
 from mpd.serving.labelling import learner
 from mpd.serving.labelling.label_file import LabelFile
 from mpd.serving.labelling.page import LabellingPage
-from mpd.storage.folder import load_classifier
-from mpd.tables import read_examples
+from mpd.storage.loading import load_classifier
+from mpd.tables.examples import read_examples
 from tests import tiny
 from tests.serving.labelling.conftest import LABEL_OF, POOL
 
