@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mpd.inference.model import Model
+from mpd.inference.scores import Limits
 from mpd.storage.loading import load_classifier
 from tests import tiny
 
@@ -35,3 +36,25 @@ def cascade(*names):
         stages[index] = replace(stage, min_margin=float(np.median(margins)))
         texts = [text for text, margin in zip(texts, margins, strict=True) if margin < np.median(margins)]
     return Model(stages)
+
+
+def joined(first, min_margin, later):
+    """A cascade of one classifier and then another's stages."""
+    return replace(first, stages=[replace(first.first, min_margin=min_margin), *later.stages])
+
+
+def with_stage(model, **fields):
+    """The classifier, with these fields of its first stage replaced."""
+    return replace(model, stages=[replace(model.first, **fields), *model.stages[1:]])
+
+
+def with_embedder(model, **fields):
+    return with_stage(model, embedder=replace(model.first.embedder, **fields))
+
+
+def with_head(model, **fields):
+    return with_stage(model, head=replace(model.first.head, **fields))
+
+
+def with_limits(model, **limits):
+    return replace(model, limits=Limits(**limits))
