@@ -3,7 +3,6 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,9 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from mpd import MPDClassifier, MPDError, Task
 from mpd.evaluation.metrics import evaluate
 from mpd.storage.loading import load_classifier
+from mpd.tasks.label_space import Regression
 from tests import tiny
+from tests.stored_folders import with_head
 
 TEXTS, LABELS = tiny.examples()
 NEW, NEW_LABELS = tiny.examples(20, seed=5)
@@ -46,10 +47,10 @@ def test_another_seed_gives_the_papers_recipe_another_start(make):
 
 @pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES[1:], "sentence"])
 def test_every_architecture_trains_saves_and_loads(make, tiny_model, kind, tmp_path):
-    trained = make(model=tiny_model(kind)).fit(TEXTS, LABELS)
-    trained.save(tmp_path)
-    assert trained.score(TEXTS, LABELS) > 0.8
-    np.testing.assert_array_equal(MPDClassifier.load(tmp_path).predict_proba(NEW), trained.predict_proba(NEW))
+    model = make(model=tiny_model(kind)).fit(TEXTS, LABELS)
+    model.save(tmp_path)
+    assert model.score(TEXTS, LABELS) > 0.8
+    np.testing.assert_array_equal(MPDClassifier.load(tmp_path).predict_proba(NEW), model.predict_proba(NEW))
 
 
 def test_a_checkpoint_with_no_lm_head_gives_no_label_word_scores_and_says_so(
@@ -73,7 +74,8 @@ def test_a_text_scores_the_same_alone_in_any_batch_and_from_eight_threads(topics
 
 def test_many_blocks_of_texts_keep_their_order(topics, monkeypatch):
     expected = topics.predict_proba(NEW)
-    monkeypatch.setattr("mpd.inference.predictor.BLOCK", 7)
+    monkeypatch.setattr("mpd.inference.embedder.BLOCK", 7)
+    monkeypatch.setattr("mpd.inference.stage.BLOCK", 7)
     for progress in False, True:
         np.testing.assert_array_equal(topics.set_params(progress=progress).predict_proba(NEW), expected)
     assert topics.set_params(progress=False).predict_proba([]).shape == (0, 3)
@@ -128,7 +130,7 @@ def test_bad_settings_are_named(make):
         ("classify", {"X": NEW, "top_k": "2"}, "top_k must be"),
         ("explain", {"X": NEW, "neighbours": None}, "neighbours must be"),
         ("score", {"X": NEW, "y": LABELS}, "60 texts and 24 labels"),
-        ("score", {"X": [], "y": []}, "0 texts"),
+        ("score", {"X": [], "y": []}, "no texts"),
         ("score", {"X": NEW, "y": None}, "list of labels"),
         ("add_examples", {"X": [], "y": []}, "nothing to change"),
         ("add_examples", {"remove": "food"}, "remove is a list"),
@@ -153,8 +155,8 @@ def test_pairs_are_explicit(topics, tiny_pair_folder):
 
 
 def test_nan_is_an_error_and_never_a_class(tiny_folder):
-    predictor = load_classifier(tiny_folder)
-    broken = replace(predictor, head=replace(predictor.head, biases=np.float32([0, np.nan, 0])))
+    model = load_classifier(tiny_folder)
+    broken = with_head(model, biases=np.float32([0, np.nan, 0]))
     with pytest.raises(MPDError, match="NaN"):
         broken.score(["rain"])
 
@@ -244,7 +246,7 @@ def test_adding_a_class_encodes_only_the_new_rows_and_equals_training_at_once(ma
     expected = make(task=task).fit(texts, labels).predict_proba(NEW)
     make(task=task).fit(texts[:16], labels[:16]).save(tmp_path)
     grown, encoded = MPDClassifier.load(tmp_path), []
-    encoder = grown._model.predictor.readers[0].encoder
+    encoder = grown._model.first.embedder.first.encoder
     encode = encoder.encode
     monkeypatch.setattr(encoder, "encode", lambda prompts: encoded.append(len(prompts)) or encode(prompts))
     grown.add_examples(texts[16:], labels[16:])
@@ -284,8 +286,8 @@ def test_a_sentence_encoder_is_taken_only_where_it_helps(make, tiny_model):
 
 
 def test_a_regression_head_gives_a_mix_of_its_two_ends(tiny_pair_folder):
-    predictor, pairs = load_classifier(tiny_pair_folder), tiny.pair_examples(2)[0]
-    scale = replace(predictor, head=replace(predictor.head, kind="regression"), classes=[1.0, 5.0])
-    expected = 1 + 4 * predictor.score(pairs).probabilities[:, 1]
+    model, pairs = load_classifier(tiny_pair_folder), tiny.pair_examples(2)[0]
+    scale = with_head(model, space=Regression([1.0, 5.0]))
+    expected = 1 + 4 * model.score(pairs).probabilities[:, 1]
     np.testing.assert_allclose(scale.score(pairs).labels(), expected, atol=1e-6)
     assert evaluate((2 * expected).tolist(), scale.score(pairs))["pearson"] == pytest.approx(1)

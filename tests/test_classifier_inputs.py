@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mpd import MPDClassifier, MPDError, Task
-from mpd.cli import train
+from mpd.storage.loading import load_classifier
 from mpd.tasks.labels import as_labels, matrix_classes
 from mpd.texts import as_texts
 from tests import tiny
@@ -139,14 +139,7 @@ def test_a_class_in_quotes_may_hold_a_comma(mpd, tiny_model):
 
 
 @pytest.mark.parametrize("joined", [False, True])
-def test_several_text_columns_are_remembered_and_read_from_the_unlabelled_file(
-    tiny_model, mpd, monkeypatch, joined
-):
-    saved = []
-    really_save = train.save_classifier
-    monkeypatch.setattr(
-        train, "save_classifier", lambda *given: (saved.append(given[0]), really_save(*given))
-    )
+def test_several_text_columns_are_remembered_and_read_from_the_unlabelled_file(tiny_model, mpd, joined):
     texts, labels = tiny.examples(2)
     pd.DataFrame({"title": "rain", "body": texts, "label": labels}).to_csv("tickets.csv")
     inbox = {"text": ["goal soup"]} if joined else {"title": ["goal"], "body": ["soup"]}
@@ -163,11 +156,11 @@ def test_several_text_columns_are_remembered_and_read_from_the_unlabelled_file(
         "--out",
         "m",
     )
-    [trained] = saved
-    assert trained.text_columns == ("title", "body")
-    assert [text.split() for text in trained.pool.texts] == [["goal", "soup"]]
+    model = load_classifier("m")
+    assert model.text_columns == ("title", "body")
+    assert [text.split() for text in model.first.pool.texts] == [["goal", "soup"]]
 
 
 def test_two_spellings_of_a_class_keep_both_descriptions(untrained):
     untrained.fit(classes={"food": "bread", "Food": "soup", "sport": "goal"})
-    assert untrained._model.descriptions == {"food": "bread soup", "sport": "goal"}
+    assert untrained._model.first.descriptions == {"food": "bread soup", "sport": "goal"}

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_train_predict_eval_and_add(mpd, tiny_model):
-    assert "24 training rows" in mpd("train", "train.jsonl", "--model", tiny_model(), "--out", "m")
+    assert "in m.data" in mpd("train", "train.jsonl", "--model", tiny_model(), "--out", "m")
     (found,) = json.loads(mpd("predict", "m", "rain storm wind frost cloud", "--json"))
     assert found["label"] == "weather" and found["confidence"] == found["probabilities"]["weather"]
     assert "Similar training texts" in mpd("predict", "m", "rain", "--explain")
@@ -34,7 +34,8 @@ def test_train_predict_eval_and_add(mpd, tiny_model):
 def test_errors_are_one_line_that_names_the_cause(mpd, tiny_model, tiny_folder, tiny_pair_folder):
     write_rows(Path("gap.jsonl"), ["rain", "", "goal"], ["weather", "food", "sport"])
     write_rows(Path("odd.jsonl"), ["rain"], ["hail"])
-    assert "row 2" in mpd("train", "gap.jsonl", "--out", "m", fails=True).replace("line", "row")
+    Path("bad.jsonl").write_text('{"text": "rain", "label": "weather"}\n{"text": "goal"\n')
+    assert "Fix or remove the row" in mpd("train", "bad.jsonl", "--out", "m", fails=True)
     assert "Presets: agnews" in mpd("train", "train.jsonl", "--task", "sst3", "--out", "m", fails=True)
     assert "--overwrite" in mpd("train", "train.jsonl", "--out", tiny_folder, fails=True)
     assert "does not exist" in mpd("predict", "m", "rain", fails=True)

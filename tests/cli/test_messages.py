@@ -6,13 +6,15 @@ from pathlib import Path
 import pytest
 
 from mpd.encoders.stored import read_spec
+from mpd.storage.loading import load_classifier
+from mpd.training import selection
 from tests.stored_folders import FORMAT_1
 
 
 def test_labels_beside_named_classes_are_said_to_be_unused(mpd, tiny_model, caplog):
     printed = mpd("train", "train.jsonl", "--classes", "rain,goal", "--model", tiny_model(), "--out", "m")
     assert "any labels in train.jsonl are not used" in caplog.text
-    assert "24 unlabelled texts" in printed and "training rows" not in printed
+    assert "unknown until you measure it" in printed and len(load_classifier("m").first.pool) == 24
 
 
 @pytest.mark.parametrize(("flags", "said"), [([], False), (["--task", "task.toml"], True)])
@@ -27,7 +29,7 @@ def test_a_folder_of_the_default_model_names_the_flag_for_a_sentence_model(
 ):
     mpd("train", "train.jsonl", "--model", tiny_model(), "--out", "m")
     assert "--sentence-model" not in caplog.text
-    monkeypatch.setattr(opening, "DEFAULT_MODEL", read_spec(Path("m/encoder")).model)
+    monkeypatch.setattr(selection, "DEFAULT_MODEL", read_spec(Path("m/encoder")).model)
     mpd("train", "train.jsonl", "--model", "m/encoder", "--out", "n")
     assert "--sentence-model" in caplog.text
 

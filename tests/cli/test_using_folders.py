@@ -10,16 +10,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mpd.dataset import Dataset
 from mpd.storage.folder import read_stages
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
-from tests.stored_folders import FORMAT_1, TEXTS, cascade, stored
+from tests.stored_folders import FORMAT_1, TEXTS, cascade, joined, stored, with_stage
 
 
 @pytest.fixture(scope="module")
 def two_stages(tmp_path_factory):
-    trained = cascade("plain", "two-encoders")
-    save_classifier(replace(trained, pool=trained.examples), path := tmp_path_factory.mktemp("cascade"))
+    model = cascade("plain", "two-encoders")
+    save_classifier(
+        with_stage(model, pool=replace(model.first.examples, labels=[])),
+        path := tmp_path_factory.mktemp("cascade"),
+    )
     return path
 
 
@@ -57,21 +61,21 @@ def test_export_strips_every_stages_rows_and_changes_nothing_else(mpd, two_stage
     before, after = load_classifier(two_stages), load_classifier("public")
     content = b"".join(path.read_bytes() for path in Path("public").rglob("*") if path.is_file())
     assert not after.kept_texts and not any(text.encode() in content for text in before.kept_texts)
-    records = [trained.predictor.score(TEXTS, novelty=True).records() for trained in (before, after)]
+    records = [model.score(TEXTS, novelty=True).records() for model in (before, after)]
     assert records[0] == records[1]
     assert "Demonstrations" in mpd("export", FORMAT_1 / "demonstrations", "--no-examples", fails=True)
 
 
-def test_export_moves_each_stage_with_its_pool_and_keeps_the_limits(mpd, tiny_folder):
+def test_export_moves_each_stage_with_its_pool_and_keeps_the_margins(mpd, tiny_folder):
     last, first = load_classifier(tiny_folder), stored("student")
-    features = read_features(last.predictor.readers, TEXTS, 1, False)
-    trained = first.handing_off(0.5, replace(last, pool=EncodedRows(TEXTS, None, features)))
-    save_classifier(replace(trained, predictor=replace(trained.predictor, threshold=0.4)), Path("old"))
+    features = last.first.embedder.embed(TEXTS)
+    model = joined(first, 0.5, with_stage(last, pool=Dataset(TEXTS, [], features)))
+    save_classifier(model, Path("old"))
     assert "predictions agree" in mpd("export", "old", "--precision", "fp32", "--out", "new")
-    stages, new = read_stages(Path("new")), load_classifier("new").next_stage
+    stages, new = read_stages(Path("new")), load_classifier("new").stages[1]
     assert [stage["readers"][0]["precision"] for stage in stages] == ["fp32", "fp32"]
-    assert (stages[0]["threshold"], stages[0]["margin"]) == (0.4, 0.5)
-    expected = read_features(new.predictor.readers, TEXTS, 1, False)["states"]
+    assert stages[0]["margin"] == 0.5
+    expected = new.embedder.embed(TEXTS)["states"]
     assert np.array_equal(new.pool.features["states"], expected)
     assert not np.array_equal(expected, features["states"])
 

@@ -9,12 +9,15 @@ import pytest
 
 from mpd import MPDError
 from mpd.cli import main
-from mpd.evaluation.comparison import compare, paired_interval
+from mpd.dataset import Dataset
+from mpd.evaluation import comparison
+from mpd.evaluation.comparison import paired_interval
 from mpd.inference.seen import SeenTexts
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from tests import tiny
 from tests.storage.test_stored import STORED
+from tests.stored_folders import with_head, with_limits
 
 TEXTS, LABELS = tiny.examples(20, seed=5)
 
@@ -24,14 +27,18 @@ def old(tiny_folder):
     return load_classifier(tiny_folder)
 
 
-def changed(trained, **fields):
-    return replace(trained, predictor=replace(trained.predictor, **fields))
+def renamed(model, classes):
+    return with_head(model, space=replace(model.space, classes=classes))
+
+
+def compare(old, new, texts, labels=()):
+    return comparison.compare(old, new, Dataset(texts, list(labels)))
 
 
 def test_a_renamed_class_shows_as_texts_that_moved(old):
-    guesses = np.array(old.predictor.score(TEXTS).labels())
+    guesses = np.array(old.score(TEXTS).labels())
     moved, lost = (guesses == "sport").sum(), ((guesses == "sport") & (guesses == LABELS)).sum()
-    found = compare(old, changed(old, classes=["Food", "games", "weather"]), TEXTS, LABELS)
+    found = compare(old, renamed(old, ["Food", "games", "weather"]), TEXTS, LABELS)
     assert (found["added_classes"], found["removed_classes"]) == (["games"], ["sport"])
     assert (found["changed"], found["fixed"], found["broken"]) == (moved, 0, lost)
     assert found["interval"][0] < found["difference"] == -lost / 60 < found["interval"][1] < 0
@@ -44,12 +51,12 @@ def test_a_renamed_class_shows_as_texts_that_moved(old):
 
 
 def test_a_threshold_changes_answers_but_not_the_accuracy(old):
-    new = changed(old, threshold=float(np.median(old.predictor.score(TEXTS).confidence)))
+    new = with_limits(old, threshold=float(np.median(old.score(TEXTS).confidence)))
     found = compare(old, new, TEXTS, LABELS)
     assert (found["changed"], found["difference"], found["new"]["answered"]) == (30, 0, 0.5)
     assert {change["new"] for change in found["changes"]} == {None}
     assert "different limits" in found["notes"][0] and "difference" not in compare(old, new, TEXTS)
-    right = np.array(new.predictor.score(TEXTS).labels()) == LABELS
+    right = np.array(new.score(TEXTS).labels()) == LABELS
     recalls = [right[np.equal(LABELS, one["label"])].mean() for one in found["classes"]]
     assert [one["new_recall"] for one in found["classes"]] == pytest.approx(recalls)
 
@@ -66,8 +73,8 @@ def test_the_training_rows_of_either_are_left_out_of_labelled_rows(old):
 
 def test_other_kinds_of_classifier(old):
     numbers, several = load_classifier(STORED / "regression"), load_classifier(STORED / "multi-label")
-    upside_down = changed(numbers, classes=numbers.predictor.classes[::-1])
-    found = compare(numbers, upside_down, TEXTS, numbers.predictor.score(TEXTS).labels())
+    upside_down = renamed(numbers, numbers.classes[::-1])
+    found = compare(numbers, upside_down, TEXTS, numbers.score(TEXTS).labels())
     assert found["changed"] > 0 and [found["difference"], *found["interval"]] == pytest.approx([-2] * 3)
     assert compare(several, several, TEXTS, [[label] for label in LABELS])["changed"] == 0
     with pytest.raises(MPDError, match="different jobs"):
@@ -82,7 +89,7 @@ def test_the_interval_holds_the_true_difference_as_often_as_is_stated(rows, chan
 
 
 def test_a_drop_has_an_exit_status_of_its_own(mpd, old, tiny_folder, capsys):
-    save_classifier(changed(old, classes=["sport", "food", "weather"]), Path("worse"))
+    save_classifier(renamed(old, ["sport", "food", "weather"]), Path("worse"))
     assert "The new one is worse" in mpd("compare", tiny_folder, "worse", "test.jsonl")
     assert "The new one is better" in mpd("compare", "worse", tiny_folder, "test.jsonl", "--max-drop", 0)
     assert main(["compare", str(tiny_folder), "worse", "test.jsonl", "--max-drop", "1", "--json"]) == 3

@@ -12,6 +12,7 @@ from mpd.evaluation.metrics import evaluate
 from mpd.evaluation.report import render_report
 from mpd.inference.scores import Scores
 from mpd.storage.loading import load_classifier
+from mpd.tasks.label_space import LabelSpace, softmax
 from tests import tiny
 from tests.browser import chromium
 from tests.storage.test_stored import STORED
@@ -31,8 +32,11 @@ def evaluation_of(classes, rows):
     truth = np.append([0] * 12, rng.integers(classes, size=rows - 12))
     logits = 1.5 * rng.normal(size=(rows, classes)) + 6.5 * np.eye(classes)[truth]
     logits[:12, 1] += 12
-    chances = to_probabilities(logits, "single").astype(np.float32)
-    scores, labels = Scores(names, "single", logits, chances, np.zeros(rows, bool)), [names[n] for n in truth]
+    chances = softmax(logits).astype(np.float32)
+    scores, labels = (
+        Scores(LabelSpace(names), logits, chances, np.zeros(rows, bool)),
+        [names[n] for n in truth],
+    )
     texts = [SLY] * 12 + ["".join(rng.choice(list(ascii_lowercase), 20)) for _ in range(12, rows)]
     return Evaluation(texts, labels, scores, evaluate(labels, scores))
 

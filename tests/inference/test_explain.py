@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,18 +12,18 @@ from mpd.inference.explain import explain
 from mpd.inference.occlusion import MAX_SPANS, MIN_SPANS, Occlusion, copies_scored
 from mpd.storage.loading import load_classifier
 from tests import tiny
-from tests.stored_folders import FORMAT_1, TEXTS, cascade, stored
+from tests.stored_folders import FORMAT_1, TEXTS, cascade, stored, with_embedder, with_head
 
 WORDS = [word for topic in tiny.TOPICS.values() for word in topic]
 
 
 @pytest.fixture(scope="module")
-def trained(tiny_folder):
+def model(tiny_folder):
     return load_classifier(tiny_folder)
 
 
-def explained(trained, *texts, **options):
-    return explain(trained, trained.predictor.prepare(texts), **options)
+def explained(model, *texts, **options):
+    return explain(model, texts, **options)
 
 
 def warning(found, kind):
@@ -39,22 +38,22 @@ def read(found, part=0):
     "name", ["plain", "two-encoders", "demonstrations", "student", "tuned", "zero-shot", "multi-label"]
 )
 def test_a_weight_is_the_fall_in_log_odds_when_the_word_is_left_out(name):
-    trained, words = stored(name), ["rain", "goal", "storm", "soup"]
-    (found,) = explained(trained, " ".join(words))
+    model, words = stored(name), ["rain", "goal", "storm", "soup"]
+    (found,) = explained(model, " ".join(words))
     texts = [" ".join(word for word in words if word != gone) for gone in (None, *words)]
-    probabilities = trained.predictor.score(texts).probabilities.astype(float)
+    probabilities = model.score(texts).probabilities.astype(float)
     log_odds = np.log(probabilities / (1 - probabilities))
     assert [span["text"].strip() for span in found["spans"]] == words and found["why"]
     for row, span in enumerate(found["spans"], 1):
-        column = trained.predictor.classes.index(span["label"])
+        column = model.classes.index(span["label"])
         assert span["weight"] == pytest.approx(log_odds[0, column] - log_odds[row, column], abs=0.02)
         assert span["label"] in (found["classes"][0]["label"], *(found["label"] if "multi" in name else []))
 
 
 def test_in_a_regression_a_weight_is_the_fall_in_the_number():
-    trained = stored("regression")
-    (found,) = explained(trained, "rain soup")
-    whole, *without = trained.predictor.score(["rain soup", "soup", "rain"]).labels()
+    model = stored("regression")
+    (found,) = explained(model, "rain soup")
+    whole, *without = model.score(["rain soup", "soup", "rain"]).labels()
     assert [span["weight"] for span in found["spans"]] == pytest.approx(whole - np.array(without), abs=1e-5)
     assert warning(found, "weak") is None and len(found["nearest"]) == 3
 
@@ -83,17 +82,17 @@ def test_a_cascades_words_come_from_the_stage_that_answered():
         assert weights[0] == pytest.approx(weights[1], abs=1e-3)
 
 
-def test_the_nearest_texts_are_the_winning_classs(trained):
-    for found in explained(trained, "rain goal soup", "bread match", *TEXTS, neighbours=8):
+def test_the_nearest_texts_are_the_winning_classs(model):
+    for found in explained(model, "rain goal soup", "bread match", *TEXTS, neighbours=8):
         assert [row["label"] for row in found["nearest"]] == [found["label"]] * 8
 
 
-def test_weak_and_off_topic_answers_are_warned_of_without_being_asked(trained):
+def test_weak_and_off_topic_answers_are_warned_of_without_being_asked(model):
     texts = [*TEXTS, "rain goal soup", "bread match", "Yes No Topic Category"]
-    blunt = replace(trained.predictor.head, temperature=4 * trained.predictor.head.temperature)
+    blunt = with_head(model, temperature=4 * model.first.head.temperature)
     kinds = set()
-    for one in trained, replace(trained, predictor=replace(trained.predictor, head=blunt)):
-        scores = one.predictor.score(texts, novelty=True)
+    for one in model, blunt:
+        scores = one.score(texts, novelty=True)
         for found, novelty in zip(explained(one, *texts), scores.novelty, strict=True):
             if "reason" not in found:
                 expected = ["off_topic"] * int(novelty > 0.95) + ["weak"] * (found["confidence"] < 0.7)
@@ -103,13 +102,13 @@ def test_weak_and_off_topic_answers_are_warned_of_without_being_asked(trained):
 
 
 @pytest.mark.parametrize("windows", [1, 3])
-def test_a_cut_text_says_how_much_was_read(trained, windows):
-    trained = replace(trained, predictor=replace(trained.predictor, windows=windows))
+def test_a_cut_text_says_how_much_was_read(model, windows):
+    model = with_embedder(model, windows=windows)
     words = random.Random(0).choices(WORDS, k=4000)
-    (found,) = explained(trained, " ".join(words))
+    (found,) = explained(model, " ".join(words))
     cut, count = warning(found, "cut"), len(read(found).split())
     assert read(found).split() == words[:count] and len(found["spans"]) == MIN_SPANS
-    fits, too_long = trained.predictor.score([" ".join(words[:n]) for n in (count, count + 1)]).cut
+    fits, too_long = model.score([" ".join(words[:n]) for n in (count, count + 1)]).cut
     assert too_long and not fits
     assert cut["read"] == pytest.approx(count / 4000, abs=0.01)
     assert f"read {int(100 * cut['read'])}% of it" in cut["message"]
@@ -122,11 +121,11 @@ def test_both_texts_of_a_pair_are_explained(tiny_pair_folder):
     assert read(long, 0) == "rain" and 0.4 < warning(long, "cut")["read"] < 0.6
 
 
-def test_any_text_is_split_into_a_bounded_number_of_spans_that_lose_nothing(trained):
+def test_any_text_is_split_into_a_bounded_number_of_spans_that_lose_nothing(model):
     rng, pieces = random.Random(0), [*WORDS, "猫犬", ".", "!", "x" * 90, "é", " ", " ", " ", "\n"]
     for _ in range(200):
         text = "rain" + "".join(rng.choices(pieces, k=rng.choice([0, 3, 30, 300])))
-        occlusion = Occlusion.of(trained.predictor, text, cut=False)
+        occlusion = Occlusion.of(model.first, text, cut=False)
         (spans,) = occlusion.spans
         assert "".join(spans).split() == text.split() and all(map(str.strip, occlusion.texts))
         assert len(occlusion.texts) == len(spans) + 1 <= min(MAX_SPANS + 1, copies_scored(text, 10**6) + 1)

@@ -1,7 +1,5 @@
 """Novelty is a share of familiar texts, so on new familiar texts it is uniform."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from scipy.stats import kstest
@@ -10,7 +8,7 @@ from sklearn.metrics import pairwise_distances, roc_auc_score
 from mpd import MPDClassifier, MPDError
 from mpd.inference import novelty
 from mpd.inference.novelty import Novelty, TrainingProfile
-from tests.stored_folders import TEXTS, stored
+from tests.stored_folders import TEXTS, stored, with_limits
 
 CENTRES = np.random.default_rng(0).standard_normal((40, 96))
 
@@ -63,24 +61,24 @@ def test_identical_and_zero_vectors_do_no_harm():
 
 @pytest.mark.parametrize("kind", ["plain", "two-encoders", "multi-label", "regression", "demonstrations"])
 def test_a_format_1_folder_measures_it_from_its_rows_and_only_when_asked(kind):
-    trained = stored(kind)
-    plain = trained.predictor.score(TEXTS)
-    assert plain.novelty is None and "features" not in vars(trained.examples)
-    taught = trained.predictor.score(trained.examples.texts, novelty=True).novelty
-    scores = trained.predictor.score(TEXTS, novelty=True)
+    model = stored(kind)
+    plain = model.score(TEXTS)
+    assert plain.novelty is None and not model.first.examples.features._arrays.cache_info().misses
+    taught = model.score(model.first.examples.texts, novelty=True).novelty
+    scores = model.score(TEXTS, novelty=True)
     assert scores.probabilities.tolist() == plain.probabilities.tolist()
     assert scores.novelty[-2:].mean() > taught.mean()
-    assert trained.predictor.score(TEXTS[3:4], novelty=True).novelty == scores.novelty[3]
-    limited = replace(trained.predictor, max_novelty=0.5).score(TEXTS)
+    assert model.score(TEXTS[3:4], novelty=True).novelty == scores.novelty[3]
+    limited = with_limits(model, max_novelty=0.5).score(TEXTS)
     assert [label is None for label in limited.labels()] == (scores.novelty > 0.5).tolist()
 
 
 @pytest.mark.parametrize("kind", ["tuned", "student"])
 def test_a_folder_with_no_rows_says_how_to_get_it(kind):
-    predictor = stored(kind).predictor
-    assert predictor.check(max_novelty=1) is False
+    model = stored(kind)
+    assert model.check_limits(max_novelty=1) is False
     with pytest.raises(MPDError, match=r"can't measure novelty.*again"):
-        predictor.check(max_novelty=0.95)
+        model.check_limits(max_novelty=0.95)
 
 
 def rows_in_each_centroid(means):
@@ -110,6 +108,7 @@ def test_an_old_centroid_of_one_row_is_merged_and_the_others_stay():
     assert TrainingProfile(groups, np.zeros(1)).anonymised().means is groups
 
 
+@pytest.mark.slow
 def test_a_masked_model_finds_gibberish_more_novel_than_a_review_in_another_style():
     subjects = "the film", "this movie", "the director 's latest", "its script", "the cast", "this sequel"
     good = "is a warm , funny delight", "keeps you smiling to the end", "finds real beauty in small moments"
@@ -117,10 +116,10 @@ def test_a_masked_model_finds_gibberish_more_novel_than_a_review_in_another_styl
     texts = [f"{subject} {verdict} ." for verdict in (*good, *bad) for subject in subjects]
     labels = np.repeat(["positive", "negative"], 18)
     classifier = MPDClassifier(model="distilbert/distilroberta-base", device="cpu").fit(texts, labels)
-    predictor = with_novelty(classifier._model.predictor, texts, labels[:, None] == np.unique(labels))
+    model = classifier._model
     asked = ["this movie is a tedious bore .", "I hated this movie.", "asdf qwer zxcv", "sdfkj weoiru"]
-    familiar, reader = predictor.novelty.profile, predictor.readers[0]
+    familiar, reader = model.first.novelty.profile, model.first.embedder.first
     vectors = novelty.topic_vectors(reader.encoder.encode(reader.prompts(asked)[0][0]))
     scores = familiar.scores(vectors, asked, reader.encoder.tokenizer)
     assert scores[:2].max() < scores[2:].min()
-    assert (predictor.score(asked, novelty=True).novelty[2:] == 1).all()
+    assert (model.score(asked, novelty=True).novelty[2:] == 1).all()

@@ -15,24 +15,26 @@ import yaml
 from markdown_it import MarkdownIt
 
 from mpd import MPDError
+from mpd.dataset import Dataset
 from mpd.manifest import read_manifest, write_manifest
 from mpd.storage.folder import read_stages
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
-from tests.stored_folders import FORMAT_1, TEXTS, cascade, stored
+from mpd.tasks.label_space import LabelSpace
+from tests.stored_folders import FORMAT_1, TEXTS, cascade, stored, with_head, with_limits, with_stage
 
 
-def answers(trained):
-    return trained.predictor.score(TEXTS, novelty=trained.predictor.has_novelty).records()
+def answers(model):
+    return model.score(TEXTS, novelty=model.has_novelty).records()
 
 
 @pytest.fixture(scope="module")
 def full():
     """A cascade with limits, descriptions and a pool."""
-    trained = cascade("plain", "demonstrations", "two-encoders")
-    pool = EncodedRows(["pooled words"], None, {"guide": np.ones((1, 4), np.float16)})
-    limited = replace(trained.predictor, threshold=np.float32(0.625), max_novelty=0.95)
-    return replace(trained, predictor=limited, pool=pool, descriptions={"food": "What is eaten"})
+    model = cascade("plain", "demonstrations", "two-encoders")
+    pool = Dataset(["pooled words"], [], {"guide": np.ones((1, 4), np.float16)})
+    limited = with_limits(model, threshold=np.float32(0.625), max_novelty=0.95)
+    return with_stage(limited, pool=pool, descriptions={"food": "What is eaten"})
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +46,10 @@ def folder(full, tmp_path_factory):
 def test_everything_comes_back_and_each_encoder_is_kept_once(full, folder):
     loaded = load_classifier(folder)
     assert answers(loaded) == answers(full) and any(record["label"] is None for record in answers(full))
-    assert loaded.descriptions == full.descriptions and loaded.pool.texts == ["pooled words"]
-    assert loaded.pool.features["guide"].tolist() == [[1] * 4]
+    assert loaded.first.descriptions == full.first.descriptions and loaded.first.pool.texts == [
+        "pooled words"
+    ]
+    assert loaded.first.pool.features["guide"].tolist() == [[1] * 4]
     assert [stage.examples.texts for stage in loaded.stages] == [
         stage.examples.texts for stage in full.stages
     ]
@@ -54,9 +58,9 @@ def test_everything_comes_back_and_each_encoder_is_kept_once(full, folder):
 
 
 def test_the_fingerprint_and_the_hashes_cover_the_later_stages(full, folder, tmp_path):
-    other = full.handing_off(full.predictor.handoff.margin, full.next_stage.handing_off(0, full.stages[2]))
+    other = replace(full, stages=[full.first, replace(full.stages[1], min_margin=0), full.stages[2]])
     save_classifier(other, tmp_path / "other")
-    assert read_stages(tmp_path / "other")[0]["hash"] != load_classifier(folder).predictor.fingerprint
+    assert read_stages(tmp_path / "other")[0]["hash"] != load_classifier(folder).fingerprint
     (tmp_path / "other" / "stage-3" / "head.safetensors").write_bytes(b"")
     for read in (load_classifier, read_stages):
         with pytest.raises(MPDError, match=r"stage-3.head.safetensors is damaged"):
@@ -96,19 +100,19 @@ def test_a_pickle_holds_all_that_it_needs_though_the_folder_has_gone(full, folde
     assert answers(copy.deepcopy(loaded)) == answers(full)
     (tmp_path / "pickle").write_bytes(pickle.dumps(loaded))
     script = (
-        "import json, pickle, sys; trained = pickle.load(open(sys.argv[1], 'rb'));"
-        "print(json.dumps(trained.predictor.score(sys.argv[2:]).records()))"
+        "import json, pickle, sys; model = pickle.load(open(sys.argv[1], 'rb'));"
+        "print(json.dumps(model.score(sys.argv[2:]).records()))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "pickle", *TEXTS])
     assert json.loads(printed) == answers(full)
 
 
 def test_an_unpickled_classifier_keeps_its_files_for_as_long_as_it_lives(tmp_path):
-    trained = pickle.loads(pickle.dumps(stored("tuned")))
-    scratch = trained.scratch.path
-    save_classifier(trained, tmp_path / "again")
-    assert load_classifier(tmp_path / "again").checkpoints
-    del trained
+    model = pickle.loads(pickle.dumps(stored("tuned")))
+    scratch = model.first.scratch.path
+    save_classifier(model, tmp_path / "again")
+    assert load_classifier(tmp_path / "again").first.checkpoints
+    del model
     gc.collect()
     assert not scratch.parent.exists()
 
@@ -123,8 +127,8 @@ def test_the_card_describes_the_classifier_and_quotes_no_row(full, folder):
 
 def test_users_text_stays_text_in_the_card(tmp_path):
     classes, plain = ["<script>x</script>", "`` [a](b)\n\n# c", "![d](e)`"], stored("plain")
-    trained = replace(plain, predictor=replace(plain.predictor, classes=classes))
-    save_classifier(replace(trained, descriptions={classes[0]: "<img src=x>"}), tmp_path / "odd")
+    model = with_head(plain, space=LabelSpace(classes))
+    save_classifier(with_stage(model, descriptions={classes[0]: "<img src=x>"}), tmp_path / "odd")
     page = MarkdownIt().render((tmp_path / "odd" / "README.md").read_text())
     assert not any(tag in page for tag in ("<script", "<img", "<a ", "<h1>c"))
     assert "<code>`` [a](b) # c</code>" in page

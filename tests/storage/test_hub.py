@@ -77,7 +77,7 @@ def load_each(names, port, work):
 
 
 def test_a_repository_loads_then_loads_offline_and_every_miss_names_its_cause(hub, tmp_path):
-    save_classifier(trained := cascade("plain", "two-encoders"), hub.root / "topics")
+    save_classifier(model := cascade("plain", "two-encoders"), hub.root / "topics")
     (hub.root / "model").mkdir()
     shutil.copytree(FORMAT_1 / "plain", hub.root / "half", ignore=shutil.ignore_patterns("tokenizer.json"))
     manifest = shutil.copytree(FORMAT_1 / "plain", hub.root / "remote") / "classifier.json"
@@ -93,7 +93,7 @@ def test_a_repository_loads_then_loads_offline_and_every_miss_names_its_cause(hu
         "team/remote": "would send your texts",
         **dict.fromkeys(["typo", "models/typo", "./team/typo"], "typo does not exist. Make one"),
     }
-    expected = trained.predictor.score(["rain storm", "goal"]).records()
+    expected = model.score(["rain storm", "goal"]).records()
 
     found = load_each(["team/topics", "team/topics@v1", *misses], hub.server_port, tmp_path)
     assert found["team/topics"] == found["team/topics@v1"] == expected

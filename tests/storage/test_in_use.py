@@ -35,32 +35,32 @@ def run_python(script, *arguments, **options):
 
 @pytest.mark.parametrize("keep_times", [False, True])
 def test_other_weights_copied_over_it_are_an_error_and_a_new_load_works(folder, keep_times):
-    predictor, weights = load_classifier(folder, threads=OWN_THREADS), folder / "encoder/weights.safetensors"
-    before, stat = predictor.score(TEXTS).records(), weights.stat()
+    model, weights = load_classifier(folder, threads=OWN_THREADS), folder / "encoder/weights.safetensors"
+    before, stat = model.score(TEXTS).records(), weights.stat()
     weights.write_bytes(bytes(stat.st_size))
     if keep_times:
         os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     with pytest.raises(MPDError, match=r"weights\.safetensors was written over"):
-        predictor.score(TEXTS)
+        model.score(TEXTS)
     assert load_classifier(FORMAT_1 / "plain", threads=OWN_THREADS).score(TEXTS).records() == before
 
 
 def test_another_head_on_the_same_encoder_copied_over_it_changes_no_answer(folder):
-    trained = load_classifier(folder, threads=OWN_THREADS + 1)
-    before = trained.predictor.score(TEXTS).records()
+    model = load_classifier(folder, threads=OWN_THREADS + 1)
+    before = model.score(TEXTS).records()
     shutil.copytree(FORMAT_1 / "regression", folder, dirs_exist_ok=True)
-    assert trained.predictor.score(TEXTS).records() == before
+    assert model.score(TEXTS).records() == before
     with pytest.raises(MPDError, match=r"examples\.safetensors was written over"):
-        trained.predictor.score(TEXTS, novelty=True)
+        model.score(TEXTS, novelty=True)
 
 
 def test_a_folder_replaced_by_a_rename_changes_nothing(folder, tmp_path):
-    trained = load_classifier(folder, threads=OWN_THREADS + 2)
+    model = load_classifier(folder, threads=OWN_THREADS + 2)
     save_classifier(stored("student"), folder, overwrite=True)
-    save_classifier(trained, tmp_path / "old")
-    expected = stored("plain").predictor.score(TEXTS, novelty=True).records()
-    for predictor in (trained.predictor, load_classifier(tmp_path / "old")):
-        assert predictor.score(TEXTS, novelty=True).records() == expected
+    save_classifier(model, tmp_path / "old")
+    expected = stored("plain").score(TEXTS, novelty=True).records()
+    for one in (model, load_classifier(tmp_path / "old")):
+        assert one.score(TEXTS, novelty=True).records() == expected
 
 
 @linux
@@ -69,14 +69,14 @@ def test_emptying_the_weights_in_the_middle_of_a_batch_is_no_bus_error(folder):
 import sys
 from mpd.errors import MPDError
 from mpd.storage.folder import load_classifier
-predictor = load_classifier(sys.argv[1])
-with predictor.readers[0].encoder.unchanged():
+model = load_classifier(sys.argv[1])
+with model.first.embedder.first.encoder.unchanged():
     print(flush=True)
     sys.stdin.readline()
-    predictor.readers[0].encoder._output[0].sum()
+    model.first.embedder.first.encoder._output[0].sum()
 try:
     sys.stdin.readline()
-    predictor.score(["rain"])
+    model.score(["rain"])
 except MPDError as error:
     print(error)
 """
@@ -95,7 +95,7 @@ def test_links_into_different_folders_load(folder, tmp_path):
         (tmp_path / str(number)).mkdir()
         path.symlink_to(path.rename(tmp_path / str(number) / "blob"))
     found = load_classifier(folder, threads=OWN_THREADS + 3).score(TEXTS)
-    assert found.records() == stored("plain").predictor.score(TEXTS).records()
+    assert found.records() == stored("plain").score(TEXTS).records()
 
 
 @linux
@@ -117,12 +117,12 @@ with staged(target := pathlib.Path(sys.argv[1])) as new:
             save_classifier(stored("regression"), folder, overwrite=True)
         child.send_signal(signal.SIGKILL)
     with output_folder(folder, overwrite=True):
-        assert load_classifier(folder).kind == "single"
+        assert load_classifier(folder).space.kind == "single"
         with ThreadPoolExecutor() as pool, pytest.raises(MPDError, match="Another run is writing"):
             pool.submit(save_classifier, stored("regression"), folder, True).result()
         save_classifier(stored("regression"), folder, overwrite=True)
     assert {path.name for path in folder.parent.iterdir()} == {"classifier", "classifier.data"}
-    assert load_classifier(folder).kind == "regression"
+    assert load_classifier(folder).space.kind == "regression"
 
 
 @linux
@@ -142,17 +142,17 @@ def test_a_killed_runs_scratch_goes_and_a_living_ones_stays(tmp_path, monkeypatc
 def test_a_full_disk_is_one_line_and_loses_nothing(folder):
     import resource
 
-    trained, limits = stored("regression"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    model, limits = stored("regression"), resource.getrlimit(resource.RLIMIT_FSIZE)
     weights = dict(map_weights(folder / "encoder/weights.safetensors"))
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))  # writes past it fail, as on a full disk
     try:
         with pytest.raises(MPDError, match=f"Can't write {folder}: {os.strerror(errno.EFBIG)}"):
-            save_classifier(trained, folder, overwrite=True)
+            save_classifier(model, folder, overwrite=True)
         with pytest.raises(MPDError, match="Can't write"), staged(folder.parent / "weights") as new:
             save_file(weights, new)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert list(folder.parent.iterdir()) == [folder] and load_classifier(folder).kind == "single"
+    assert list(folder.parent.iterdir()) == [folder] and load_classifier(folder).space.kind == "single"
 
 
 @linux

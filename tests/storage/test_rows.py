@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 import yaml
+from safetensors.numpy import load_file
+from sklearn.metrics.pairwise import cosine_similarity
 
 from mpd import MPDClassifier, MPDError
 from mpd.storage import saving
 from mpd.storage.card import model_card
 from mpd.storage.loading import load_classifier
 from tests import tiny
-from tests.stored_folders import FORMAT_1, TEXTS, unpacked
+from tests.open_files import no_rename_of_open_files
+from tests.stored_folders import FORMAT_1, TEXTS, unpacked, with_embedder
 
 MARKER = "Zq7marker"
 
@@ -82,7 +85,7 @@ def test_a_copy_without_its_rows_answers_alike_and_says_what_it_lacks(tiny_folde
 def test_another_classifiers_rows_or_damaged_ones_are_never_used(tiny_folder, tiny_pair_folder, tmp_path):
     moved = shutil.copytree(tiny_folder, tmp_path / "copy")
     shutil.copytree(tiny_pair_folder.with_name("pairs.data"), tmp_path / "copy.data")
-    assert load_classifier(moved).examples is None
+    assert load_classifier(moved).first.examples is None
     shutil.copytree(tiny_folder.with_name("topics.data"), tmp_path / "copy.data", dirs_exist_ok=True)
     for path in (tmp_path / "copy.data").glob("*.safetensors"):
         path.write_bytes(b"")
@@ -96,11 +99,11 @@ def test_overwriting_replaces_the_rows_and_a_failed_save_keeps_them(tiny_folder,
     out, classifier = tmp_path / "out", MPDClassifier.load(tiny_folder)
     classifier.save(out)
     classifier.add_examples([f"rain {MARKER}"], ["weather"]).save(out, overwrite=True)
-    assert len(load_classifier(out).examples.texts) == 25
+    assert len(load_classifier(out).first.examples.texts) == 25
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(saving, "keep_others", lambda *_: exec("raise KeyboardInterrupt"))
         MPDClassifier.load(tiny_folder).save(out, overwrite=True)
-    assert len(load_classifier(out).examples.texts) == 25
+    assert len(load_classifier(out).first.examples.texts) == 25
     MPDClassifier.load(tiny_folder).save(out, overwrite=True)
     assert holding(tmp_path, MARKER) == set()
     MPDClassifier.load(out).save(out, overwrite=True, keep_examples=False)
@@ -118,17 +121,20 @@ def test_saving_or_deploying_an_older_folder_takes_its_rows_out(version, mpd, tm
     source = FORMAT_1 / "plain" if version == 1 else unpacked("7bf305f", tmp_path / "released") / "pool"
     folder = shutil.copytree(source, tmp_path / "work" / "old")
     old = load_classifier(source)
-    text, answers = old.examples.texts[0], old.predictor.score(TEXTS, novelty=True).records()
+    text, answers = old.first.examples.texts[0], old.score(TEXTS, novelty=True).records()
     (folder / "my-notes.txt").write_text(text)
     mpd("triton", folder, "--out", "work/repository")
     (folder / "my-notes.txt").unlink()
     MPDClassifier.load(folder).save(folder, overwrite=True)
     assert holding(tmp_path / "work", text) == {"old.data"}
     new = load_classifier(folder)
-    assert (new.examples.texts, new.examples.labels) == (old.examples.texts, old.examples.labels)
-    assert (new.pool and new.pool.texts) == (old.pool and old.pool.texts)
+    assert (new.first.examples.texts, new.first.examples.labels) == (
+        old.first.examples.texts,
+        old.first.examples.labels,
+    )
+    assert (new.first.pool and new.first.pool.texts) == (old.first.pool and old.first.pool.texts)
     for made in new, load_classifier("work/repository/old/1/classifier"):
-        assert made.predictor.score(TEXTS, novelty=True).records() == answers
+        assert made.score(TEXTS, novelty=True).records() == answers
 
 
 def test_demonstrations_stay_in_the_folder_and_that_is_said(mpd, tmp_path, caplog):
@@ -140,9 +146,30 @@ def test_demonstrations_stay_in_the_folder_and_that_is_said(mpd, tmp_path, caplo
 
 
 def test_the_card_names_one_base_model(tmp_path):
-    trained = load_classifier(FORMAT_1 / "two-encoders")
-    readers = [replace(reader, encoder=copy(reader.encoder)) for reader in trained.predictor.readers]
+    model = load_classifier(FORMAT_1 / "two-encoders")
+    readers = [replace(reader, encoder=copy(reader.encoder)) for reader in model.first.embedder.readers]
     for name, reader in zip(["acme/large", "acme/sentences"], readers, strict=True):
         reader.encoder.spec = replace(reader.encoder.spec, model=name, revision="a" * 40)
-    card = model_card(replace(trained, predictor=replace(trained.predictor, readers=readers)), "router")
+    card = model_card(with_embedder(model, readers=readers), "router")
     assert yaml.safe_load(card.split("---\n")[1])["base_model"] == "acme/large"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_adding_onto_its_own_folder_renames_no_open_file(mpd, tiny_folder):
+    MPDClassifier.load(tiny_folder).save("own")
+    tiny.write_rows("more.jsonl", *tiny.examples(1, seed=3))
+    with no_rename_of_open_files():
+        mpd("add", "own", "more.jsonl", "--out", "own", "--overwrite", "--threads", 7)
+    assert len(load_classifier("own").first.examples) == 27
+
+
+def test_saving_an_older_folder_leaves_no_single_rows_vector_in_it(tmp_path):
+    source = unpacked("7bf305f", tmp_path / "released") / "one-shot"
+    MPDClassifier.load(source).save(tmp_path / "new")
+    vectors = load_classifier(source).first.examples.features["pooled"].astype(float)
+
+    def nearest_cosine(folder):
+        centroids = load_file(folder / "novelty.safetensors")["means"]
+        return cosine_similarity(centroids, vectors).max()
+
+    assert nearest_cosine(source) > 0.9999 > nearest_cosine(tmp_path / "new")

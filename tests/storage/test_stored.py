@@ -41,7 +41,7 @@ def test_a_stored_classifier_predicts_as_it_did_and_learns_more(name):
 
 
 def test_stored_demonstrations_are_drawn_as_they_were():
-    reader, texts = load_classifier(STORED / "demonstrations").readers[0], EXPECTED["texts"]
+    reader, texts = load_classifier(STORED / "demonstrations").first.embedder.first, EXPECTED["texts"]
     drawn = reader.demonstrations.extend(texts, reader.retriever.unit_vectors(texts))
     assert list(map(list, drawn)) == EXPECTED["drawn"]
 

@@ -14,7 +14,7 @@ from mpd.cli.table_options import add_table_options, comma_list, table_options
 from mpd.errors import MPDError
 from mpd.tables.examples import read_descriptions, read_examples, read_texts
 from mpd.tables.options import TableOptions
-from tests.tables.test_other_tools import NAMES, ONE, TEXTS, csv, jsonl, options, plain, rows
+from tests.tables.test_other_tools import NAMES, ONE, TEXTS, csv, jsonl, options, plain, rows, summary
 from tests.tables.test_tables import save, workbook
 
 
@@ -131,9 +131,9 @@ def test_a_chat_names_the_paths_to_the_question_and_the_reply(tmp_path, system):
     assert (examples.texts, examples.labels) == (TEXTS, ONE)
 
 
-def test_a_single_tag_names_the_flag_for_a_second_class(tmp_path):
+def test_a_single_tag_names_the_flag_for_a_second_class(tmp_path, caplog):
     path = save(tmp_path, "a.jsonl", jsonl(rows(plain, [["food"], [], [], ["food"]])))
-    flags = read_examples(path).summary.rpartition("add ")[2][:-1]
+    flags = summary(path, caplog).rpartition("add ")[2][:-1]
     assert read_examples(path, options(flags)).labels == ["food", "other", "other", "food"]
 
 

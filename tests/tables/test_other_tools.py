@@ -201,12 +201,19 @@ def test_a_list_is_read_however_it_was_printed(labels):
         assert parsed(printed) == labels
 
 
-def test_an_indicator_matrix_keeps_its_empty_column_and_takes_names(tmp_path):
+def summary(path, caplog):
+    """The line that says what was read."""
+    with caplog.at_level("INFO", "mpd"):
+        read_examples(path)
+    return caplog.messages[-1]
+
+
+def test_an_indicator_matrix_keeps_its_empty_column_and_takes_names(tmp_path, caplog):
     path = save(tmp_path, "a.jsonl", jsonl(rows(plain, [[*row, 0] for row in MARKS])))
     numbered = read_examples(path)
-    assert numbered.classes == [0, 1, 2, 3] and "add --label-names" in numbered.summary
+    assert numbered.space.classes == [0, 1, 2, 3] and "add --label-names" in summary(path, caplog)
     named = read_examples(path, options("--label-names food,sport,weather,art"))
-    assert (named.labels, named.classes) == (SEVERAL, [*NAMES, "art"])
+    assert (named.labels, named.space.classes) == (SEVERAL, [*NAMES, "art"])
 
 
 def test_several_columns_of_names_or_of_marks(tmp_path):
@@ -222,7 +229,7 @@ def test_lists_of_one_label_name_the_flag_for_one_label_a_text(tmp_path, caplog)
     path = save(
         tmp_path, "a.jsonl", jsonl([*rows(lambda text, label: plain(text, [label])), plain("new", [])])
     )
-    assert "add --one-label" in read_examples(path).summary
+    assert "add --one-label" in summary(path, caplog)
     assert read_examples(path, options("--one-label")).labels == ONE
     assert "1 with no label" in caplog.text
     with pytest.raises(MPDError, match="row 3 has the labels"):
@@ -242,9 +249,9 @@ def test_names_that_hold_signs_raise_no_warning(tmp_path, caplog):
     assert (read_examples(save(tmp_path, "a.csv", csv(labels))).labels, caplog.text) == (labels, "")
 
 
-def test_numbered_labels_point_to_their_names(tmp_path):
+def test_numbered_labels_point_to_their_names(tmp_path, caplog):
     path = save(tmp_path, "a.csv", csv(label=[0, 1, 2, 0], label_text=ONE))
-    flags = read_examples(path).summary.partition("add ")[2][:-1]
+    flags = summary(path, caplog).partition("add ")[2][:-1]
     assert read_examples(path, options(flags)).labels == ONE
 
 

@@ -31,8 +31,8 @@ def test_a_tasks_label_words_stand_as_a_row_before_the_name_of_the_class():
 def test_a_classifier_keeps_label_words_for_names_that_differ_only_in_signs(tiny_model):
     texts, labels = tiny.examples()
     names = {"food": "food", "sport": "C#", "weather": "C++"}
-    trained = MPDClassifier(model=tiny_model(), device="cpu", recipe="paper")
-    assert trained.fit(texts, [names[label] for label in labels]).choices_["label_words"] == [
+    model = MPDClassifier(model=tiny_model(), device="cpu", recipe="paper")
+    assert model.fit(texts, [names[label] for label in labels]).choices_["label_words"] == [
         "C#",
         "C++",
         "food",

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from mpd import MPDError
+from mpd.dataset import Dataset
+from mpd.evaluation.labelled import evaluate_model
 from mpd.storage.loading import load_classifier
 from mpd.training.calibration import calibrate
 from tests import tiny
@@ -22,7 +24,7 @@ def rows(count, seed):
 
 
 @pytest.fixture(scope="module")
-def trained(tiny_folder):
+def model(tiny_folder):
     return load_classifier(tiny_folder)
 
 
@@ -35,14 +37,14 @@ def test_the_stored_threshold_keeps_its_promise_on_new_texts(mpd, tiny_folder):
     assert later["answered"] == pytest.approx(found["answered"], abs=0.08)
 
 
-def test_repeats_count_and_training_rows_do_not(trained):
+def test_repeats_count_and_training_rows_do_not(model):
     (texts, labels), (taught, their_labels) = rows(100, 1), tiny.examples()
-    new, found = calibrate(trained, texts * 2 + taught, labels * 2 + their_labels, 0.9, 0.9)
+    new, found = calibrate(model, Dataset(texts * 2 + taught, labels * 2 + their_labels), 0.9, 0.9)
     assert found["rows"] == 600 and 250 < found["distinct_rows"] <= 300
-    measured = evaluate_classifier(new, texts, labels)
+    measured = evaluate_model(new, Dataset(texts, labels)).metrics
     assert (measured["max_novelty"], measured["answered"]) == (0.9, found["answered"])
     with pytest.raises(MPDError, match="All of these texts are training rows"):
-        calibrate(trained, taught, their_labels)
+        calibrate(model, Dataset(taught, their_labels), 0.95)
 
 
 def test_the_training_rows_serve_when_they_are_enough(mpd, tiny_folder):
@@ -50,22 +52,22 @@ def test_the_training_rows_serve_when_they_are_enough(mpd, tiny_folder):
     assert "24 rows are too few" in refusal and "at least 59" in refusal and not Path("m").exists()
     within_reach = re.search(r"can promise --accuracy (0\.\d+)", refusal)[1]
     assert "95% confidence" in mpd("calibrate", tiny_folder, "--accuracy", within_reach, "--out", "m")
-    assert load_classifier("m").predictor.threshold > 1 / 3
+    assert load_classifier("m").limits.threshold > 1 / 3
 
 
 def test_a_regression_takes_a_limit_of_novelty_alone():
     numbers = load_classifier(STORED / "regression")
-    assert calibrate(numbers, accuracy=None, max_novelty=0.9)[0].predictor.max_novelty == 0.9
+    assert calibrate(numbers, None, None, max_novelty=0.9)[0].limits.max_novelty == 0.9
     with pytest.raises(MPDError, match="only --max-novelty"):
-        calibrate(numbers)
+        calibrate(numbers, None, 0.95)
 
 
-def test_what_cannot_be_promised_is_refused(trained):
+def test_what_cannot_be_promised_is_refused(model):
     texts, labels = tiny.examples(60, seed=1)
     with pytest.raises(MPDError, match="even the surest answers"):
-        calibrate(trained, texts, sorted(labels))
+        calibrate(model, Dataset(texts, sorted(labels)), 0.95)
     for accuracy in 95, 1, 0, "0.9", float("nan"):
         with pytest.raises(MPDError, match="above 0 and below 1"):
-            calibrate(trained, accuracy=accuracy)
+            calibrate(model, None, accuracy)
     with pytest.raises(MPDError, match="Give a file of labelled rows"):
-        calibrate(load_classifier(STORED / "student"))
+        calibrate(load_classifier(STORED / "student"), None, 0.95)

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from mpd import MPDError
+from mpd.dataset import Dataset
+from mpd.evaluation.labelled import evaluate_model
 from mpd.storage.loading import load_classifier
 from mpd.training.checking import check
 from mpd.training.settings import Settings
@@ -16,15 +18,15 @@ from tests.storage.test_stored import STORED
 @pytest.fixture(scope="module")
 def taught(tiny_model):
     def taught(texts, labels, model="sentence", **settings):
-        return train(texts, labels, Settings(model=tiny_model(model), device="cpu", **settings))
+        return train(Dataset(texts, labels), Settings(model=tiny_model(model), device="cpu", **settings))
 
     return taught
 
 
 @pytest.mark.parametrize("shots", [1, 2, 12])
 def test_the_interval_holds_the_accuracy_on_new_texts(taught, shots):
-    trained = taught(*tiny.examples(shots))
-    found, true = check(trained), evaluate_classifier(trained, *tiny.examples(60, seed=5))["accuracy"]
+    model = taught(*tiny.examples(shots))
+    found, true = check(model), evaluate_model(model, Dataset(*tiny.examples(60, seed=5))).metrics["accuracy"]
     low, high = found["interval"]
     assert low <= true <= high and low <= found["accuracy"] <= high
     assert (high - low < 0.3) == (shots == 12) == (not found["notes"])

@@ -10,6 +10,7 @@ import pytest
 
 from mpd import MPDClassifier, MPDError
 from mpd.tables.examples import read_texts
+from mpd.training.settings import parameters_of
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("tiny_defaults")
@@ -64,7 +65,7 @@ def test_a_named_language_is_obeyed(mpd, tiny_model):
 
 def test_demonstrations_are_found_by_the_replaced_model():
     classifier = MPDClassifier(demonstrations=1).fit(*tiny.examples(2))
-    assert Path(classifier._model.settings()["sentence_model"], "config.json").is_file()
+    assert Path(parameters_of(classifier._model.first)["sentence_model"], "config.json").is_file()
 
 
 def test_a_folder_of_models_that_is_not_there_is_an_error(monkeypatch, tmp_path):
@@ -80,7 +81,7 @@ def test_a_model_that_cannot_read_the_rows_is_refused_and_one_that_can_is_named(
     named = str(refusal.value).split("--model ")[1].partition(",")[0]
     for classifier in MPDClassifier(model=named), MPDClassifier():
         assert models(classifier.fit(*rows)) == ["roberta-large"]
-        assert classifier._model.examples.texts == rows[0]
+        assert set(classifier.predict(rows[0])) == set(rows[1])
 
 
 def test_emoji_get_the_multilingual_models_which_have_tokens_for_them():
@@ -105,12 +106,12 @@ def test_a_class_of_unreadable_rows_is_refused_however_small(tiny_model):
         MPDClassifier(model=tiny_model("sentence")).fit([*texts, "😀", "🎉"], [*labels, "joy", "joy"])
 
 
-def test_predict_gives_an_unreadable_text_a_class_only_where_no_limit_applies(tiny_model):
+def test_predict_gives_an_unreadable_text_no_class_unless_both_limits_are_off(tiny_model):
     classifier = MPDClassifier(model=tiny_model("sentence")).fit(*tiny.examples(2))
-    assert classifier.predict(["😀"])[0] in classifier.classes_
-    assert classifier.predict(["😀"], threshold=0.1)[0] is classifier.classify(["😀"])[0]["label"] is None
+    assert classifier.predict(["😀", "rain wind"]).tolist() == [None, "weather"]
+    assert classifier.predict(["😀"], threshold=0, max_novelty=1)[0] in classifier.classes_
 
 
 def test_a_student_starts_from_the_replaced_model(tiny_folder):
     student = MPDClassifier.load(tiny_folder).distill(tiny.examples(60, seed=2)[0], epochs=0)
-    assert Path(student._model.settings()["model"], "config.json").is_file()
+    assert Path(parameters_of(student._model.first)["model"], "config.json").is_file()

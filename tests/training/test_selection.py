@@ -6,6 +6,7 @@ import pytest
 from mpd import MPDClassifier
 from mpd.tasks.defaults import OPINION, REQUEST, TOPIC
 from mpd.training import selection
+from mpd.training.selection import ModelSelection
 from tests import tiny
 
 
@@ -15,13 +16,13 @@ def test_names_that_work_spare_other_templates_only_if_the_fit_is_good(
 ):
     texts, labels = tiny.examples(24)
     labels = np.random.default_rng(0).permutation(labels).tolist() if noise else labels
-    tried, really_open = [], Trainers.open
+    tried, really_open = [], ModelSelection._open
 
-    def watched(self, model, templates, task=None):
-        tried.append(tuple(templates))
-        return really_open(self, model, templates, task)
+    def watched(self, model, task):
+        tried.append(task.templates)
+        return really_open(self, model, task)
 
-    monkeypatch.setattr(Trainers, "open", watched)
+    monkeypatch.setattr(ModelSelection, "_open", watched)
     monkeypatch.setattr(selection, "_names_work", lambda *_: True)  # no names do with random weights
     MPDClassifier(model=tiny_model("roberta"), device="cpu").fit(texts, labels)
     assert tried == expected
