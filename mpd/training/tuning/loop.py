@@ -14,14 +14,19 @@ import torch
 from torch.nn import functional
 from tqdm import tqdm
 
+from mpd.dataset import Dataset
 from mpd.encoders.batching import token_batches
 from mpd.encoders.opening import open_encoder
 from mpd.encoders.reference import fast_products
 from mpd.errors import MPDError
 from mpd.evaluation.metrics import evaluate
 from mpd.export.encoder import export_tuned
+from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
+from mpd.inference.stage import Stage
+from mpd.machine import free_memory
 from mpd.texts import Text
+from mpd.training.memory import check_tuning_memory
 from mpd.training.tuning.snapshots import Progress
 from mpd.training.tuning.tunable_model import TunableModel
 
@@ -57,14 +62,11 @@ def tune(
     targets: np.ndarray,
     schedule: Schedule,
     progress: Progress,
-    dev: TrainingSet | None = None,
+    dev: Dataset | None = None,
 ) -> None:
     """Teach the probabilities `targets[N, C]`. Leaves the weights that did best on dev, or else the last."""
     model, parameters, steps = tunable.encoder.model, tunable.parameters(), schedule.steps
-    longest = sorted(texts, key=lambda text: len("".join(text)))[-8:]
-    length = max(int(prompts.lengths.max()) for prompts in tunable.reader.prompts(longest)[0])
-    check_fits(tunable, TOKENS[model.device.type], length)
-
+    _check_memory(tunable, texts)
     optimiser = torch.optim.AdamW(parameters.values(), weight_decay=0, fused=True)
     progress.restore(parameters, optimiser)
     if progress.step:
@@ -100,6 +102,20 @@ def exported(
     return replace(tunable.reader, encoder=encoder, location=str(built)), tuned
 
 
+def _check_memory(tunable: TunableModel, texts: Sequence[Text]) -> None:
+    model, device = tunable.encoder.model, tunable.encoder.model.device
+    longest = sorted(texts, key=lambda text: len("".join(text)))[-8:]
+    length = max(int(prompts.lengths.max()) for prompts in tunable.reader.prompts(longest)[0])
+    weights = sum(values.numel() for values in model.parameters())
+    tuned = sum(values.numel() for values in tunable.parameters().values())
+    # The weights count as free memory: on a CPU they are mapped, and on a GPU they are in torch's reserve.
+    on_gpu = device.type == "cuda"
+    free = (
+        torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) if on_gpu else free_memory()
+    )
+    check_tuning_memory(tunable.encoder.spec, weights, tuned, TOKENS[device.type], length, free)
+
+
 def _add_gradients(tunable: TunableModel, texts: list[Text], targets: np.ndarray, seed: int) -> None:
     """Of the cross-entropy, averaged over rows and templates. Each step draws its own demonstrations."""
     reader, first = tunable.reader, 0
@@ -110,19 +126,19 @@ def _add_gradients(tunable: TunableModel, texts: list[Text], targets: np.ndarray
         for rows in token_batches(prompts.lengths, TOKENS[tunable.encoder.model.device.type]):
             logits = tunable.logits(prompts.take(rows), first)
             wanted = torch.from_numpy(targets[rows]).to(logits)[:, None].expand_as(logits)
-            if tunable.kind == "multi":
-                loss = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
-            else:
+            if tunable.space.exclusive:
                 loss = -(wanted * logits.log_softmax(-1)).sum()
+            else:
+                loss = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
             (loss / (len(targets) * len(tunable.rows))).backward()
         first += prompts.mask_positions.shape[1]
 
 
-def _marks(tunable: TunableModel, dev: TrainingSet) -> list[float]:
+def _marks(tunable: TunableModel, dev: Dataset) -> list[float]:
     """The accuracy or correlation, and then the log-likelihood to break ties."""
     tunable.encoder.model.eval()
     with fast_products(tunable.encoder.model.device):
-        scores = Predictor([tunable.reader], tunable.head(), dev.classes, dev.pairs).score(dev.texts)
-    found = evaluate(dev.labels or [], scores)
+        scores = Stage(Embedder([tunable.reader], dev.pairs), tunable.head()).score(dev.texts)
+    found = evaluate(dev.labels, scores)
     likelihood = (dev.targets * np.log(np.maximum(scores.probabilities, 1e-12))).sum(axis=1).mean()
-    return [found["pearson" if dev.task.regression else "accuracy"], float(likelihood)]
+    return [found["pearson" if dev.space.kind == "regression" else "accuracy"], float(likelihood)]

@@ -7,15 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpd.dataset import Dataset
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.encoders.reference import TorchEncoder, fast_products
 from mpd.errors import MPDError
-from mpd.heads.head import Head
+from mpd.heads.head import Head, LabelWords
 from mpd.inference.reader import Reader
 from mpd.prompts.layout import TEXT, Layout
 from mpd.prompts.tokens import Prompts
+from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import Task
 from mpd.training.settings import Settings
+from mpd.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,8 @@ class TunableModel:
     encoder: TorchEncoder
     reader: Reader
     task: Task
-    kind: str
-    words: Words | None  # None if the logits come from a pooled vector
+    space: LabelSpace
+    words: LabelWords | None  # None if the logits come from a pooled vector
     rows: Tensor  # [P, C, H]
     biases: Tensor  # [P, C]
 
@@ -44,40 +47,46 @@ class TunableModel:
     def head(self) -> Head:
         """The same map, as a head that a folder can hold. Templates' logits are averaged."""
         if self.words:
-            return Head(None, self.words, 1.0, np.zeros(self.rows.shape[1], np.float32), kind=self.kind)
+            return Head.of_words(self.space, self.words)
         rows, biases = (tensor[0].detach().cpu().numpy() for tensor in (self.rows, self.biases))
-        return linear_head(rows, biases, self.kind)
+        return Head.linear(self.space, rows, biases)
 
 
-def prompted(checkpoint: Checkpoint, training_set: TrainingSet, settings: Settings) -> TunableModel:
+def prompted(checkpoint: Checkpoint, task: Task, train: Dataset, settings: Settings) -> TunableModel:
     """Logits come from the label words, so nothing new has to be learnt."""
     if not checkpoint.spec.masked:
         raise MPDError(f"{checkpoint.spec.model} has no LM head. Tune it with --method standard.")
     encoder = TorchEncoder(checkpoint)
-    trainer = new_trainer(encoder, "", training_set, training_set.task.templates, settings)
-    if (verbalizer := trainer.verbalizer()) is None:
+    trainer = Trainer.new(encoder, "", task, train, settings)
+    expand = bool(task.expand)
+    if (words := trainer.label_words([expand]).get(expand)) is None:
         raise MPDError("Prompt-based fine-tuning needs label words. Pass a --task that has them.")
-    words, device = verbalizer.in_slot(bool(training_set.task.expand)), encoder.model.device
+    device = encoder.model.device
     firsts = np.flatnonzero(np.diff(words.classes, prepend=-1))
     rows, biases = (
         torch.tensor(len(values) * np.add.reduceat(values, firsts, axis=1), device=device)
         for values in (words.rows, words.biases)
     )
-    return TunableModel(encoder, trainer.readers[0], trainer.task, training_set.kind, words, rows, biases)
+    return TunableModel(encoder, trainer.embedder.first, trainer.task, train.space, words, rows, biases)
 
 
-def standard(checkpoint: Checkpoint, training_set: TrainingSet, settings: Settings) -> TunableModel:
+def standard(checkpoint: Checkpoint, task: Task, train: Dataset, settings: Settings) -> TunableModel:
     """A new linear layer on the first token's state. A pair is framed as the model's tokenizer frames it."""
     encoder = TorchEncoder(replace(checkpoint, spec=replace(checkpoint.spec, pooling="first")))
-    (reader,) = new_trainer(encoder, "", training_set, (), settings).readers
-    if training_set.pairs:
+    reader = Trainer.new(encoder, "", task, train, settings).embedder.first
+    if train.pairs:
         reader = replace(reader, layouts=[_pair_layout(checkpoint)])
-    rows = 0.02 * torch.randn(1, len(training_set.classes), checkpoint.spec.width)
+    rows = 0.02 * torch.randn(1, len(train.space.classes), checkpoint.spec.width)
     tensors = (
         values.to(encoder.model.device).requires_grad_() for values in (rows, torch.zeros(rows.shape[:2]))
     )
     return TunableModel(
-        encoder, reader, Task(regression=training_set.task.regression), training_set.kind, None, *tensors
+        encoder,
+        reader,
+        Task(regression=task.regression, exact_labels=task.exact_labels),
+        train.space,
+        None,
+        *tensors,
     )
 
 
