@@ -7,8 +7,9 @@ import numpy as np
 
 from mpd.encoders import Encoder
 from mpd.errors import MPDError
+from mpd.prompts import Prompts
 from mpd.prompts.layout import lay_out
-from mpd.prompts.tokens import Prompts, build_prompts
+from mpd.prompts.tokens import build_prompts
 
 MAX_FP32_ERROR = 1e-4  # as a share of the largest value
 # In int8, RoBERTa, DistilBERT and the sentence models reach 0.994 or more, XLM-R 0.986 and ModernBERT 0.970.

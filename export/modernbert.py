@@ -7,7 +7,7 @@ from mpd.encoders.checkpoint import Checkpoint
 from mpd.export import packed
 from mpd.export.graph import Graph
 from mpd.export.layers import Linear, Norm, array
-from mpd.prompts.tokens import HIDDEN
+from mpd.prompts import HIDDEN
 
 
 def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSpec) -> None:

@@ -8,8 +8,7 @@ from mpd.encoders import EncoderSpec
 from mpd.export.graph import FLOAT, INT64, Graph
 from mpd.export.int8 import Int8Dense
 from mpd.export.layers import Affine, Linear, Norm
-from mpd.prompts.layout import PADDING, TEXT
-from mpd.prompts.tokens import HIDDEN
+from mpd.prompts import HIDDEN, PADDING, TEXT
 
 
 class FloatDense:

@@ -16,8 +16,7 @@ from mpd.encoders.static import ARCHITECTURE, MULTIPLIER, SLOTS
 from mpd.export.cache import cache_folder
 from mpd.export.graph import FLOAT, INT64, Graph
 from mpd.files import staged
-from mpd.prompts.layout import PADDING, TEXT
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import PADDING, TEXT, Prompts
 
 _BLOCK = 4096  # word pieces encoded at once
 

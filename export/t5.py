@@ -11,8 +11,7 @@ from mpd.errors import MPDError
 from mpd.export import packed
 from mpd.export.graph import Graph
 from mpd.export.layers import Linear, array
-from mpd.prompts.layout import PADDING
-from mpd.prompts.tokens import HIDDEN
+from mpd.prompts import HIDDEN, PADDING
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
     "relu": ("Relu", {}),

@@ -26,7 +26,7 @@ from mpd.export.check import MIN_COSINE, centred_cosine
 from mpd.export.encoder import write_encoder
 from mpd.inference.device import Runner
 from mpd.inference.reader import Reader
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 
 STATE_TOLERANCE = 0.02  # as a share of the largest value
 SCORE_TOLERANCE = 0.005

@@ -8,8 +8,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mpd.dataset import Features
+from mpd.prompts import Prompts
 from mpd.prompts.layout import SpecialTokens
-from mpd.prompts.tokens import Prompts
 
 _BLOCK = 8192  # rows of the LM head that are converted to float32 at once
 

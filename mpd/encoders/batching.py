@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mpd.dataset import Features
-from mpd.prompts.layout import PADDING
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import PADDING, Prompts
 
 
 def token_batches(lengths: np.ndarray, budget: int) -> list[np.ndarray]:

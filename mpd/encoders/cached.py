@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from mpd.dataset import Features
 from mpd.encoders import Encoder
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 
 MAX_BYTES = 4 << 30  # for each encoder; past it, the oldest rows are deleted
 _CHUNK = 64  # rows between two commits, which is all that a killed process loses

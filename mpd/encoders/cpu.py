@@ -14,7 +14,7 @@ from mpd.encoders.batching import encode_in_batches
 from mpd.encoders.stored import GRAPH, StoredEncoder
 from mpd.errors import MPDError
 from mpd.machine import allowed_cpus
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 
 TOKENS_PER_THREAD = 256  # in one batch
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpd.dataset import Features
 from mpd.encoders import Encoder
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 
 # Row numbers within a request's prompts, and those rows' features, as numpy arrays or GPU tensors.
 # Any thread may slice the tensors, which moves no data. All else is done on the device's thread.

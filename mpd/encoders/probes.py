@@ -14,8 +14,9 @@ from safetensors.numpy import load, save
 
 from mpd.dataset import Features
 from mpd.encoders import Encoder
+from mpd.prompts import Prompts
 from mpd.prompts.layout import lay_out
-from mpd.prompts.tokens import Prompts, build_prompts
+from mpd.prompts.tokens import build_prompts
 
 PROBES = "probes.safetensors"
 # With fp16's rounding imitated on a CPU, distilroberta, MiniLM and MPNet deviate by 0.002 to 0.006. With

@@ -10,8 +10,7 @@ from mpd.encoders import LMHead
 from mpd.encoders.batching import encode_in_batches
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.machine import has_bf16
-from mpd.prompts.layout import PADDING
-from mpd.prompts.tokens import HIDDEN, Prompts
+from mpd.prompts import HIDDEN, PADDING, Prompts
 
 # Not cuDNN's attention, which torch prefers from sm_90 on: it builds a plan for each new shape.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -15,7 +15,7 @@ from mpd.encoders.batching import token_batches
 from mpd.errors import MPDError
 from mpd.network.calls import KEY_VARIABLE, URL_VARIABLE, Address, ServerError, key_headers
 from mpd.network.connection import NOT_OURS, Connection
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 
 FORMAT = 1  # of the description that a server gives of its encoder
 MODELS = "/v1/models"

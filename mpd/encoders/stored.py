@@ -18,7 +18,7 @@ from mpd.encoders.held import HeldFile
 from mpd.encoders.probes import PROBES
 from mpd.files import Scratch
 from mpd.manifest import check_files, read_manifest, value_hash, write_manifest
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 
 FORMAT = 1
 MANIFEST, GRAPH, WEIGHTS, TOKENIZER = "encoder.json", "model.onnx", "weights.safetensors", "tokenizer.json"

@@ -13,7 +13,7 @@ from mpd.encoders.pieces import Piece
 from mpd.errors import MPDError
 from mpd.heads.device import DeviceHead
 from mpd.heads.head import Head
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 
 CHECKED_ROWS = 8  # of the first batch, scored in numpy too as a check on the GPU's head
 MAX_LOGIT_ERROR = 0.02  # it moves no probability by more than a point

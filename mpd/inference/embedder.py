@@ -12,7 +12,7 @@ from mpd.encoders.cached import CachedEncoder
 from mpd.errors import MPDError
 from mpd.export.cache import cache_folder
 from mpd.inference.reader import Reader
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 from mpd.texts import Text
 
 BLOCK = 4096  # texts that are tokenised, and sorted by length, at once

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from tokenizers import Tokenizer
 
-from mpd.prompts.layout import PADDING
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import PADDING, Prompts
 
 FALSE_ALARMS = 0.02  # the share of held-out texts whose rarity is above the limit
 MIN_HEADROOM = 1.0  # nats between their median and the limit, for texts that are all much alike

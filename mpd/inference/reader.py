@@ -9,10 +9,11 @@ import numpy as np
 
 from mpd.encoders import Encoder
 from mpd.inference.demonstrations import Demonstrations
+from mpd.prompts import Prompts
 from mpd.prompts.layout import Layout, lay_out
 from mpd.prompts.preparation import Preparation
 from mpd.prompts.readability import unreadable
-from mpd.prompts.tokens import CHARACTERS_PER_TOKEN, Prompts, build_prompts, fit_texts, unpadded
+from mpd.prompts.tokens import CHARACTERS_PER_TOKEN, build_prompts, fit_texts, unpadded
 from mpd.prompts.words import spellings_of
 from mpd.texts import Text, tidied
 

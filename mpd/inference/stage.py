@@ -19,7 +19,7 @@ from mpd.inference.novelty import Novelty, topic_vectors
 from mpd.inference.rarity import Rarity, dampen, flattened
 from mpd.inference.scores import Scores
 from mpd.inference.static import ShortCut
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 from mpd.tasks.task import Task
 from mpd.texts import Text
 

@@ -7,9 +7,8 @@ from itertools import accumulate
 from tokenizers import Tokenizer
 
 from mpd.errors import MPDError
-from mpd.prompts.templates import MASK, split_template
+from mpd.prompts import MASK, TEXT, split_template
 
-TEXT, PADDING = 0, -1  # owners of tokens; templates are 1, 2, ...
 MIN_ROOM = 8  # tokens that a template must leave for the text
 
 

@@ -1,50 +1,18 @@
 """Tokenising texts and inserting them into a layout, to get the arrays that an encoder reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from mpd.prompts.layout import PADDING, TEXT, Layout
+from mpd.prompts import PADDING, TEXT, Prompts
+from mpd.prompts.layout import Layout
 from mpd.prompts.words import token_ids
 
 CHARACTERS_PER_TOKEN = 32  # far above any real text's mean; the rest of a text is not even tokenised
-HIDDEN = -10_000.0  # an attention bias that hides a token, and still fits fp16
 
 Slots = list[tuple[np.ndarray, np.ndarray]]  # for each slot, its tokens and counts, as `token_ids` gives them
-
-
-@dataclass(frozen=True)
-class Prompts:
-    """Rows of tokens, padded at the end. An owner is 0 (the text), 1 to P (a template) or -1 (padding)."""
-
-    input_ids: np.ndarray  # [B, L] int64
-    position_ids: np.ndarray  # [B, L] int64, from 0
-    owners: np.ndarray  # [B, L] int64
-    mask_positions: np.ndarray  # [B, P] int64, columns of the other three
-
-    def __len__(self) -> int:
-        return len(self.input_ids)
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return (self.owners != PADDING).sum(axis=1)
-
-    def take(self, rows: np.ndarray | slice) -> "Prompts":
-        """These rows, with no more padding than they need."""
-        owners = self.owners[rows]
-        width = (owners != PADDING).sum(axis=1).max(initial=0)
-        arrays = self.input_ids[rows, :width], self.position_ids[rows, :width], owners[:, :width]
-        return Prompts(*map(np.ascontiguousarray, (*arrays, self.mask_positions[rows])))
-
-    def attention_bias(self) -> np.ndarray:
-        """`[B, 1, L, L]`. A template sees the text and itself; the text, itself and each template at 1/P."""
-        query, key = self.owners[:, None, :, None], self.owners[:, None, None, :]
-        share = -np.log(np.maximum(self.owners.max(axis=1), 1)).reshape(-1, 1, 1, 1)
-        others = np.where((query == TEXT) & (key > TEXT), share, HIDDEN)
-        return np.where((key == TEXT) | (key == query), 0, others).astype(np.float32)
 
 
 def build_prompts(

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from mpd.errors import require
-from mpd.prompts.stripping import without_html
+from mpd.prompts.preparation import without_html
 from mpd.tasks.label_words import choose_words, is_opinion
 from mpd.tasks.task import Task
 from mpd.texts import Text

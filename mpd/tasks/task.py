@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mpd.errors import MPDError
-from mpd.prompts.templates import MASK
+from mpd.prompts import MASK
 from mpd.tasks.labels import label_key
 
 FORMAT = 1

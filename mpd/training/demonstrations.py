@@ -6,8 +6,8 @@ from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.inference.demonstrations import Demonstrations
 from mpd.inference.reader import Reader
+from mpd.prompts import MASK, sentence_template
 from mpd.prompts.layout import MIN_ROOM, with_examples
-from mpd.prompts.templates import MASK, sentence_template
 from mpd.tasks.task import Task
 from mpd.training.rows import required_words
 from mpd.training.settings import Runtime, Settings

@@ -15,7 +15,7 @@ from mpd.inference.model import Model
 from mpd.inference.novelty import novelty_of
 from mpd.inference.reader import Reader
 from mpd.inference.stage import Stage
-from mpd.prompts.templates import sentence_template
+from mpd.prompts import sentence_template
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.label_words import choose_words, names_as_texts
 from mpd.tasks.task import Task

@@ -7,7 +7,7 @@ import numpy as np
 from mpd.encoders import Encoder
 from mpd.errors import MPDError
 from mpd.heads.head import LabelWords
-from mpd.prompts.templates import MASK
+from mpd.prompts import MASK
 
 NEIGHBOURS = 10  # words that expansion averages
 MIN_RATIO = 0.2  # below this share of the mean, dividing by an empty text's logit is unsafe

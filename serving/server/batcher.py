@@ -13,8 +13,7 @@ import numpy as np
 
 from mpd.encoders import Encoder
 from mpd.encoders.pieces import Piece, encode_in_place
-from mpd.prompts.layout import PADDING
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import PADDING, Prompts
 from mpd.serving.server import metrics
 
 OVERHEAD = 1 / 32  # what starting a batch costs, as a share of a full one

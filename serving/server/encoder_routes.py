@@ -10,8 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from mpd.encoders.remote import FORMAT
 from mpd.errors import MPDError
 from mpd.network.tensors import Tensors
-from mpd.prompts.layout import PADDING
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import PADDING, Prompts
 from mpd.serving.contract import Signature
 from mpd.serving.server.exchange import Exchange, model_of, service_of
 from mpd.serving.server.limits import Limits, Refusal

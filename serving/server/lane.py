@@ -7,7 +7,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
 from mpd.encoders import Encoder
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 from mpd.serving.server.admission import Backlog, Pace
 from mpd.serving.server.batcher import Batcher, Encoded
 

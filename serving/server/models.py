@@ -13,7 +13,7 @@ from mpd.encoders.stored import StoredEncoder
 from mpd.errors import MPDError
 from mpd.inference.reader import Reader
 from mpd.inference.scores import Scores, needs_novelty
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 from mpd.serving.contract import Asked, warm_up_texts
 from mpd.serving.server.admission import Pace, Ticket
 from mpd.serving.server.drift import Drift

@@ -22,8 +22,7 @@ from mpd.encoders.cuda.encoder import ENGINES, CudaEncoder
 from mpd.encoders.reference import TorchEncoder
 from mpd.errors import MPDError
 from mpd.inference import reader
-from mpd.prompts.layout import PADDING, TEXT
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import PADDING, TEXT, Prompts
 from tests.gpu_support import (
     DEVICE,
     TEMPLATES,

@@ -15,7 +15,7 @@ from mpd.inference import static
 from mpd.inference.novelty import Novelty, TrainingProfile
 from mpd.inference.rarity import Rarity
 from mpd.inference.reader import Reader
-from mpd.prompts.templates import sentence_template
+from mpd.prompts import sentence_template
 from mpd.serving.batch.local import score_to_file
 from mpd.serving.batch.request import Request
 from mpd.storage.loading import load_classifier

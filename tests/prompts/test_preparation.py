@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from mpd import MPDError
 from mpd.characters import composed
+from mpd.prompts import sentence_template
 from mpd.prompts.preparation import MAX_PREPARED, Preparation
-from mpd.prompts.templates import sentence_template
 from mpd.tasks import defaults
 from mpd.texts import text_key
 

@@ -19,7 +19,7 @@ from mpd.encoders.cuda.torch_engine import TorchEngine
 from mpd.encoders.probes import MAX_DEVIATION, Probes
 from mpd.encoders.stored import StoredEncoder
 from mpd.errors import MPDError, check_choice
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import Prompts
 
 ENGINES: dict[str, Callable[..., "Engine"]] = {"onnxruntime": OrtEngine, "torch": TorchEngine}
 ROWS = 4096  # the most rows whose features are on the device at once

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mpd.prompts.layout import TEXT
+from mpd.prompts import TEXT
 
 # The columns of a table with a row for each token. The token's text fills the rows from FIRST up to END,
 # and is read through TEMPLATES templates.

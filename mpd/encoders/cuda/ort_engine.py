@@ -20,8 +20,7 @@ from mpd.encoders.cuda import PROVIDER, provider_problem
 from mpd.encoders.cuda.device import OUT_OF_MEMORY, Tensors, bucket, upload
 from mpd.encoders.stored import GRAPH
 from mpd.errors import MPDError
-from mpd.prompts.layout import PADDING
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import PADDING, Prompts
 
 _NO_GRAPH = -1
 # Flags of `sdpa_kernel`: memory-efficient attention (2), or else unfused (16). Left to choose, ONNX Runtime

@@ -13,8 +13,7 @@ from mpd.encoders.cuda.bert import Bert
 from mpd.encoders.cuda.device import Tensors, bucket, upload
 from mpd.encoders.cuda.operators import COLUMNS, END, FIRST, ID, OWNER, POSITION, TEMPLATES
 from mpd.errors import MPDError
-from mpd.prompts.layout import PADDING
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import PADDING, Prompts
 
 token_bucket = partial(bucket, least_step=64, per_octave=8)
 _STREAMS = 32  # torch hands out this many in turn, and then the same ones again

@@ -13,7 +13,7 @@ from mpd.errors import MPDError, require
 from mpd.export.cache import locate_encoder
 from mpd.files import Scratch
 from mpd.inference.seen import SeenTexts
-from mpd.prompts.templates import sentence_template
+from mpd.prompts import sentence_template
 from mpd.texts import Text, as_texts
 from mpd.training.calibration import carry_limits, check_provable
 from mpd.training.distillation import AUTO, STATIC, DistillOptions

@@ -11,7 +11,7 @@ from mpd.errors import MPDError
 from mpd.export.cache import locate_encoder
 from mpd.heads.head import Head
 from mpd.inference.reader import Reader
-from mpd.prompts.templates import sentence_template
+from mpd.prompts import sentence_template
 from mpd.tasks.defaults import template_sets
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.linear import TEMPERATURE, cross_entropy, fit_logistic, least_loss, softened

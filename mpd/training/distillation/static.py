@@ -15,8 +15,7 @@ from mpd.encoders.static import SLOTS, pair_slots
 from mpd.export.static import StaticTable, export_static, piece_vectors
 from mpd.inference.embedder import BLOCK
 from mpd.inference.reader import Reader
-from mpd.prompts.layout import PADDING
-from mpd.prompts.templates import sentence_template
+from mpd.prompts import PADDING, sentence_template
 from mpd.texts import Text
 from mpd.training.distillation.linear import TEMPERATURE, cross_entropy, fit_logistic, least_loss, softened
 from mpd.training.distillation.pool import Answers, Pool

@@ -13,8 +13,8 @@ from mpd.encoders.reference import TorchEncoder, fast_products
 from mpd.errors import MPDError
 from mpd.heads.head import Head, LabelWords
 from mpd.inference.reader import Reader
-from mpd.prompts.layout import TEXT, Layout
-from mpd.prompts.tokens import Prompts
+from mpd.prompts import TEXT, Prompts
+from mpd.prompts.layout import Layout
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import Task
 from mpd.training.settings import Settings
