@@ -8,29 +8,28 @@ from typing import Any
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.inference.scores import Scores, flat_probability, needs_novelty
+from mpd.inference.scores import Limits, Scores, check_limits, flat_probability, needs_novelty
 from mpd.network.calls import Address, ServerError, key_headers
 from mpd.network.kserve import GrpcModel, HttpModel
 from mpd.network.tensors import Tensors
 from mpd.serving import contract
+from mpd.tasks.label_space import LabelSpace
 from mpd.texts import Text, as_texts
 
 CHARACTERS_PER_TEXT = 256  # a request of long texts holds fewer, so that it takes about as long
-_ATTEMPTS = 3  # at a call, while reloads change the classifier under it
+_ATTEMPTS = 3  # of one call, if the server reloads the classifier during it
 
 __all__ = ["Client", "ServerError"]
 
 
 @dataclass(frozen=True)
-class _Model:
+class _ModelConfig:
     """A served model's configuration. Answers can be combined only while it stays equal."""
 
-    classes: list[Any]
-    kind: str
+    space: LabelSpace
     pairs: bool
     outputs: list[str]
-    threshold: float | None
-    max_novelty: float | None
+    limits: Limits
     fingerprint: str = field(compare=False)
     max_batch_size: int = field(compare=False)
 
@@ -51,12 +50,12 @@ class Client:
         protocol = GrpcModel if address.scheme.startswith("grpc") else HttpModel
         self._server = protocol(address, model, key_headers(address, named=True, key=api_key), timeout)
         self._name, self._batch_size = f"{model!r} on {address.origin}", batch_size
-        self._model = self._describe()
+        self._config = self._describe()
 
     @property
     def classes(self) -> list[Any]:
         """The columns of `predict_proba`, as of the last call: a reloaded model may have others."""
-        return list(self._model.classes)
+        return list(self._config.space.classes)
 
     def predict(
         self, texts: Iterable[Any], threshold: float | None = None, max_novelty: float | None = None
@@ -86,50 +85,50 @@ class Client:
         return self._score(texts, threshold, max_novelty).records(threshold, top_k, max_novelty)
 
     def _score(self, rows: Iterable[Any], threshold: float | None, max_novelty: float | None) -> Scores:
-        texts = as_texts(rows, self._model.pairs)
-        check_refusal(self._model.kind, threshold, max_novelty)
+        texts = as_texts(rows, self._config.pairs)
+        check_limits(self._config.space, threshold, max_novelty)
         for _ in range(_ATTEMPTS):
-            if scores := self._score_with(self._model, texts, max_novelty):
+            if scores := self._score_with(self._config, texts, max_novelty):
                 return scores
         raise MPDError(f"The classes of {self._name} keep changing. Do all its servers have the same folder?")
 
-    def _score_with(self, model: _Model, texts: list[Text], max_novelty: float | None) -> Scores | None:
+    def _score_with(
+        self, config: _ModelConfig, texts: list[Text], max_novelty: float | None
+    ) -> Scores | None:
         """None if a reload changed the classes or the stored limits meanwhile."""
         found = {
-            "probabilities": np.empty((len(texts), len(model.classes)), np.float32),
+            "probabilities": np.empty((len(texts), len(config.space.classes)), np.float32),
             "cut": np.empty(len(texts), bool),
         }
-        if novelty := needs_novelty(max_novelty) or needs_novelty(model.max_novelty):
-            if "novelty" not in model.outputs:
+        if novelty := needs_novelty(max_novelty) or needs_novelty(config.limits.max_novelty):
+            if "novelty" not in config.outputs:
                 raise MPDError(f"{self._name} gives no novelty. Leave out max_novelty, or train it again.")
             found["novelty"] = np.empty(len(texts), np.float32)
-        if "stage" in model.outputs:
+        if "stage" in config.outputs:
             found["stage"] = np.empty(len(texts), np.int64)
 
         unlabelled = np.empty(len(texts), bool)
-        for rows in _split(texts, min(self._batch_size, model.max_batch_size)):
+        for rows in _split(texts, min(self._batch_size, config.max_batch_size)):
             try:
                 outputs = self._infer(texts[rows], {"novelty": True} if novelty else {})
             except ServerError as error:
                 where = f" (In the request that starts at index {rows.start}.)" if rows.start else ""
                 raise ServerError(f"{error}{where}", error.status) from None
-            if (outputs["fingerprint"] != model.fingerprint.encode()).any():
-                self._model = new = self._describe()
-                fits = outputs["probabilities"].shape[1] == len(model.classes) and set(found) <= set(outputs)
-                if new != model or not fits:
+            if (outputs["fingerprint"] != config.fingerprint.encode()).any():
+                self._config = new = self._describe()
+                same_width = outputs["probabilities"].shape[1] == len(config.space.classes)
+                if new != config or not same_width or not set(found) <= set(outputs):
                     return None
-                model = new
+                config = new
             for name, values in found.items():
                 values[rows] = outputs[name].reshape(values[rows].shape)
             unlabelled[rows] = outputs["label"].ravel() == b""
         # No output marks an unreadable text, but no other has an empty label and exactly flat probabilities.
-        flat = (found["probabilities"] == flat_probability(model.kind, len(model.classes))).all(axis=1)
+        flat = (found["probabilities"] == flat_probability(config.space)).all(axis=1)
         return Scores(
-            model.classes,
-            model.kind,
+            config.space,
             fused=np.full_like(found["probabilities"], np.nan),  # a server does not send them
-            threshold=model.threshold,
-            max_novelty=model.max_novelty,
+            limits=config.limits,
             unreadable=unlabelled & flat,
             **found,
         )
@@ -147,17 +146,17 @@ class Client:
         first, second = self._infer(texts[:half], parameters), self._infer(texts[half:], parameters)
         return {name: np.concatenate([first[name], second[name]]) for name in first}
 
-    def _describe(self) -> _Model:
+    def _describe(self) -> _ModelConfig:
         config = self._server.config()
         try:
             values = {name: value.get("string_value") for name, value in config["parameters"].items()}
-            return _Model(
-                classes=json.loads(values["classes"]),
-                kind=values["kind"],
+            return _ModelConfig(
+                space=LabelSpace.of(values["kind"], json.loads(values["classes"])),
                 pairs=len(config["input"]) == 2,
                 outputs=[output["name"] for output in config["output"]],
-                threshold=json.loads(values.get("threshold", "null")),
-                max_novelty=json.loads(values.get("max_novelty", "null")),
+                limits=Limits(
+                    json.loads(values.get("threshold", "null")), json.loads(values.get("max_novelty", "null"))
+                ),
                 fingerprint=values["fingerprint"],
                 max_batch_size=config["max_batch_size"],
             )

@@ -1,4 +1,4 @@
-"""A classifier as a KServe v2 model. Our server and NVIDIA Triton both answer through this."""
+"""The KServe v2 inputs, outputs and parameters of a classifier, shared by `mpd serve` and NVIDIA Triton."""
 
 import json
 import os
@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.inference.scores import Scores
+from mpd.inference.model import Model
+from mpd.inference.scores import Limits, Scores
 from mpd.network.tensors import Tensors
 from mpd.storage.hub import find_folder
+from mpd.tasks.label_space import LabelSpace
 from mpd.texts import Text, as_texts
 
 MAX_CHARACTERS = 100_000  # of one text
@@ -21,7 +23,7 @@ Signature = dict[str, tuple[str, list[int]]]  # each tensor's datatype, and its 
 
 
 def model_names(folders: Sequence[str]) -> dict[str, Path]:
-    """A model is named after its folder, or its repository on the hub.
+    """Name each model after its folder, or its repository on the hub.
 
     A link keeps its own name, so it can be pointed at a new version.
     """
@@ -42,12 +44,12 @@ def inputs(pairs: bool) -> Signature:
 
 
 def outputs(classes: Sequence[Any], novelty: bool = False, cascade: bool = False) -> Signature:
-    """`novelty` is whether the classifier can measure it."""
+    """The output tensors. `novelty` is whether the classifier can measure novelty."""
     signature = {
         "label": ("BYTES", [1]),
         "probabilities": ("FP32", [len(classes)]),
         "cut": ("BOOL", [1]),
-        "fingerprint": ("BYTES", [1]),  # by which a client notices a reload, and with it perhaps new classes
+        "fingerprint": ("BYTES", [1]),  # lets a client notice a reload, which may change the classes
     }
     if novelty:
         signature["novelty"] = "FP32", [1]
@@ -56,45 +58,41 @@ def outputs(classes: Sequence[Any], novelty: bool = False, cascade: bool = False
     return signature
 
 
-def parameters(
-    classes: Sequence[Any],
-    kind: str,
-    fingerprint: str,
-    threshold: float | None = None,
-    max_novelty: float | None = None,
-) -> dict[str, str]:
-    """For the model's configuration: what a client needs to read the probabilities, and the stored limits."""
-    stored = {"threshold": threshold, "max_novelty": max_novelty}
-    values = {"classes": json.dumps(classes), "kind": kind, "fingerprint": short(fingerprint)}
+def parameters(space: LabelSpace, fingerprint: str, limits: Limits) -> dict[str, str]:
+    """The parameters of the model's configuration, which a client needs to interpret the outputs."""
+    stored = {"threshold": limits.threshold, "max_novelty": limits.max_novelty}
+    values = {"classes": json.dumps(space.classes), "kind": space.kind, "fingerprint": short(fingerprint)}
     return values | {name: json.dumps(limit) for name, limit in stored.items() if limit is not None}
 
 
 @dataclass(frozen=True)
-class Asked:
-    """A request's options: its limits, where None means the stored one, and whether it wants novelty."""
+class RequestOptions:
+    """A request's limits, where None means the stored one, and whether its response includes novelty."""
 
     threshold: float | None = None
     max_novelty: float | None = None
     novelty: bool = False
 
     @classmethod
-    def of(cls, predictor: Predictor, threshold: Any, max_novelty: Any, novelty: bool) -> "Asked":
+    def of(cls, model: Model, threshold: Any, max_novelty: Any, novelty: bool) -> "RequestOptions":
         """Raises an error for options that the classifier can't apply, before any text is read."""
-        if novelty:
-            predictor.check(max_novelty=0)
-        return cls(threshold, max_novelty, predictor.check(threshold, max_novelty) or novelty)
+        return cls(
+            threshold, max_novelty, model.check_limits(threshold, max_novelty) or model.needs_novelty(novelty)
+        )
 
 
-def read_parameters(predictor: Predictor, values: Mapping[str, Any], named: Collection[str] = ()) -> Asked:
-    """A request's options, from its parameters and the outputs that it `named`."""
+def read_parameters(
+    model: Model, values: Mapping[str, Any], requested: Collection[str] = ()
+) -> RequestOptions:
+    """A request's options, from its KServe parameters and the names of its `requested` outputs."""
     if not isinstance(novelty := values.get("novelty", False), bool):
         raise MPDError('The parameter "novelty" is true or false.')
     threshold, max_novelty = (_number(name, values.get(name)) for name in ("threshold", "max_novelty"))
-    return Asked.of(predictor, threshold, max_novelty, novelty or "novelty" in named)
+    return RequestOptions.of(model, threshold, max_novelty, novelty or "novelty" in requested)
 
 
 def _number(name: str, value: Any) -> float | None:
-    """Older clients of Triton can't send a fraction as a parameter, so it may come as a string."""
+    """Parse a numeric parameter. Older Triton clients can't send a float, so it may be a string."""
     try:
         return None if value is None else float(str(value))
     except ValueError:
@@ -145,15 +143,15 @@ def characters(text: Text) -> int:
     return len(text) if isinstance(text, str) else len(text[0]) + len(text[1])
 
 
-def write_scores(scores: Scores, predictor: Predictor, asked: Asked | None = None) -> Tensors:
-    """A refused text has an empty label. A number, a boolean or a list of labels is written as JSON."""
-    found = scores.labels(asked.threshold, asked.max_novelty) if asked else scores.labels()
+def write_scores(scores: Scores, fingerprint: str, options: RequestOptions) -> Tensors:
+    """The output tensors. A refused text has an empty label, and a label that is not a string is JSON."""
+    found = scores.labels(options.threshold, options.max_novelty)
     labels = ["" if x is None else x if isinstance(x, str) else json.dumps(x) for x in found]
     tensors = {
         "label": strings(labels),
         "probabilities": scores.probabilities,
         "cut": scores.cut[:, None],
-        "fingerprint": strings([short(predictor.fingerprint)] * len(labels)),
+        "fingerprint": strings([short(fingerprint)] * len(labels)),
     }
     if scores.novelty is not None:
         tensors["novelty"] = scores.novelty.astype(np.float32)[:, None]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from mpd.files import staged
+from mpd.inference.model import Model
 from mpd.serving.batch.request import input_chunks, texts_and_errors
 from mpd.serving.batch.results import added_schema
 from mpd.tables.chunks import Chunk
@@ -21,39 +22,35 @@ ADDED = "label", "prediction", "confidence"  # they take the place of any column
 
 
 def write_suggestions(
-    trained: Trained,
+    model: Model,
     source: str,
     options: TableOptions,
     out: Path,
     count: int,
     sample: int | None = None,
-    asked_format: str | None = None,
+    format_name: str | None = None,
 ) -> int:
     """Write the table, and return its number of rows. Rows whose text can't be read are skipped."""
-    form, sources, predictor = (
-        output_format(out, asked_format),
-        find_sources(source, options),
-        trained.predictor,
-    )
+    form, sources = output_format(out, format_name), find_sources(source, options)
     # A file is read twice, so that its size doesn't matter. A pipe can't be.
     piped = any(one.path is None or one.is_pipe for one in sources)
-    held = list(input_chunks(sources, options, predictor.pairs, pa.schema([]))) if piped else None
+    held = list(input_chunks(sources, options, model.pairs, pa.schema([]))) if piped else None
 
     def chunks() -> Iterable[Chunk]:
-        return held or input_chunks(sources, options, predictor.pairs, pa.schema([]))
+        return held or input_chunks(sources, options, model.pairs, pa.schema([]))
 
     def texts(chunks: Iterable[Chunk]) -> Iterator[Text | None]:
         for chunk in chunks:
-            found, errors = texts_and_errors(chunk, options, predictor.pairs)
+            found, errors = texts_and_errors(chunk, options, model.pairs)
             yield from (None if error else text for text, error in zip(found, errors, strict=True))
 
     with staged(out, [one.path for one in sources]) as new:
-        rows = _rows_at(chunks(), suggest(trained, texts(chunks()), count, True, sample))
-        cached = replace(predictor, readers=with_feature_cache(predictor.readers))
+        rows = _rows_at(chunks(), suggest(model, texts(chunks()), count, True, sample))
+        cached = model.map_stages(lambda stage: replace(stage, embedder=stage.embedder.cached()))
         scores = cached.score([text for text in texts(rows) if text])
-        answers = added_schema(predictor.classes, predictor.kind, "").types[:2]
+        answers = added_schema(model.space, "").types[:2]
         schema = pa.schema(zip(ADDED, [pa.string(), *answers], strict=True))
-        added = pa.table([[None] * len(rows), best_guesses(scores), scores.confidence], schema=schema)
+        added = pa.table([[None] * len(rows), scores.predictions, scores.confidence], schema=schema)
         rows = [_without_added(row) for row in rows]
         writer = Writer(form, survey(rows), schema, is_gzip(out), options.exact_cells)
         spool = new.with_name("spool")  # in the private work folder, which is removed at the end

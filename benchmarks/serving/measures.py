@@ -25,7 +25,7 @@ from benchmarks.serving.traffic import (
     open_loop,
 )
 from mpd import MPDClassifier
-from mpd.serving.nvidia.repository import Options, write_models
+from mpd.serving.nvidia.repository import TritonOptions, write_models
 
 CALLERS = 32
 SHARES = {
@@ -42,7 +42,7 @@ def started(name: str, classifier: Path, texts: list[str]) -> Iterator[Target]:
     """One of the three servers, with its defaults, after a first request."""
     with tempfile.TemporaryDirectory() as repository:
         if name == "triton":
-            write_models({classifier.name: classifier}, Path(repository), Options(), overwrite=False)
+            write_models({classifier.name: classifier}, Path(repository), TritonOptions(), overwrite=False)
             server, target = triton_server(Path(repository)), kserve_target
         elif name == "wrapper":
             (port,) = free_ports(1)

@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     from mpd.storage.hub import find_folder
 
     with reading(folder := find_folder(args.folder)):
-        text_columns = listed_stages(folder)[0].get("text_columns") or ()
+        text_columns = listed_stages(folder)[0]["text_columns"]
     request = Request(
         source=args.input,
         out=args.out,
@@ -117,6 +117,7 @@ def _describe(summary: "Summary", args: argparse.Namespace) -> str:
     others = [
         *((f"(stage {stage})", count) for stage, count in sorted(summary.stages.items())),
         ("(abstained)", summary.abstained),
+        ("(of those, unreadable)", summary.unreadable),
         ("(text cut to fit)", summary.cut),
         ("(failed)", summary.failed),
     ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from mpd.cli.common import add_command
 from mpd.serving.contract import model_names
-from mpd.serving.nvidia.repository import Options, write_models
+from mpd.serving.nvidia.repository import TritonOptions, write_models
 from mpd.storage.rows import without_data_folders
 
 EXAMPLES = """
@@ -29,13 +29,15 @@ def add_parser(commands: Any) -> None:
         ("max_queue", "requests that may wait"),
         ("max_characters", "of a text"),
     ):
-        flag, default = f"--{name.replace('_', '-')}", getattr(Options, name)
+        flag, default = f"--{name.replace('_', '-')}", getattr(TritonOptions, name)
         add(flag, type=int, default=default, metavar="N", help=f"{meaning} (default: %(default)s)")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    options = Options(args.device, args.threads, args.max_batch_size, args.max_queue, args.max_characters)
+    options = TritonOptions(
+        args.device, args.threads, args.max_batch_size, args.max_queue, args.max_characters
+    )
     folders = model_names(without_data_folders(args.folders))
     write_models(folders, Path(args.out), options, args.overwrite)
     print(f"Wrote {', '.join(folders)} to {args.out}. Triton's Python needs mpd, with numpy below 2.")

@@ -12,6 +12,7 @@ from typing import IO, Any, TypeVar
 import pyarrow as pa
 
 from mpd.errors import MPDError
+from mpd.inference.model import Model
 from mpd.serving.batch.outputs import Output, Spool
 from mpd.serving.batch.request import (
     SILENT,
@@ -22,7 +23,7 @@ from mpd.serving.batch.request import (
     texts_and_errors,
 )
 from mpd.serving.batch.results import Summary
-from mpd.serving.batch.slices import Scorer, SortedChunk
+from mpd.serving.batch.slices import ChunkScorer, SortedChunk
 from mpd.serving.batch.workspace import ResumePoint, check_unchanged, identify, stamp, workspace
 from mpd.tables.chunks import Chunk
 from mpd.tables.sources import Source, find_sources, is_gzip
@@ -32,18 +33,18 @@ from mpd.tables.writing import TEXT_FORMATS, Writer, output_format
 T = TypeVar("T")
 
 
-def score_to_file(predictor: Predictor, request: Request, listener: Listener = SILENT) -> Summary:
+def score_to_file(model: Model, request: Request, listener: Listener = SILENT) -> Summary:
     """Score into `request.out`, resuming an interrupted run of the same request if there is one."""
     out = Path(request.out).expanduser()
     if out.is_dir():
         raise MPDError(f"{out} is a folder. Give --out a file's name, such as {out / 'scored.csv'}.")
     form = output_format(out, request.output_format)
-    scorer = Scorer.of(predictor, request)
+    scorer = ChunkScorer.of(model, request)
     sources = find_sources(request.source, request.options)
     with workspace(request, sources) as work:
         sources = [work.copy_of(source, n) if source.is_pipe else source for n, source in enumerate(sources)]
         stamps = [stamp(source.path) for source in sources]
-        identity = identify(request, sources, predictor.fingerprint, "local")
+        identity = identify(request, sources, model.fingerprint, "local")
         resume_point = work.resume(identity, request, listener)
         if resume_point and work.is_published(resume_point):
             return Summary(**resume_point.state["summary"])
@@ -67,10 +68,10 @@ def score_to_file(predictor: Predictor, request: Request, listener: Listener = S
 
 
 def score_to_stream(
-    predictor: Predictor, request: Request, stream: IO[bytes], listener: Listener = SILENT
+    model: Model, request: Request, stream: IO[bytes], listener: Listener = SILENT
 ) -> Summary:
     """Score into a pipe, a chunk at a time. Nothing is kept, so nothing can be resumed."""
-    scorer = Scorer.of(predictor, request)
+    scorer = ChunkScorer.of(model, request)
     sources = find_sources(request.source, request.options)
     usual = {"tsv": "tsv", "jsonl": "jsonl", "json": "jsonl"}.get(sources[0].format, "csv")
     if (form := request.output_format or usual) not in TEXT_FORMATS:
@@ -92,7 +93,7 @@ def score_to_stream(
 
 def _score_chunks(
     chunks: Iterable[Chunk],
-    scorer: Scorer,
+    scorer: ChunkScorer,
     request: Request,
     output: Output,
     listener: Listener,
@@ -102,7 +103,7 @@ def _score_chunks(
     """Score chunks into `output`. `known` holds the first chunk's scores from an interrupted run."""
 
     def prepare(chunk: Chunk) -> tuple[Chunk, SortedChunk]:
-        return chunk, scorer.prepare(*texts_and_errors(chunk, request.options, scorer.predictor.pairs))
+        return chunk, scorer.prepare(*texts_and_errors(chunk, request.options, scorer.model.pairs))
 
     def write(chunk: Chunk, sorted_chunk: SortedChunk, scores: pa.Table) -> None:
         if len(scores) == len(sorted_chunk.order):
@@ -120,11 +121,11 @@ def _score_chunks(
             done, known = done + len(chunk), None
 
 
-def _chunks(sources: list[Source], scorer: Scorer, request: Request) -> Iterator[Chunk]:
-    return input_chunks(sources, request.options, scorer.predictor.pairs, scorer.schema)
+def _chunks(sources: list[Source], scorer: ChunkScorer, request: Request) -> Iterator[Chunk]:
+    return input_chunks(sources, request.options, scorer.model.pairs, scorer.schema)
 
 
-def _first_pass(sources: list[Source], scorer: Scorer, request: Request, form: str) -> Survey:
+def _first_pass(sources: list[Source], scorer: ChunkScorer, request: Request, form: str) -> Survey:
     chunks = _chunks(sources, scorer, request)
     if form == "xlsx":
         from mpd.tables.workbook_writing import fitting

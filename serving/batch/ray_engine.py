@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mpd.errors import MPDError
+from mpd.inference.scores import check_limits
 from mpd.machine import allowed_cpus
 from mpd.manifest import value_hash
 from mpd.serving.batch.ray_cluster import ClusterOptions, ray_session
-from mpd.serving.batch.ray_workers import Plan, ShardScorer, measure_pace, read_shards
+from mpd.serving.batch.ray_workers import Plan, ShardScorer, measure_speed, read_shards
 from mpd.serving.batch.request import SILENT, Listener, Request, input_chunks
 from mpd.serving.batch.results import STAGE, Summary, added_schema
 from mpd.serving.batch.workspace import ResumePoint, check_unchanged, identify, stamp, workspace
@@ -24,6 +25,7 @@ from mpd.storage.folder import read_stages
 from mpd.storage.hub import find_folder
 from mpd.tables.sources import find_sources, format_of
 from mpd.tables.survey import survey
+from mpd.tasks.label_space import LabelSpace
 
 SHARD = re.compile(r"part-\d{6,}-\d{6,}\.parquet")
 SHARDS_PER_WORKER = 8  # at least, so that a small input is still shared out evenly
@@ -47,11 +49,10 @@ def score_on_ray(
     path = find_folder(folder).resolve()
     stages = read_stages(path)  # the model is not loaded: there may be no GPU here
     stage_one, fp16 = stages[0], any(stage["readers"][0]["precision"] == "fp16" for stage in stages)
-    check_refusal(stage_one["head"]["kind"], request.threshold, request.max_novelty)
+    space = LabelSpace.of(stage_one["head"]["kind"], stage_one["classes"])
+    check_limits(space, request.threshold, request.max_novelty)
     novelty = request.shows_novelty(stage_one["max_novelty"])
-    scores = added_schema(
-        stage_one["classes"], stage_one["head"]["kind"], request.prefix, novelty, len(stages) > 1
-    )
+    scores = added_schema(space, request.prefix, novelty, len(stages) > 1)
     with workspace(request, sources) as work, ray_session(cluster.address, cpus) as ray:
         workers, threads, gpus = cluster.sized(
             [node["Resources"] for node in ray.nodes() if node["Alive"]], fp16
@@ -88,7 +89,7 @@ def score_on_ray(
             shards=(shards := work.files / "shards"),
         )
         if not resume_point:
-            size = shard_rows(surveyed.rows, workers, _pace(plan, listener))
+            size = shard_rows(surveyed.rows, workers, _speed(plan, listener))
             work.start()
             work.save(resume_point := ResumePoint(identity, surveyed, {"shard_rows": size}))
         plan = replace(plan, shard_rows=resume_point.state["shard_rows"])
@@ -108,17 +109,17 @@ def score_on_ray(
         return summary
 
 
-def shard_rows(rows: int, workers: int, pace: float) -> int:
-    """Choose the number of rows in a shard. `pace` is one worker's speed, in rows a second."""
+def shard_rows(rows: int, workers: int, speed: float) -> int:
+    """Choose the number of rows in a shard. `speed` is one worker's speed, in rows a second."""
     even_share = max(16, rows // (workers * SHARDS_PER_WORKER))
-    return max(1, min(SHARD_ROWS, even_share, int(pace * SHARD_SECONDS)))
+    return max(1, min(SHARD_ROWS, even_share, int(speed * SHARD_SECONDS)))
 
 
-def _pace(plan: Plan, listener: Listener) -> float:
+def _speed(plan: Plan, listener: Listener) -> float:
     import ray
 
     # With max_calls its process ends, and gives the model's memory back.
-    task = ray.remote(num_cpus=plan.threads, num_gpus=plan.gpus, max_calls=1)(measure_pace).remote(plan)
+    task = ray.remote(num_cpus=plan.threads, num_gpus=plan.gpus, max_calls=1)(measure_speed).remote(plan)
     if not ray.wait([task], timeout=WAIT_SECONDS)[0]:
         listener.note(f"Waiting for a worker with {plan.threads} CPUs and {plan.gpus:g} GPUs to start.")
     return ray.get(task)

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from mpd.errors import MPDError
 from mpd.serving.batch.request import Request, input_chunks, texts_and_errors
-from mpd.serving.batch.slices import Scorer
+from mpd.serving.batch.slices import ChunkScorer
 from mpd.serving.batch.workspace import move
 from mpd.storage.loading import load_classifier
 from mpd.tables.sources import Source
@@ -47,7 +47,7 @@ class Plan:
     shards: Path
 
 
-def measure_pace(plan: Plan) -> float:
+def measure_speed(plan: Plan) -> float:
     """Measure one worker's speed, in rows a second, on the first rows of the input."""
     scorer, options = ShardScorer(plan).scorer, plan.request.options
     chunks = input_chunks(plan.sources, options, plan.pairs, plan.scores, PROBE_ROWS)
@@ -83,13 +83,13 @@ class ShardScorer:
         self.plan = plan
 
     @cached_property
-    def scorer(self) -> Scorer:
+    def scorer(self) -> ChunkScorer:
         """Loaded on first use, as Ray reports a task's error more plainly than a constructor's."""
         plan = self.plan
-        predictor = load_classifier(plan.folder, device="cuda" if plan.gpus else "cpu", threads=plan.threads)
-        if predictor.fingerprint != plan.fingerprint:
+        model = load_classifier(plan.folder, device="cuda" if plan.gpus else "cpu", threads=plan.threads)
+        if model.fingerprint != plan.fingerprint:
             raise MPDError(f"{plan.folder} is not the same classifier on every machine. Copy it again.")
-        return Scorer.of(predictor, plan.request)
+        return ChunkScorer.of(model, plan.request)
 
     def __call__(self, shard: dict[str, Any]) -> dict[str, int]:
         texts, errors = json.loads(shard["texts"])

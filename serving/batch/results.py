@@ -2,29 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mpd.inference.scores import UNREADABLE, Scores, flat_probability
+from mpd.inference.scores import UNREADABLE, Scores
 from mpd.tables.cells import as_strings
 from mpd.tables.chunks import cell_text
+from mpd.tasks.label_space import LabelSpace
 
 EXAMPLES = 3  # failed rows that a summary quotes
 STAGE = pa.int8()  # no other added column has this type
 
 
-def added_schema(
-    classes: list[Any], kind: str, prefix: str, novelty: bool = False, stage: bool = False
-) -> pa.Schema:
-    if kind == "regression":
-        label, classes = pa.float32(), []
-    else:
-        label = pa.array(classes).type
+def added_schema(space: LabelSpace, prefix: str, novelty: bool = False, stage: bool = False) -> pa.Schema:
+    classes = [] if space.kind == "regression" else space.classes
+    label = pa.array(classes).type if classes else pa.float32()
     fields = [
-        ("prediction", pa.list_(label) if kind == "multi" else label),
+        ("prediction", label if space.exclusive else pa.list_(label)),
         ("confidence", pa.float32()),
         *((f"p_{cell_text(name)}", pa.float32()) for name in classes),
         *[("novelty", pa.float32())] * novelty,
@@ -39,7 +35,9 @@ def scores_table(
     scores: Scores, schema: pa.Schema, threshold: float | None, max_novelty: float | None
 ) -> pa.Table:
     """Every added column but the last, the error."""
-    probabilities = [] if scores.kind == "regression" else list(np.ascontiguousarray(scores.probabilities.T))
+    probabilities = (
+        [] if scores.space.kind == "regression" else list(np.ascontiguousarray(scores.probabilities.T))
+    )
     optional = [column for column in (scores.novelty, scores.stage) if column is not None]
     columns = [
         scores.labels(threshold, max_novelty),
@@ -71,7 +69,7 @@ def _unreadable(scores: pa.Table) -> np.ndarray:
         return np.zeros(len(scores), bool)
     prefix = scores.column_names[0].removesuffix("prediction")
     classes = sum(name.startswith(f"{prefix}p_") for name in scores.column_names) or 2  # a regression's ends
-    flat = 0.5 if pa.types.is_list(prediction.type) else flat_probability("single", classes)
+    flat = 0.5 if pa.types.is_list(prediction.type) else np.float32(1 / classes)
     return prediction.is_null().to_numpy() & (confidence.to_numpy() == flat)
 
 

@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mpd.inference.embedder import Tokenized
+from mpd.inference.model import Model
 from mpd.inference.scores import Scores
 from mpd.serving.batch.request import Request
 from mpd.serving.batch.results import added_schema, scores_table, spread
 from mpd.texts import Text
 
 SLICE_SECONDS = 3.0
-CHARACTERS = 4  # to a token, about, for texts that have not been tokenised
-FIRST_SLICE = 512  # tokens, before the model's pace is known
+CHARACTERS = 4  # per token: an estimate for texts that have not been tokenised
+FIRST_SLICE = 512  # tokens, before the model's speed is known
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class SortedChunk:
     """A chunk's distinct texts, in order of length."""
 
     texts: list[Text]  # the distinct ones that can be scored
-    job: Job | None  # their tokens, unless a static student's short cut reads them
+    tokenized: Tokenized | None  # their tokens, unless a static student's short cut reads them
     order: np.ndarray  # of those texts, shortest first
     tokens: np.ndarray  # [len(order) + 1]: how many come before each text in that order, and after the last
     rows: np.ndarray  # each row's place in that order, or -1
@@ -39,24 +41,23 @@ class SortedChunk:
 
 
 @dataclass
-class Scorer:
+class ChunkScorer:
     """Scores chunks, and sizes each slice from the speed of the last."""
 
-    predictor: Predictor
+    model: Model
     request: Request
     schema: pa.Schema
     novelty: bool
     slice_tokens: float = FIRST_SLICE
 
     @classmethod
-    def of(cls, predictor: Predictor, request: Request) -> "Scorer":
+    def of(cls, model: Model, request: Request) -> "ChunkScorer":
         """Build a scorer. Raises if the classifier can't apply the request's limits."""
-        novelty = request.shows_novelty(predictor.max_novelty)
-        predictor.check(request.threshold, 0 if novelty else None)
-        schema = added_schema(
-            predictor.classes, predictor.kind, request.prefix, novelty, bool(predictor.handoff)
-        )
-        return cls(predictor, request, schema, novelty)
+        novelty = request.shows_novelty(model.limits.max_novelty)
+        model.check_limits(request.threshold)
+        model.needs_novelty(novelty)
+        schema = added_schema(model.space, request.prefix, novelty, model.is_cascade)
+        return cls(model, request, schema, novelty)
 
     def prepare(self, texts: list[Any], errors: list[str | None]) -> SortedChunk:
         # Drop repeats here, or they would inflate the measured speed that sizes the slices.
@@ -67,15 +68,17 @@ class Scorer:
         )
         if not (texts := list(distinct)):
             return SortedChunk([], None, np.zeros(0, int), np.zeros(1, int), rows, errors)
-        if self.predictor.short_cut(self.novelty):
-            joined = map("".join, texts) if self.predictor.pairs else texts
-            job, lengths = None, np.fromiter(map(len, joined), int) // CHARACTERS + 1
+        if not self.novelty and self.model.first.short_cut:
+            joined = map("".join, texts) if self.model.pairs else texts
+            tokenized, lengths = None, np.fromiter(map(len, joined), int) // CHARACTERS + 1
         else:
-            job = self.predictor.prepare(texts)
-            lengths = np.maximum(job.lengths, 1)  # word vectors may find no token in a text
+            tokenized = self.model.first.embedder.tokenize(texts)
+            lengths = np.maximum(tokenized.lengths, 1)  # word vectors may find no token in a text
         order = np.argsort(lengths, kind="stable")
         tokens = np.concatenate([[0], np.cumsum(lengths[order])])
-        return SortedChunk(texts, job, order, tokens, np.where(rows < 0, -1, np.argsort(order)[rows]), errors)
+        return SortedChunk(
+            texts, tokenized, order, tokens, np.where(rows < 0, -1, np.argsort(order)[rows]), errors
+        )
 
     def run(self, sorted_chunk: SortedChunk, scores: pa.Table | None = None) -> Iterator[pa.Table]:
         """Yield all scores so far, shortest text first, after each slice. `scores` are known already."""
@@ -90,17 +93,17 @@ class Scorer:
             )
             began = time.perf_counter()
             table = self._scores_of(sorted_chunk, sorted_chunk.order[start:end])
-            pace = (tokens[end] - tokens[start]) / (time.perf_counter() - began)
-            self.slice_tokens = max(1.0, min(pace * SLICE_SECONDS, 8 * self.slice_tokens))
+            speed = (tokens[end] - tokens[start]) / (time.perf_counter() - began)
+            self.slice_tokens = max(1.0, min(speed * SLICE_SECONDS, 8 * self.slice_tokens))
             scores = pa.concat_tables([scores, table])
             yield scores
 
     def _scores_of(self, chunk: SortedChunk, texts: np.ndarray) -> pa.Table:
-        if chunk.job is None:
-            return self._table(self.predictor.score([chunk.texts[text] for text in texts.tolist()]))
-        if len(texts) == len(chunk.job):  # it is cheaper to sort a whole chunk's scores than its tokens
-            return self._table(self.predictor.run(chunk.job, self.novelty)).take(texts)
-        return self._table(self.predictor.run(chunk.job.take(texts), self.novelty))
+        if chunk.tokenized is None:
+            return self._table(self.model.score([chunk.texts[text] for text in texts.tolist()]))
+        if len(texts) == len(chunk.tokenized):  # it is cheaper to sort a whole chunk's scores than its tokens
+            return self._table(self.model.score(chunk.tokenized, novelty=self.novelty)).take(texts)
+        return self._table(self.model.score(chunk.tokenized.take(texts), novelty=self.novelty))
 
     def _table(self, scores: Scores) -> pa.Table:
         return scores_table(scores, self.schema, self.request.threshold, self.request.max_novelty)

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mpd.dataset import Features
+from mpd.dataset import Dataset, Features
 from mpd.errors import MPDError
+from mpd.heads.head import Head
+from mpd.inference.model import Model
 from mpd.texts import Text
 from mpd.training.checking import check
 from mpd.training.editing import add_examples
@@ -25,9 +27,9 @@ log = logging.getLogger("mpd")
 
 @dataclass(frozen=True)
 class Ranking:
-    """The latest classifier, and the texts that it would learn most from."""
+    """The latest head, and the texts that it would learn most from."""
 
-    predictor: Predictor
+    head: Head
     read: int  # the first `read` texts have features
     rows: Sequence[int]  # the texts most worth labelling, the best first
 
@@ -41,18 +43,15 @@ class Estimate:
     note: str = ""
 
 
-class Learner:
-    """Other threads only swap immutable values with its thread, so they never wait for the model."""
+class ActiveLearner:
+    """Retrains and ranks on its own thread. Others only swap immutable values with it, so they never wait."""
 
-    def __init__(self, trained: Trained, texts: list[Text]) -> None:
-        predictor = trained.predictor
-        self.texts, self.classes, self.multi = texts, predictor.classes, predictor.kind == "multi"
+    def __init__(self, model: Model, texts: list[Text]) -> None:
+        self.texts, self.space = texts, model.space
         # With the cache, a retraining finds the labelled texts' features, and a restart finds the pool's.
-        readers = with_feature_cache(predictor.readers)
-        # The page refuses no text, so no retraining has to prove a threshold again.
-        predictor = replace(predictor, readers=readers, threshold=None, max_novelty=None)
-        self._base = replace(trained, predictor=predictor, promise=None, calibration=None)
-        self._trained = self._base
+        model = model.map_stages(lambda stage: replace(stage, embedder=stage.embedder.cached()))
+        # The page refuses no text, so no retraining has to calibrate a threshold again.
+        self._base = self._model = model.without_limits()
         self._features: Features = {}
         self._unreadable: Set[int] = frozenset()  # rows such as emoji, on which the model has no evidence
         self._read, self._pool = 0, min(len(texts), MAX_READ)
@@ -61,7 +60,7 @@ class Learner:
         self._done: Set[int] = frozenset()
         self._changed, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="mpd-learner", daemon=True)
-        self.ranking, self._estimate = Ranking(predictor, 0, ()), Estimate()
+        self.ranking, self._estimate = Ranking(model.first.head, 0, ()), Estimate()
 
     def start(self) -> None:
         if self.texts:
@@ -88,9 +87,8 @@ class Learner:
         if row >= ranking.read or row in self._unreadable:
             return {}
         features = {name: values[[row]].astype(np.float32) for name, values in self._features.items()}
-        head = ranking.predictor.head
-        [found] = head.probabilities(head.fused(features)).tolist()
-        return dict(zip(ranking.predictor.classes, found, strict=True))
+        [found] = ranking.head.predict_proba(features).tolist()
+        return dict(zip(ranking.head.space.classes, found, strict=True))
 
     def status(self) -> dict[str, Any]:
         retraining = self._learnt != self._labels and self._thread.is_alive()
@@ -121,10 +119,12 @@ class Learner:
         if labels == self._learnt:
             return self._rank()
         try:
-            if self._base.examples is None:
+            if self._base.first.examples is None:
                 raise MPDError(self._base.missing_rows or "This classifier holds no training rows.")
-            self._trained = (
-                add_examples(self._base, list(labels), list(labels.values())) if labels else self._base
+            self._model = (
+                add_examples(self._base, Dataset(list(labels), list(labels.values())))
+                if labels
+                else self._base
             )
         except MPDError as error:
             self._rank()
@@ -132,15 +132,15 @@ class Learner:
         else:
             self._rank()
             if not self._stopped.is_set():
-                self._estimate = _estimate(self._trained)
+                self._estimate = _estimate(self._model)
         self._learnt = labels
 
     def _rank(self) -> None:
         done = self._done
         rows = [row for row in range(self._read) if row not in done]
         features = {name: values[rows] for name, values in self._features.items()}
-        chosen = choose_for(self._trained, features, AHEAD) if rows else []
-        self.ranking = Ranking(self._trained.predictor, self._read, [rows[index] for index in chosen])
+        chosen = choose_for(self._model.first, features, AHEAD) if rows else []
+        self.ranking = Ranking(self._model.first.head, self._read, [rows[index] for index in chosen])
 
     def _read_more(self, seconds: float) -> None:
         """Encode texts for at least `seconds`, then until a label arrives or their number has doubled."""
@@ -151,15 +151,12 @@ class Learner:
                 return
 
     def _read_slice(self) -> None:
-        predictor, rows = self._base.predictor, slice(self._read, min(self._read + SLICE, self._pool))
-        for name, values in read_features(
-            predictor.readers, self.texts[rows], predictor.windows, False
-        ).items():
+        stage, rows = self._base.first, slice(self._read, min(self._read + SLICE, self._pool))
+        for name, values in stage.embedder.embed(self.texts[rows]).items():
             if name not in self._features:
                 self._features[name] = np.empty((self._pool, *values.shape[1:]), values.dtype)
             self._features[name][rows] = values
-        scripts = predictor.learned_scripts.tolist()
-        unreadable = np.all([one.unreadable(self.texts[rows], scripts) for one in predictor.readers], axis=0)
+        unreadable = stage.unreadable(self.texts[rows])
         self._unreadable |= set((rows.start + np.flatnonzero(unreadable)).tolist())
         self._read = rows.stop
 
@@ -168,9 +165,9 @@ class Learner:
         return record.thread != self._thread.ident
 
 
-def _estimate(trained: Trained) -> Estimate:
+def _estimate(model: Model) -> Estimate:
     try:
-        found = check(trained)
+        found = check(model)
     except MPDError:
         return Estimate(note="The expected accuracy will show here once there are enough labels.")
     return Estimate(found["accuracy"], found["interval"], " ".join(found["notes"]))

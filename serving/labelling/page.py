@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Self
 
 from mpd.errors import MPDError
+from mpd.inference.model import Model
 from mpd.serving.labelling.label_file import LabelFile
-from mpd.serving.labelling.learner import Learner
+from mpd.serving.labelling.learner import ActiveLearner
 from mpd.serving.labelling.server import PageServer
 from mpd.serving.labelling.worklist import Worklist
 from mpd.texts import Text, text_key
@@ -25,15 +26,15 @@ class LabellingPage:
     """Serves the page at `url`, from background threads, until it is closed."""
 
     def __init__(
-        self, trained: Trained, texts: Sequence[Text], out: Path, port: int = 0, exact_cells: bool = False
+        self, model: Model, texts: Sequence[Text], out: Path, port: int = 0, exact_cells: bool = False
     ) -> None:
-        if trained.predictor.kind == "regression":
+        if model.space.kind == "regression":
             raise MPDError(
                 "The labelling page offers classes, and this classifier gives numbers. Use mpd suggest."
             )
         with ExitStack() as stack:
-            file = stack.enter_context(LabelFile(out, trained.predictor.pairs, exact_cells))
-            learner = Learner(trained, _still_to_label(texts, trained, file))
+            file = stack.enter_context(LabelFile(out, model.pairs, exact_cells))
+            learner = ActiveLearner(model, _still_to_label(texts, model, file))
             self._worklist = Worklist(learner, file)
             server = stack.enter_context(PageServer(self._worklist, port))
             stack.callback(sys.setswitchinterval, sys.getswitchinterval())
@@ -67,7 +68,7 @@ class LabellingPage:
         return f"<LabellingPage at {self.url}>"
 
 
-def _still_to_label(texts: Sequence[Text], trained: Trained, file: LabelFile) -> list[Text]:
+def _still_to_label(texts: Sequence[Text], model: Model, file: LabelFile) -> list[Text]:
     """The distinct texts that have no label yet, in the file or among the training rows.
 
     They are shuffled, so that the first few are a random sample. The seed is fixed, so that a restart finds
@@ -79,4 +80,4 @@ def _still_to_label(texts: Sequence[Text], trained: Trained, file: LabelFile) ->
     # A text whose row has an empty label is spelt as in the file, so that its label fills that row in.
     blank = {text_key(text): text for text, label in file.earlier.items() if label is None}
     new = [blank.get(key, text) for key, text in distinct if key not in labelled]
-    return list(compress(new, ~trained.seen.contains(new, labelled_only=True)))
+    return list(compress(new, ~model.seen.contains(new, labelled_only=True)))

@@ -2,14 +2,14 @@
 
 import threading
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 from mpd.errors import MPDError
 from mpd.serving.labelling.label_file import LabelFile, check_class_name
-from mpd.serving.labelling.learner import Learner
-from mpd.tasks.labels import as_classes, find_classes, label_sets
+from mpd.serving.labelling.learner import ActiveLearner
+from mpd.tasks.labels import find_classes, label_sets
 from mpd.texts import Text, problem
 
 MAX_NAME = 200  # characters in the name of a new class
@@ -44,12 +44,12 @@ class Worklist:
     what the page shows of one text.
     """
 
-    def __init__(self, learner: Learner, file: LabelFile) -> None:
+    def __init__(self, learner: ActiveLearner, file: LabelFile) -> None:
         self._learner, self._file, self._lock = learner, file, threading.RLock()
         self._texts = list(dict.fromkeys([*learner.texts, *file.earlier]))
         self._rows = {text: row for row, text in enumerate(self._texts)}
         labelled = {text: label for text, label in file.earlier.items() if label is not None}
-        spelt = as_classes(list(labelled.values()), learner.classes)
+        spelt = learner.space.match(list(labelled.values()))
         self._earlier = file.earlier | dict(zip(labelled, spelt, strict=True))
         self._changes: dict[Text, Any] = {}  # since the file was opened; None for a label that was removed
         self._skipped: set[int] = set()
@@ -155,7 +155,7 @@ class Worklist:
         labels = self._earlier | self._changes
         self.labels = {text: label for text, label in labels.items() if label is not None}
         self._done = frozenset(self._skipped.union(map(self._rows.__getitem__, self.labels)))
-        self._classes = find_classes([*self._learner.classes, *self.labels.values()])
+        self._classes = find_classes([*self._learner.space.classes, *self.labels.values()])
         self._version += 1
         self._learner.update(self.labels, self._done)
 
@@ -170,7 +170,7 @@ class Worklist:
             "texts": [] if row is None else _shortened(self._texts[row], MAX_SHOWN),
             "saved": None if row is None else _names(self._label_of(row)),
             "classes": [{"name": str(label), "probability": probabilities.get(label)} for label in ranked],
-            "multi": self._learner.multi,
+            "multi": not self._learner.space.exclusive,
             "can_undo": bool(self._steps.get(tab)),
             "status": self.status(),
         }
@@ -184,13 +184,14 @@ class Worklist:
         return row
 
     def _checked_label(self, label: Any) -> Any:
-        multi = self._learner.multi
+        multi = not self._learner.space.exclusive
         if isinstance(label, list) != multi:
             raise MPDError(f"This classifier takes {'a list of labels' if multi else 'one label'}.")
         [names] = label_sets([label])
         if any(not isinstance(name, str) or problem(name) for name in names):
             raise MPDError("A class needs a name.")
-        found = list(dict.fromkeys(as_classes([" ".join(name.split()) for name in names], self._classes)))
+        space = replace(self._learner.space, classes=self._classes)
+        found = list(dict.fromkeys(space.match([" ".join(name.split()) for name in names])))
         for name in map(str, set(found) - set(self._classes)):
             if len(name) > MAX_NAME:
                 raise MPDError(f"The name of a new class has at most {MAX_NAME} characters.")

@@ -16,9 +16,9 @@ from mpd.texts import Text
 
 
 @dataclass(frozen=True)
-class _Request:
+class _TritonRequest:
     texts: list[Text]
-    asked: contract.Asked
+    options: contract.RequestOptions
     outputs: list[str]  # if it names none, Triton lists all that the configuration declares
 
 
@@ -31,15 +31,15 @@ class TritonPythonModel:
             _use_only_gpu(int(args["model_instance_device_id"]))
         folder = Path(args["model_repository"], args["model_version"], CLASSIFIER)
         threads = int(values["threads"]) if values["threads"] else None
-        self.predictor = load_classifier(folder, "cuda" if on_gpu else "cpu", threads)
-        if contract.short(self.predictor.fingerprint) != values["fingerprint"]:
+        self.model = load_classifier(folder, "cuda" if on_gpu else "cpu", threads)
+        if contract.short(self.model.fingerprint) != values["fingerprint"]:
             raise MPDError(
                 f"config.pbtxt describes another classifier than {folder}. Write both with mpd triton."
             )
         self.max_characters = int(values["max_characters"])
-        for stage in self.predictor.stages:  # each by itself, as no text here need be handed on to it
-            for texts in contract.warm_up_texts(stage.pairs):
-                stage.score(texts, novelty=self.predictor.has_novelty)
+        for stage in self.model.stages:  # one by one, as these texts may not reach a later stage
+            for texts in contract.warm_up_texts(self.model.pairs):
+                stage.score(texts, novelty=self.model.has_novelty)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Score all the requests in one batch. An invalid or cancelled one gets its own error."""
@@ -55,26 +55,29 @@ class TritonPythonModel:
         responses |= self._answer(batch) if batch else {}
         return [responses[index] for index in range(len(requests))]
 
-    def _read(self, request: Any) -> _Request:
+    def _read(self, request: Any) -> _TritonRequest:
         tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        pairs, outputs = self.predictor.pairs, request.requested_output_names()
+        pairs, outputs = self.model.pairs, request.requested_output_names()
         texts = contract.check_texts(contract.read_texts(tensors, pairs), pairs, self.max_characters)
         parameters = json.loads(request.parameters() or "{}")
-        return _Request(texts, contract.read_parameters(self.predictor, parameters, outputs), outputs)
+        return _TritonRequest(texts, contract.read_parameters(self.model, parameters, outputs), outputs)
 
-    def _answer(self, batch: dict[int, _Request]) -> dict[int, Any]:
+    def _answer(self, batch: dict[int, _TritonRequest]) -> dict[int, Any]:
         texts = [text for request in batch.values() for text in request.texts]
-        limits = {request.asked for request in batch.values()}
+        distinct_options = {request.options for request in batch.values()}
         try:
-            scores = self.predictor.score(texts, novelty=any(asked.novelty for asked in limits))
+            scores = self.model.score(texts, novelty=any(options.novelty for options in distinct_options))
         except MPDError as error:
             if len(batch) == 1:
                 return {index: _failure(str(error), triton.TritonError.INTERNAL) for index in batch}
             return {index: self._answer({index: request})[index] for index, request in batch.items()}
-        written = {asked: contract.write_scores(scores, self.predictor, asked) for asked in limits}
+        written = {
+            options: contract.write_scores(scores, self.model.fingerprint, options)
+            for options in distinct_options
+        }
         responses, start = {}, 0
         for index, request in batch.items():
-            rows, tensors = slice(start, start + len(request.texts)), written[request.asked]
+            rows, tensors = slice(start, start + len(request.texts)), written[request.options]
             outputs = [triton.Tensor(name, tensors[name][rows].copy()) for name in request.outputs]
             responses[index], start = triton.InferenceResponse(outputs), rows.stop
         return responses

@@ -9,9 +9,11 @@ from typing import Any
 from mpd.encoders.opening import is_url
 from mpd.errors import MPDError
 from mpd.files import check_target, staged
+from mpd.inference.scores import Limits
 from mpd.serving import contract
 from mpd.storage import folder
 from mpd.storage.saving import copy_classifier
+from mpd.tasks.label_space import LabelSpace
 
 VERSION, CLASSIFIER = "1", "classifier"
 MODEL_PY = (
@@ -20,7 +22,7 @@ MODEL_PY = (
 
 
 @dataclass(frozen=True)
-class Options:
+class TritonOptions:
     device: str | None = None
     threads: int | None = None
     max_batch_size: int = 64
@@ -33,7 +35,9 @@ class Options:
                 raise MPDError(f"--{name.replace('_', '-')} must be from 1 to {2**31 - 1}, not {value}.")
 
 
-def write_models(folders: Mapping[str, Path], repository: Path, options: Options, overwrite: bool) -> None:
+def write_models(
+    folders: Mapping[str, Path], repository: Path, options: TritonOptions, overwrite: bool
+) -> None:
     """Every folder is checked before any is written. Other models in the repository are left alone."""
     for name, source in folders.items():
         target = repository.resolve() / name
@@ -48,18 +52,17 @@ def write_models(folders: Mapping[str, Path], repository: Path, options: Options
             (new / "config.pbtxt").write_text(_config(new / VERSION / CLASSIFIER, options))
 
 
-def _config(source: Path, options: Options) -> str:
-    """It has no name, so Triton takes the folder's. With no queue delay, an idle server starts at once.
+def _config(source: Path, options: TritonOptions) -> str:
+    """The text of config.pbtxt. No model is run, as this machine may not have the server's device.
 
-    Nothing is run, as this machine need not have the server's device.
+    It sets no name, so Triton uses the folder's, and no queue delay, so an idle server starts at once.
     """
     stages = folder.read_stages(source)
     first, device = stages[0], _device(source, stages, options.device)
-    parameters = contract.parameters(
-        first["classes"], first["head"]["kind"], first["hash"], first["threshold"], first["max_novelty"]
-    )
+    space = LabelSpace.of(first["head"]["kind"], first["classes"])
+    parameters = contract.parameters(space, first["hash"], Limits(first["threshold"], first["max_novelty"]))
     parameters |= {"threads": str(options.threads or ""), "max_characters": str(options.max_characters)}
-    has_novelty = all(prefix + names.NOVELTY in first["files"] for prefix in names.STAGES[: len(stages)])
+    has_novelty = all(prefix + folder.NOVELTY in first["files"] for prefix in folder.STAGES[: len(stages)])
     lines = ['backend: "python"', f"max_batch_size: {options.max_batch_size}"]
     for key, tensors in (
         ("input", contract.inputs(first["pairs"])),
@@ -81,14 +84,14 @@ def _config(source: Path, options: Options) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _device(source: Path, stages: list[dict[str, Any]], asked: str | None) -> str:
-    """A GPU is of use if any stage has an fp16 encoder. The other parts then run on the CPU beside it."""
+def _device(source: Path, stages: list[dict[str, Any]], requested: str | None) -> str:
+    """Choose the GPU if any stage has an fp16 encoder. The other stages then run on the CPU."""
     fp16 = [
         entry["encoder"] for stage in stages for entry in stage["readers"] if entry["precision"] == "fp16"
     ]
-    if asked == "cuda" and not fp16:
+    if requested == "cuda" and not fp16:
         raise MPDError(
             f"No part of {source} would run on a GPU. Leave out --device cuda, or first run: "
             f"mpd export {source} --precision fp16 --out NEW_FOLDER"
         )
-    return asked or ("cpu" if all(map(is_url, fp16)) else "cuda")
+    return requested or ("cpu" if all(map(is_url, fp16)) else "cuda")
