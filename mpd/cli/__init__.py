@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(args: argparse.Namespace) -> int:
     log, handler = logging.getLogger("mpd"), logging.StreamHandler()
     log.addHandler(handler)
-    level = logging.DEBUG if getattr(args, "verbose", False) else logging.INFO
+    before, level = log.level, logging.DEBUG if getattr(args, "verbose", False) else logging.INFO
     log.setLevel(logging.WARNING if getattr(args, "quiet", False) else level)
     try:
         return args.run(args) or 0
@@ -67,3 +67,4 @@ def _run(args: argparse.Namespace) -> int:
         return 130
     finally:
         log.removeHandler(handler)
+        log.setLevel(before)

@@ -91,7 +91,8 @@ MPDClassifier.load({name!r}).predict([{text}])
 
 
 def _classes(model: Model) -> str:
-    classes, described = model.classes, model.stages[-1].descriptions
+    classes = model.classes
+    described = {label: text for stage in model.stages for label, text in stage.descriptions.items()}
     lines = [
         f"- {_code(label)}: {_code(described[label])}" if label in described else f"- {_code(label)}"
         for label in classes[:SHOWN_CLASSES]

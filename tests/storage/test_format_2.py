@@ -87,7 +87,8 @@ def test_a_manifest_that_mpd_would_not_write_is_refused(folder, tmp_path, change
 
 def test_saving_needs_no_onnx(tmp_path):
     script = (
-        "import sys, pathlib; sys.modules['onnx'] = None; from mpd.storage.folder import *;"
+        "import sys, pathlib; sys.modules['onnx'] = None; from mpd.storage.loading import *;"
+        "from mpd.storage.saving import save_classifier;"
         "save_classifier(load_classifier(sys.argv[1]), pathlib.Path(sys.argv[2]))"
     )
     subprocess.check_call([sys.executable, "-c", script, FORMAT_1 / "plain", tmp_path / "saved"])

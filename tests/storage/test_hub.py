@@ -20,7 +20,7 @@ COMMIT = "1234567890" * 4
 LOAD_EACH = """
 import json, sys
 from mpd.errors import MPDError
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 def answer(name):
     try:
         return load_classifier(name).score(["rain storm", "goal"]).records()

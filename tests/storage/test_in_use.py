@@ -68,7 +68,7 @@ def test_emptying_the_weights_in_the_middle_of_a_batch_is_no_bus_error(folder):
     script = """
 import sys
 from mpd.errors import MPDError
-from mpd.storage.folder import load_classifier
+from mpd.storage.loading import load_classifier
 model = load_classifier(sys.argv[1])
 with model.first.embedder.first.encoder.unchanged():
     print(flush=True)
@@ -160,7 +160,7 @@ def test_an_output_that_cant_be_written_is_found_first(tmp_path):
     script = """
 import os, pathlib, sys, filelock
 from mpd.errors import MPDError
-from mpd.storage.folder import output_folder
+from mpd.storage.saving import output_folder
 if os.getuid() == 0:  # root may write anywhere
     os.setuid(65534)
 for name in sys.argv[1:]:

@@ -258,7 +258,9 @@ def test_folders_and_globs(tmp_path):
 
 
 def test_standard_input_is_read_without_heavy_imports():
-    code = "import sys, mpd.tables; print(mpd.tables.read_examples('-').labels, 'pyarrow' in sys.modules)"
+    code = (
+        "import sys, mpd.tables.examples as e; print(e.read_examples('-').labels, 'pyarrow' in sys.modules)"
+    )
     done = subprocess.run([sys.executable, "-c", code], input=CSV.encode(), capture_output=True, check=True)
     assert done.stdout.decode().strip() == f"{LABELS} False"
 
