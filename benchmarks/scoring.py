@@ -44,6 +44,7 @@ from mpd.tables.examples import read_examples
 from mpd.tables.sources import find_sources
 from mpd.tables.survey import survey
 from mpd.tables.writing import Writer
+from mpd.tasks.label_space import LabelSpace
 
 MPD = [sys.executable, "-m", "mpd"]
 # A child's peak memory starts at its parent's, so the run is started from a parent that holds nothing.
@@ -81,12 +82,12 @@ def speed(texts: list[str], classifier: Path, folder: Path, rows: int = 300) -> 
     texts = texts[:rows]
     source = write_table(texts, folder / "in.csv")
     request = Request(source=str(source), out=str(folder / "out.csv"), overwrite=True)
-    model, predictor = MPDClassifier.load(classifier), load_classifier(classifier)
-    model.predict_proba(texts[:16])
-    predictor.run(predictor.prepare(texts[:16]))
+    estimator, model = MPDClassifier.load(classifier), load_classifier(classifier)
+    estimator.predict_proba(texts[:16])
+    model.score(texts[:16])
     runs: dict[str, Any] = {
-        "memory": partial(model.predict_proba, texts),
-        "file": partial(score_to_file, predictor, request),
+        "memory": partial(estimator.predict_proba, texts),
+        "file": partial(score_to_file, model, request),
     }
     times: dict[str, list[float]] = {"memory": [], "file": []}
     for name in ("memory", "file", "file", "memory"):  # in this order, a drift in speed cancels
@@ -112,7 +113,10 @@ def io(texts: list[str], classifier: None, folder: Path, rows: int = 200_000) ->
 
 def _copy(request: Request, form: str) -> None:
     """All that a run does but tokenise and score: hash, survey, read, check, write and checkpoint."""
-    sources, schema = find_sources(request.source, request.options), added_schema(["no", "yes"], "single", "")
+    sources, schema = (
+        find_sources(request.source, request.options),
+        added_schema(LabelSpace(["no", "yes"]), ""),
+    )
     chunks, rng = partial(input_chunks, sources, request.options, False, schema), np.random.default_rng(0)
     with workspace(request, sources) as work:
         resume_point = ResumePoint(identify(request, sources, "", ""), survey(chunks()), {})

@@ -15,11 +15,10 @@ import pytest
 import tritonclient.http
 
 from benchmarks.serving.servers import Server
-from mpd.serving.server.app import build_app
-from mpd.serving.server.limits import Limits
-from mpd.serving.server.models import Loading
+from mpd.serving.server.admission import ServerLimits
+from mpd.serving.server.app import App
+from mpd.serving.server.registry import LoadOptions, ModelRegistry
 from mpd.serving.server.running import listen, web_server
-from mpd.serving.server.service import Service
 from tests import tiny
 
 AWKWARD = ["naïve 猫", "rain\0", "\0", "<mask> </s> [MASK] {text}", " spaced \n", "😀", "storm " * 3000]
@@ -72,26 +71,26 @@ def probabilities(reply):
 
 @contextmanager
 def in_process(folders, origins=(), key=None, show_examples=False, **limits):
-    """The real server on a thread, for tests that reach into it. Gives its service, and a client."""
-    service = Service(folders, Loading("cpu", 1, show_examples), Limits(**limits))
+    """The real server on a thread, for tests that reach into it. Gives its registry, and a client."""
+    registry = ModelRegistry(folders, LoadOptions("cpu", 1, show_examples), ServerLimits(**limits))
     for name in folders:
-        service.load(name)
-    service.ready = True
-    listener, server = listen("127.0.0.1", 0), web_server(build_app(service, key, origins))
+        registry.load(name)
+    registry.ready = True
+    listener, server = listen("127.0.0.1", 0), web_server(App(registry, key, origins))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     (thread := threading.Thread(target=server.run, args=([listener],))).start()
     try:
         with httpx.Client(base_url=url, timeout=180, trust_env=False) as client:
-            yield Local(service, client)
+            yield Local(registry, client)
     finally:
         server.should_exit = True
         thread.join()
-        service.close()
+        registry.close()
 
 
 @dataclass(frozen=True)
 class Local:
-    service: Service
+    registry: ModelRegistry
     http: httpx.Client
 
     metric = Server.metric

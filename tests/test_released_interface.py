@@ -9,10 +9,9 @@ from pkgutil import resolve_name
 import pytest
 
 from mpd.cli import main
-from mpd.serving.server.app import build_app
-from mpd.serving.server.limits import Limits
-from mpd.serving.server.models import Loading
-from mpd.serving.server.service import Service
+from mpd.serving.server.admission import ServerLimits
+from mpd.serving.server.app import App
+from mpd.serving.server.registry import LoadOptions, ModelRegistry
 
 RELEASED = json.loads((Path(__file__).parent / "released_interface.json").read_text())
 
@@ -37,5 +36,5 @@ def test_a_command_keeps_its_flags(command, flags, capsys):
 
 
 def test_the_server_keeps_its_routes():
-    paths = build_app(Service({}, Loading(), Limits()), None).openapi()["paths"]
+    paths = App(ModelRegistry({}, LoadOptions(), ServerLimits()), None).openapi()["paths"]
     assert set(RELEASED["routes"]) <= {f"{method.upper()} {path}" for path in paths for method in paths[path]}

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 
-class Question(BaseModel):
+class WrapperRequest(BaseModel):
     texts: list[str]
 
 
@@ -31,16 +31,14 @@ def build_app(classifier: Path) -> FastAPI:
     app, one_at_a_time = FastAPI(), threading.Lock()  # or FastAPI's 40 threads would fight over the cores
 
     @app.post("/v1/classify")
-    def classify(question: Question) -> dict[str, list[list[float]]]:
+    def classify(request: WrapperRequest) -> dict[str, list[list[float]]]:
         prompts = [
-            t.format(text=text, mask=tokenizer.mask_token) for text in question.texts for t in templates
+            t.format(text=text, mask=tokenizer.mask_token) for text in request.texts for t in templates
         ]
         with one_at_a_time, torch.inference_mode():
             batch = tokenizer(prompts, padding=True, return_tensors="pt")
             logits = model(**batch).logits[batch["input_ids"] == tokenizer.mask_token_id][:, words]
-        return {
-            "results": logits.reshape(len(question.texts), len(templates), -1).mean(1).softmax(1).tolist()
-        }
+        return {"results": logits.reshape(len(request.texts), len(templates), -1).mean(1).softmax(1).tolist()}
 
     @app.get("/v2/health/ready")
     async def ready() -> bool:

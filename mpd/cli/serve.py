@@ -8,7 +8,7 @@ from typing import Any
 
 from mpd.cli.common import add_command, add_device_options
 from mpd.errors import MPDError, require
-from mpd.serving.server.limits import Limits
+from mpd.serving.server.admission import ServerLimits
 from mpd.storage.rows import without_data_folders
 
 EXAMPLES = """
@@ -58,7 +58,7 @@ def add_parser(commands: Any) -> None:
     add_device_options(parser)
     limits = parser.add_argument_group("limits")
     for name, (metavar, meaning) in LIMITS.items():
-        default = getattr(Limits, name)
+        default = getattr(ServerLimits, name)
         limits.add_argument(
             f"--{name.replace('_', '-')}",
             type=type(default),
@@ -83,22 +83,20 @@ def run(args: argparse.Namespace) -> None:
     require("serve", "fastapi", "uvicorn", "httptools", "prometheus_client")
     from mpd.network.calls import key_in_environment
     from mpd.serving.contract import model_names
-    from mpd.serving.server.folders import check_folder
-    from mpd.serving.server.models import Loading
+    from mpd.serving.server.registry import LoadOptions, ModelRegistry, check_folder
     from mpd.serving.server.running import serve
-    from mpd.serving.server.service import Service
 
     folders = model_names(without_data_folders(args.folders))
     for folder in folders.values():
         check_folder(folder)
     if not 0 <= args.watch <= 86_400:
         raise MPDError(f"--watch is from 0 to 86400 seconds, not {args.watch}.")
-    limits = Limits(**{field.name: getattr(args, field.name) for field in fields(Limits)})
+    limits = ServerLimits(**{field.name: getattr(args, field.name) for field in fields(ServerLimits)})
     for handler in logging.getLogger("mpd").handlers:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     def announce(url: str) -> None:
         print(f"Serving {', '.join(folders)} at {url}", flush=True)
 
-    service = Service(folders, Loading(args.device, args.threads, args.show_examples), limits)
-    serve(service, args.host, args.port, key_in_environment(), args.watch, announce, args.allow_origin)
+    registry = ModelRegistry(folders, LoadOptions(args.device, args.threads, args.show_examples), limits)
+    serve(registry, args.host, args.port, key_in_environment(), args.watch, announce, args.allow_origin)

@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
@@ -38,6 +38,7 @@ from mpd.storage.folder import (
     DEMONSTRATIONS,
     EXAMPLES,
     HEAD,
+    MANIFEST,
     NOVELTY,
     OURS,
     POOL,
@@ -92,24 +93,44 @@ def load_classifier(
 def load_copy(folder: Path, device: str, threads: int | None, encoder: str | None = None) -> Model:
     """Load a private copy of the folder, which lasts as long as the classifier."""
     scratch = Scratch()
-    with reading(folder):
-        copy = shutil.copytree(
-            folder,
-            scratch.path / "classifier",
-            copy_function=shutil.copyfile,
-            ignore=lambda at, found: set(found) - OURS if at == str(folder) else (),
-        )
-    try:
+    with private_copy(folder, scratch) as copy:
         model = load_folder(copy, data_folder(folder), device, threads, encoder)
-    except MPDError as error:
-        raise MPDError(str(error).replace(str(copy), str(folder))) from None
     return model.map_stages(lambda stage: replace(stage, scratch=scratch))
 
 
+@contextmanager
+def private_copy(
+    folder: Path, scratch: Scratch, link: Callable[[Path], bool] = lambda part: False
+) -> Iterator[Path]:
+    """Copy a classifier's or an encoder's folder into `scratch`. Errors in the block name the original.
+
+    A folder for which `link` is true is linked instead of copied. The user's own files are left out.
+    """
+
+    def copy_folder(source: Path, target: Path) -> None:
+        if link(source):
+            with suppress(OSError):  # Windows allows links only to some users
+                return target.symlink_to(source.absolute(), target_is_directory=True)
+        target.mkdir()
+        is_classifier = (source / MANIFEST).exists()
+        for entry in source.iterdir():
+            if entry.is_file() and (entry.name in OURS or not is_classifier):
+                shutil.copyfile(entry, target / entry.name)
+            elif entry.is_dir() and (entry.name in OURS or source != folder):
+                copy_folder(entry, target / entry.name)
+
+    with reading(folder):
+        copy_folder(folder, copy := scratch.path / "copy")
+    try:
+        yield copy
+    except MPDError as error:
+        raise MPDError(str(error).replace(str(copy), str(folder))) from None
+
+
 def load_folder(
-    path: Path, data: Path, device: str, threads: int | None, encoder: str | None = None
+    path: Path, data: Path | None, device: str, threads: int | None, encoder: str | None = None
 ) -> Model:
-    """Load the folder at `path`, with the rows in `data`."""
+    """Load the folder at `path`, with the rows in `data` unless that is None."""
     with reading(path):
         entries = listed_stages(path)
         first, files = entries[0], _stage_files(path, entries)
@@ -126,7 +147,7 @@ def load_folder(
             matrix=first["matrix"],
             fingerprint=first["hash"],
         )
-        return _with_rows(model, entries, data)
+        return _with_rows(model, entries, data) if data else model
 
 
 def read_novelties(folder: Path) -> list[Novelty | None]:

@@ -1,64 +1,102 @@
-"""Refusing overload at once: what accepted requests still have to do, in seconds at the measured pace."""
+"""Admission control: the limits on a request, and the 429 for one that would wait too long.
+
+Each accepted request reserves its estimated seconds of work in a backlog. Requests are served round-robin, so
+a new one waits only for as many turns of the others as it needs itself.
+"""
 
 import statistics
 from collections import deque
 from dataclasses import dataclass
 
-from mpd.serving.server.limits import Refusal
+from mpd.errors import MPDError
+from mpd.network.tensors import MAX_STRINGS
+from mpd.serving.contract import MAX_CHARACTERS
 
-_TIMINGS = 15  # from which a pace is taken: the median ignores a stall, and follows a change within eight
+_TIMINGS = 15  # in a cost estimate: their median ignores a stall, and follows a lasting change within eight
 
 
-class Pace:
-    """The `seconds` that a kind of work has lately taken for each unit of its size."""
+@dataclass(frozen=True)
+class ServerLimits:
+    """The values of the `--max-*` flags."""
 
-    def __init__(self, seconds: float = 0) -> None:
-        self.seconds = seconds
+    max_body: int = 8 * 2**20  # bytes of a request, also once decompressed
+    max_texts: int = 1024  # in a request
+    max_characters: int = MAX_CHARACTERS  # of a text
+    max_queue: int = 1024  # requests in progress
+    max_wait: float = 5.0  # seconds that a new request would spend waiting for others
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not value > 0:
+                raise MPDError(f"--{name.replace('_', '-')} must be above 0, not {value}.")
+        if self.max_texts > MAX_STRINGS:
+            raise MPDError(f"--max-texts can be {MAX_STRINGS:,} at most. For whole tables, use mpd score.")
+
+
+class HttpError(MPDError):
+    """An error with its own HTTP status. Any other MPDError is a 422."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def too_large(limit: int) -> HttpError:
+    return HttpError(413, f"The body is over the limit of {limit:,} bytes. Send fewer texts at a time.")
+
+
+class CostEstimate:
+    """The median `seconds` per unit, such as a token, that a step has recently taken."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
         self._timings: deque[float] = deque(maxlen=_TIMINGS)
 
-    def record(self, seconds: float, size: int) -> None:
-        self._timings.append(seconds / size)
+    def record(self, seconds: float, units: int) -> None:
+        self._timings.append(seconds / units)
         self.seconds = statistics.median_low(self._timings)
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
-    """An accepted request's place in a backlog, which it leaves at the end of a `with` block."""
+class Reservation:
+    """An accepted request's share of a backlog. As a context manager, it is released on exit."""
 
     backlog: "Backlog"
-    seconds: float  # of its work that is still to do
-    turn: float  # the seconds for which it runs before the next request does
+    seconds: float  # of work that remains
+    turn_seconds: float  # how long it runs before the next request does
 
-    def spend(self, seconds: float) -> None:
+    def release(self, seconds: float) -> None:
+        """Take work that is finished off the backlog."""
         seconds = min(seconds, self.seconds)
         self.seconds -= seconds
         self.backlog.seconds -= seconds
 
-    def __enter__(self) -> "Ticket":
+    def __enter__(self) -> "Reservation":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.spend(self.seconds)
-        self.backlog.tickets.remove(self)
+        self.release(self.seconds)
+        self.backlog.reservations.remove(self)
 
 
 class Backlog:
-    """The requests that take turns on the same threads. Only the event loop uses it."""
+    """The unfinished work of the requests that share a worker pool. Only the event loop uses it."""
 
     def __init__(self, max_wait: float) -> None:
         self.max_wait = max_wait
-        self.tickets: set[Ticket] = set()
-        self.seconds = 0.0  # of all the tickets
+        self.reservations: set[Reservation] = set()
+        self.seconds = 0.0  # of all the reservations
 
-    def wait_for(self, turns: int) -> float:
-        """The seconds that a new request would spend on others' turns, while it takes its own."""
-        return sum(min(ticket.seconds, turns * ticket.turn) for ticket in self.tickets)
+    def expected_wait(self, turns: int) -> float:
+        """The seconds that a new request, which needs this many turns, would wait for the others."""
+        return sum(min(other.seconds, turns * other.turn_seconds) for other in self.reservations)
 
-    def admit(self, seconds: float, turns: int) -> Ticket:
-        if self.seconds > self.max_wait and (wait := self.wait_for(turns)) > self.max_wait:
-            raise Refusal(
+    def admit(self, seconds: float, turns: int) -> Reservation:
+        """Reserve `seconds` of work, done in that many `turns`, or raise a 429."""
+        if self.seconds > self.max_wait and (wait := self.expected_wait(turns)) > self.max_wait:
+            raise HttpError(
                 429, f"The server is busy: this would wait {wait:.1f} s for others. Try again shortly."
             )
-        self.tickets.add(ticket := Ticket(self, seconds, seconds / turns))
+        self.reservations.add(reservation := Reservation(self, seconds, seconds / turns))
         self.seconds += seconds
-        return ticket
+        return reservation

@@ -1,4 +1,4 @@
-"""The web application: its routes, its OpenAPI document and its error handlers."""
+"""The FastAPI application: its routes, its OpenAPI document and its error handlers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,12 +17,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mpd.network.tensors import HEADER
 from mpd.serving.server import encoder_routes, json_routes, kserve_routes, metrics
-from mpd.serving.server.drift import DriftCollector
-from mpd.serving.server.exchange import service_of
-from mpd.serving.server.gate import Gate, Shortcuts, error_reply, explain
-from mpd.serving.server.models import Classifier
-from mpd.serving.server.schemas import Question, errors
-from mpd.serving.server.service import Service
+from mpd.serving.server.metrics import DriftCollector
+from mpd.serving.server.middleware import FastRoutes, RequestMiddleware, error_response, exception_response
+from mpd.serving.server.models import ServedClassifier
+from mpd.serving.server.registry import ModelRegistry, registry_of
+from mpd.serving.server.schemas import ClassifyRequest, errors
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
@@ -33,9 +32,9 @@ router = APIRouter()
 
 
 class App(FastAPI):
-    """FastAPI behind `Gate`, the middleware that checks each request's API key and limits."""
+    """FastAPI wrapped in `RequestMiddleware`. Pages from `origins` may call it from a browser."""
 
-    def __init__(self, service: Service, key: str | None, origins: Sequence[str]) -> None:
+    def __init__(self, registry: ModelRegistry, key: str | None, origins: Sequence[str] = ()) -> None:
         super().__init__(
             title="mpd",
             version=version("multi-prompt-decoder"),
@@ -44,18 +43,20 @@ class App(FastAPI):
             redoc_url=None,
             redirect_slashes=False,
             exception_handlers={
-                HTTPException: _not_routed,
-                RequestValidationError: _invalid,
-                Exception: _failed,
+                HTTPException: _no_route,
+                RequestValidationError: _invalid_parameter,
+                Exception: _unhandled,
             },
         )
-        self.service, self._has_key = service, bool(key)
+        self.registry, self._has_key = registry, bool(key)
         for routes in json_routes.router, kserve_routes.router, encoder_routes.router, router:
             self.include_router(routes)
-        self._front: ASGIApp = Gate(super().__call__, service.limits, key, _shortcuts(service))
-        if origins:  # outside the gate, since a CORS preflight has no API key
-            self._front = CORSMiddleware(
-                self._front,
+        self._outermost: ASGIApp = RequestMiddleware(
+            super().__call__, registry.limits, key, _fast_routes(registry)
+        )
+        if origins:  # outermost, since a CORS preflight has no API key
+            self._outermost = CORSMiddleware(
+                self._outermost,
                 allow_origins=origins,
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
@@ -64,20 +65,15 @@ class App(FastAPI):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self
-        await self._front(scope, receive, send)
+        await self._outermost(scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
-        document["components"]["schemas"]["Question"] = Question.model_json_schema()
+        document["components"]["schemas"]["ClassifyRequest"] = ClassifyRequest.model_json_schema()
         if self._has_key:  # gives /docs its button for the key
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"key": []}]
         return document
-
-
-def build_app(service: Service, key: str | None, origins: Sequence[str] = ()) -> App:
-    """Build the application. Pages from `origins` may call it from a browser."""
-    return App(service, key, origins)
 
 
 @router.get("/", include_in_schema=False)
@@ -94,33 +90,35 @@ async def show_docs() -> Response:
 @router.get("/metrics", tags=["Operations"], response_class=PlainTextResponse, responses=errors(401))
 async def show_metrics(request: Request) -> Response:
     """The metrics, in Prometheus's text format."""
-    models = list(service_of(request).models.values())
-    drift = DriftCollector({model.name: model.drift for model in models if isinstance(model, Classifier)})
+    models = list(registry_of(request).models.values())
+    drift = DriftCollector(
+        {model.name: model.drift for model in models if isinstance(model, ServedClassifier)}
+    )
     text = generate_latest(metrics.registry) + generate_latest(drift)
     return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 
-def _shortcuts(service: Service) -> Shortcuts:
-    """The routes that classify, by path. The gate calls these directly, which saves FastAPI's routing."""
-    shortcuts: dict[str, Any] = {}
+def _fast_routes(registry: ModelRegistry) -> FastRoutes:
+    """The routes that classify, which the middleware calls without FastAPI's routing."""
+    fast_routes: dict[str, Any] = {}
     route: Any
     for route in *json_routes.router.routes, *kserve_routes.router.routes:
         if route.endpoint is json_routes.classify:
-            shortcuts[route.path] = route, route.endpoint
+            fast_routes[route.path] = route, route.endpoint
         elif route.endpoint is kserve_routes.infer:
-            for name in service.folders:
-                shortcuts[route.path.format(name=name)] = route, partial(route.endpoint, name)
-    return shortcuts
+            for name in registry.folders:
+                fast_routes[route.path.format(name=name)] = route, partial(route.endpoint, name)
+    return fast_routes
 
 
-async def _not_routed(request: Request, error: HTTPException) -> Response:
-    return error_reply(error.status_code, f"{error.detail}. See /docs.", error.headers)
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    return error_response(error.status_code, f"{error.detail}. See /docs.", error.headers)
 
 
-async def _invalid(request: Request, error: RequestValidationError) -> Response:
+async def _invalid_parameter(request: Request, error: RequestValidationError) -> Response:
     first = error.errors()[0]
-    return error_reply(422, f"{first['loc'][-1]}: {first['msg']}. See /docs.")
+    return error_response(422, f"{first['loc'][-1]}: {first['msg']}. See /docs.")
 
 
-async def _failed(request: Request, error: Exception) -> Response:
-    return explain(error)
+async def _unhandled(request: Request, error: Exception) -> Response:
+    return exception_response(error)

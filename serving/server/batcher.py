@@ -1,33 +1,46 @@
-"""Batching across requests. One thread runs the encoders, and starts a batch as soon as it is free.
+"""Dynamic batching: texts from different requests run through a model together.
 
-Requests take turns. The one whose turn it is gives its longest row, and rows of about that length join it
-from any request for the same encoder, whatever its classifier. Then it goes to the back of the line.
+Neither batcher waits for a batch to fill, so an idle server adds no latency. If a batch fails, its requests
+are retried one by one, so that only the faulty one fails.
 """
 
+import asyncio
 import threading
 import time
+from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from mpd.encoders import Encoder
 from mpd.encoders.pieces import Piece, encode_in_place
+from mpd.inference.scores import Scores
+from mpd.inference.stage import Stage
 from mpd.prompts import PADDING, Prompts
 from mpd.serving.server import metrics
+from mpd.serving.server.admission import CostEstimate
+from mpd.texts import Text
 
-OVERHEAD = 1 / 32  # what starting a batch costs, as a share of a full one
-LOOKAHEAD = 8  # budgets' worth of waiting rows among which a batch is chosen
+OVERHEAD = 1 / 32  # the fixed cost of a batch, as a share of a full batch's cost
+LOOKAHEAD = 8  # a batch is chosen from this many full batches' worth of waiting rows
+SLICE = 2**14  # the budget characters to tokenise, or numbers to write, in one turn: a few milliseconds
 
 
 @dataclass
 class Encoded:
-    pieces: list[Piece] = field(default_factory=list)  # its features, which a GPU keeps
-    seconds: float = 0  # its share of the batches that it was in
+    """The result of `EncoderBatcher.submit`."""
+
+    pieces: list[Piece] = field(default_factory=list)  # its features by batch; a GPU's stay on the GPU
+    seconds: float = 0  # its share of the time of those batches
 
 
 @dataclass(eq=False)
 class _Work:
+    """One request's prompts, queued for an encoder."""
+
     encoder: Encoder
     prompts: Prompts
     lengths: np.ndarray
@@ -41,25 +54,31 @@ class _Work:
 _Batch = list[tuple[_Work, np.ndarray]]
 
 
-class Batcher:
+class EncoderBatcher:
+    """Runs encoders on one thread, which starts a batch as soon as it is free.
+
+    Requests are served round-robin. A batch starts from the longest row of the first request in the queue.
+    It is filled with rows of similar length from any request for that encoder, whatever its classifier.
+    """
+
     def __init__(self) -> None:
-        self._line: dict[_Work, None] = {}  # an ordered set
+        self._queue: dict[_Work, None] = {}  # an ordered set
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="batcher", daemon=True)
         self._thread.start()
 
     def submit(self, encoder: Encoder, prompts: Prompts) -> Future[Encoded]:
-        """Cancelling the future drops the rows that have not been started."""
+        """Queue prompts. Cancelling the future drops the rows that have not been started."""
         lengths = prompts.lengths
         work = _Work(encoder, prompts, lengths, np.argsort(-lengths, kind="stable"), int(lengths.sum()))
         with self._changed:
-            self._line[work] = None
+            self._queue[work] = None
             self._changed.notify()
         return work.future
 
     def close(self) -> None:
-        """Waits for the running batch: ending the process under it would crash ONNX Runtime."""
+        """Stop after the running batch, as exiting during one would crash ONNX Runtime."""
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -71,21 +90,21 @@ class Batcher:
 
     def _next_batch(self) -> _Batch:
         with self._changed:
-            self._changed.wait_for(lambda: self._line or self._closed)
-            self._line = {work: None for work in self._line if not work.future.done()}
-            if not self._line:
+            self._changed.wait_for(lambda: self._queue or self._closed)
+            self._queue = {work: None for work in self._queue if not work.future.done()}
+            if not self._queue:
                 return []
-            batch = _choose(list(self._line))
+            batch = _choose_batch(list(self._queue))
             for work, rows in batch:
                 if len(work.waiting) == len(work.lengths):
                     metrics.queue_seconds.observe(time.perf_counter() - work.arrived)
-                del self._line[work]
+                del self._queue[work]
                 work.waiting = (
-                    work.waiting[:0] if len(rows) == len(work.waiting) else _less(work.waiting, rows)
+                    work.waiting[:0] if len(rows) == len(work.waiting) else _without(work.waiting, rows)
                 )
                 work.tokens -= int(work.lengths[rows].sum())
                 if len(work.waiting):
-                    self._line[work] = None
+                    self._queue[work] = None
             return batch
 
     def _run(self, batch: _Batch) -> None:
@@ -94,7 +113,7 @@ class Batcher:
         try:
             self._encode(batch)
         except Exception as error:
-            if len(batch) > 1:  # find whose fault it was
+            if len(batch) > 1:  # retry, so that only the faulty request fails
                 for part in batch:
                     self._run([part])
             elif batch[0][0].future.set_running_or_notify_cancel():
@@ -122,33 +141,33 @@ class Batcher:
 
 
 def best_batch(lengths: np.ndarray, budget: int) -> np.ndarray:
-    """Row 0, and as many rows of the nearest lengths as give the most real tokens for their cost."""
+    """Choose row 0 and the rows nearest to it in length, to maximise real tokens per unit of cost."""
     nearest = np.argsort(abs(lengths - lengths[0]), kind="stable")
     padded = np.maximum.accumulate(lengths[nearest]) * np.arange(1, len(nearest) + 1)
     useful = lengths[nearest].cumsum() / (padded + OVERHEAD * budget)
     return nearest[: 1 + np.where(padded <= budget, useful, 0).argmax()]
 
 
-def _choose(line: list[_Work]) -> _Batch:
-    encoder = line[0].encoder
-    offers: _Batch = []
-    room = LOOKAHEAD * (most := encoder.token_budget)
-    for work in (work for work in line if work.encoder is encoder):
-        offers.append((work, work.waiting[: max(1, most // work.lengths[work.waiting[0]])]))
-        if (room := room - min(work.tokens, most)) <= 0:
+def _choose_batch(queue: list[_Work]) -> _Batch:
+    encoder = queue[0].encoder
+    candidates: _Batch = []
+    room = LOOKAHEAD * (budget := encoder.token_budget)
+    for work in (work for work in queue if work.encoder is encoder):
+        candidates.append((work, work.waiting[: max(1, budget // work.lengths[work.waiting[0]])]))
+        if (room := room - min(work.tokens, budget)) <= 0:
             break
-    chosen = np.sort(best_batch(np.concatenate([work.lengths[rows] for work, rows in offers]), most))
-    starts = np.cumsum([0, *(len(rows) for _, rows in offers)])
-    givers = np.searchsorted(starts, chosen, side="right") - 1
-    return [(offers[i][0], offers[i][1][chosen[givers == i] - starts[i]]) for i in np.unique(givers)]
+    chosen = np.sort(best_batch(np.concatenate([work.lengths[rows] for work, rows in candidates]), budget))
+    starts = np.cumsum([0, *(len(rows) for _, rows in candidates)])
+    owners = np.searchsorted(starts, chosen, side="right") - 1
+    return [(candidates[i][0], candidates[i][1][chosen[owners == i] - starts[i]]) for i in np.unique(owners)]
 
 
-def _less(waiting: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _without(waiting: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return waiting[~np.isin(waiting, rows)]
 
 
 def _stack(batch: _Batch) -> Prompts:
-    """A classifier with fewer templates is given further masks at column 0, whose states are thrown away."""
+    """Pad and stack the rows. A row with fewer masks gets extra ones at column 0, which are ignored."""
     count = sum(len(rows) for _, rows in batch)
     width = max(work.lengths[rows[0]] for work, rows in batch)
     masks = max(work.prompts.mask_positions.shape[1] for work, _ in batch)
@@ -161,3 +180,60 @@ def _stack(batch: _Batch) -> Prompts:
             target[start : start + len(rows), : values.shape[1]] = values
         start += len(rows)
     return stacked
+
+
+class _QueuedTexts(NamedTuple):
+    texts: Sequence[Text]
+    size: int
+    future: asyncio.Future[Scores]
+
+
+class InlineBatcher:
+    """Scores a static model on the event loop, as a switch of threads would cost more than the scoring.
+
+    Such a model's cost is mostly per call, so the requests of one iteration of the loop share a call.
+    """
+
+    def __init__(self, stage: Stage, novelty: bool) -> None:
+        self._stage, self._novelty = stage, novelty
+        self._queue: deque[_QueuedTexts] = deque()
+        self.cost = CostEstimate()
+
+    def submit(self, texts: Sequence[Text], size: int) -> asyncio.Future[Scores]:
+        """Queue texts whose `size` is at most `SLICE`. Cancelling the future drops them."""
+        loop = asyncio.get_running_loop()
+        if not self._queue:
+            loop.call_soon(self._next_batch)
+        self._queue.append(waiting := _QueuedTexts(texts, size, loop.create_future()))
+        return waiting.future
+
+    def _next_batch(self) -> None:
+        batch, size = [], 0
+        while self._queue and size + self._queue[0].size <= SLICE:
+            if not (waiting := self._queue.popleft()).future.cancelled():
+                batch.append(waiting)
+                size += waiting.size
+        if self._queue:  # let the event loop run between batches
+            asyncio.get_running_loop().call_soon(self._next_batch)
+        if batch:
+            self._run(batch)
+
+    def _run(self, batch: Sequence[_QueuedTexts]) -> None:
+        began, texts = time.perf_counter(), [text for waiting in batch for text in waiting.texts]
+        try:
+            scores = self._stage.score_tokenized(self._stage.embedder.tokenize(texts), self._novelty)
+        except Exception as error:
+            if len(batch) == 1:
+                return batch[0].future.set_exception(error)
+            for waiting in batch:  # retry, so that only the faulty request fails
+                self._run([waiting])
+            return
+        start = 0
+        for waiting in batch:
+            end = start + len(waiting.texts)
+            waiting.future.set_result(scores if len(batch) == 1 else scores.take(slice(start, end)))
+            start = end
+        seconds = time.perf_counter() - began
+        self.cost.record(seconds, sum(waiting.size for waiting in batch))
+        metrics.busy_seconds.inc(seconds)
+        metrics.batch_rows.observe(len(texts))

@@ -13,7 +13,9 @@ ARRIVAL_SECONDS = 60  # in which a request must arrive whole, from its first byt
 TASK = "mpd.task"  # in a request's scope: the task to cancel if the caller leaves
 
 
-class Connection(HttpToolsProtocol):
+class HttpProtocol(HttpToolsProtocol):
+    """One client's connection. If the client disconnects, its request is cancelled."""
+
     _unparsed = 0  # bytes read since the last whole head or piece of a body
     _arriving = True  # whether a request has begun, or the first is still awaited
     _deadline: asyncio.TimerHandle | None = None
@@ -38,9 +40,9 @@ class Connection(HttpToolsProtocol):
             except httptools.HttpParserUpgrade as offer:
                 self._decline_upgrade(data[offer.args[0] :])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            return self._refuse(400, "The request is not valid HTTP/1.1.")
+            return self._reject(400, "The request is not valid HTTP/1.1.")
         if self._unparsed > MAX_HEAD:
-            self._refuse(431, f"The headers are over the limit of {MAX_HEAD:,} bytes.")
+            self._reject(431, f"The headers are over the limit of {MAX_HEAD:,} bytes.")
         elif self._arriving and not self._deadline:  # most requests come in one piece, and need no timer
             self._start_deadline()
 
@@ -85,10 +87,10 @@ class Connection(HttpToolsProtocol):
 
     def _too_slow(self) -> None:
         if self.cycle and self.cycle.more_body and not self.cycle.response_started:
-            self._refuse(408, f"The body did not arrive within {ARRIVAL_SECONDS} s.")
+            self._reject(408, f"The body did not arrive within {ARRIVAL_SECONDS} s.")
         self.transport.close()
 
-    def _refuse(self, status: int, message: str) -> None:
+    def _reject(self, status: int, message: str) -> None:
         body = json.dumps({"error": message})
         head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json"
         self.transport.write(

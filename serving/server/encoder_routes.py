@@ -1,4 +1,4 @@
-"""The model as a service: an encoder alone, as mpd.encoders.remote calls it."""
+"""The routes of an encoder that is served without a head. `mpd.encoders.remote` is their client."""
 
 import asyncio
 from dataclasses import asdict, fields
@@ -12,36 +12,37 @@ from mpd.errors import MPDError
 from mpd.network.tensors import Tensors
 from mpd.prompts import PADDING, Prompts
 from mpd.serving.contract import Signature
-from mpd.serving.server.exchange import Exchange, model_of, service_of
-from mpd.serving.server.limits import Limits, Refusal
-from mpd.serving.server.models import BareEncoder
+from mpd.serving.server.admission import HttpError, ServerLimits
+from mpd.serving.server.kserve_request import KServeRequest
+from mpd.serving.server.models import ServedEncoder
+from mpd.serving.server.registry import model_of, registry_of
 from mpd.serving.server.schemas import GET_ERRORS, tensor_route
 from mpd.tasks.task import MAX_TEMPLATES
 
 MAX_WORDS, MAX_NEIGHBOURS = 256, 100  # in a request
-MAX_TEMPLATE_TOKENS = 1024  # by which a row may outgrow the model's positions, as templates share them
+MAX_TEMPLATE_TOKENS = 1024  # beyond the model's length, as the templates of a row share positions
 INPUTS: Signature = {field.name: ("INT64", [-1]) for field in fields(Prompts)}
 _IDS = tensor_route({"name": "ids", "datatype": "INT64", "shape": [2], "data": [7, 8]})
 
 router = APIRouter(tags=["Encoder"])
 
 
-def describe(model: BareEncoder, limits: Limits) -> dict[str, Any]:
+def describe(model: ServedEncoder, limits: ServerLimits) -> dict[str, Any]:
     spec = asdict(model.encoder.spec)
     return {"format": FORMAT, "spec": spec, "max_rows": limits.max_texts, "max_words": MAX_WORDS}
 
 
-def outputs(model: BareEncoder) -> Signature:
+def outputs(model: ServedEncoder) -> Signature:
     spec = model.encoder.spec
     if not spec.masked:
         return {"pooled": ("FP32", [spec.width])}
     return {"states": ("FP32", [-1, len(spec.layers), spec.width]), "transformed": ("FP32", [-1, spec.width])}
 
 
-async def encode(request: Request, model: BareEncoder, inputs: Tensors) -> Tensors:
-    """For the KServe route."""
+async def encode(request: Request, model: ServedEncoder, inputs: Tensors) -> Tensors:
+    """Validate and encode the input tensors of a KServe infer request."""
     prompts = _prompts(inputs, model)
-    service_of(request).check_count(len(prompts))
+    registry_of(request).check_text_count(len(prompts))
     request.scope["texts"] = len(prompts)
     return await model.encode(prompts)
 
@@ -56,9 +57,11 @@ async def tokenizer(name: str, request: Request) -> Response:
 @router.post("/v1/models/{name}/word-rows", **_IDS)
 async def word_rows(name: str, request: Request) -> Response:
     """The LM head's `rows` and `biases` for the token `ids`."""
-    exchange = await Exchange.read(request, model := _encoder(request, name))
-    rows, biases = model.encoder.word_rows(_ids(exchange.inputs, model))
-    return await exchange.reply({"rows": rows, "biases": biases}, exchange.named(["rows", "biases"]))
+    parsed = await KServeRequest.read(request, model := _encoder(request, name))
+    rows, biases = model.encoder.word_rows(_ids(parsed.inputs, model))
+    return await parsed.respond(
+        {"rows": rows, "biases": biases}, parsed.requested_outputs(["rows", "biases"])
+    )
 
 
 @router.post("/v1/models/{name}/neighbours", **_IDS)
@@ -66,21 +69,23 @@ async def neighbours(
     name: str, request: Request, count: Annotated[int, Query(ge=1, le=MAX_NEIGHBOURS)] = 10
 ) -> Response:
     """The `ids` and `cosines` of the LM head's nearest rows to each of the token `ids`."""
-    exchange = await Exchange.read(request, model := _encoder(request, name))
-    nearest, cosines = await service_of(request).in_background(
-        model.encoder.neighbours, _ids(exchange.inputs, model), count
+    parsed = await KServeRequest.read(request, model := _encoder(request, name))
+    nearest, cosines = await registry_of(request).in_background(
+        model.encoder.neighbours, _ids(parsed.inputs, model), count
     )
-    return await exchange.reply({"ids": nearest, "cosines": cosines}, exchange.named(["ids", "cosines"]))
+    return await parsed.respond(
+        {"ids": nearest, "cosines": cosines}, parsed.requested_outputs(["ids", "cosines"])
+    )
 
 
-def _encoder(request: Request, name: str) -> BareEncoder:
+def _encoder(request: Request, name: str) -> ServedEncoder:
     model = model_of(request, name)
-    if not isinstance(model, BareEncoder):
-        raise Refusal(404, f"{name} is a classifier. This route is for an encoder, from mpd export MODEL.")
+    if not isinstance(model, ServedEncoder):
+        raise HttpError(404, f"{name} is a classifier. This route is for an encoder, from mpd export MODEL.")
     return model
 
 
-def _ids(inputs: Tensors, model: BareEncoder) -> np.ndarray:
+def _ids(inputs: Tensors, model: ServedEncoder) -> np.ndarray:
     if not model.encoder.spec.masked:
         raise MPDError(f"{model.name} is a sentence model, with no LM head.")
     ids = inputs.get("ids", np.empty(0))
@@ -90,8 +95,8 @@ def _ids(inputs: Tensors, model: BareEncoder) -> np.ndarray:
     return ids
 
 
-def _prompts(inputs: Tensors, model: BareEncoder) -> Prompts:
-    """These rows will share a batch with other callers', so all that the graph assumes is checked."""
+def _prompts(inputs: Tensors, model: ServedEncoder) -> Prompts:
+    """Check everything that the graph assumes, as these rows will share a batch with other callers'."""
     spec = model.encoder.spec
     if set(inputs) != set(INPUTS) or any(v.dtype != np.int64 or v.ndim != 2 for v in inputs.values()):
         raise MPDError(

@@ -12,67 +12,77 @@ from pydantic_core import to_json
 from mpd.errors import MPDError
 from mpd.inference import explain
 from mpd.inference.scores import Scores
-from mpd.serving.contract import Asked, short
+from mpd.serving.contract import RequestOptions, short
 from mpd.serving.server import encoder_routes
-from mpd.serving.server.admission import Pace
-from mpd.serving.server.exchange import model_of, service_of
-from mpd.serving.server.gate import header, json_reply
-from mpd.serving.server.limits import Refusal
-from mpd.serving.server.models import BareEncoder, Model
-from mpd.serving.server.schemas import GET_ERRORS, POST_ERRORS, QUESTION, Answer, Listing, ModelInfo, Question
-from mpd.serving.server.slices import QUICK, SLICE, take
-from mpd.serving.server.stage import Reasons
+from mpd.serving.server.admission import CostEstimate, HttpError
+from mpd.serving.server.batcher import SLICE
+from mpd.serving.server.middleware import header, json_response
+from mpd.serving.server.models import ServedEncoder, ServedModel
+from mpd.serving.server.registry import model_of, registry_of
+from mpd.serving.server.schemas import (
+    CLASSIFY_BODY,
+    GET_ERRORS,
+    POST_ERRORS,
+    ClassifyRequest,
+    ClassifyResponse,
+    ModelInfo,
+    ModelList,
+)
+from mpd.serving.server.stage import Explanations
+from mpd.serving.server.workers import INLINE_SIZE
 
 MAX_EXPLAINED = 2048  # the most texts times classes that one request may have explained
 _OTHER_FIELDS = 16  # a record's other fields take about as long to write as this many numbers
 
 router = APIRouter(tags=["JSON"])
-_writing = Pace()  # seconds to write each probability of a reply
+_writing = CostEstimate()  # of writing each probability of a response
 
 
-@router.post("/v1/classify", response_model=Answer, responses=POST_ERRORS, openapi_extra=QUESTION)
+@router.post(
+    "/v1/classify", response_model=ClassifyResponse, responses=POST_ERRORS, openapi_extra=CLASSIFY_BODY
+)
 async def classify(request: Request) -> Response:
     """Labels and probabilities, in the order of the texts."""
-    question = _read_question(request)
-    model = model_of(request, question.model)
-    if isinstance(model, BareEncoder):
-        raise MPDError(f"{model.name} is an encoder. Train a classifier on it: mpd train TRAIN --model URL")
-    predictor = model.trained.predictor
-    explained = min(question.top_k or explain.CLASSES, len(predictor.classes)) if question.explain else 0
-    if len(question.texts) * explained > MAX_EXPLAINED:
+    body = _parse_body(request)
+    served = model_of(request, body.model)
+    if isinstance(served, ServedEncoder):
+        raise MPDError(f"{served.name} is an encoder. Train a classifier on it: mpd train TRAIN --model URL")
+    model = served.model
+    explained_classes = min(body.top_k or explain.CLASSES, len(model.classes)) if body.explain else 0
+    if len(body.texts) * explained_classes > MAX_EXPLAINED:
         raise MPDError(f"A request can explain {MAX_EXPLAINED:,} scores. Send fewer texts, or lower top_k.")
-    asked = Asked.of(predictor, question.threshold, question.max_novelty, question.novelty)
-    texts = service_of(request).check_texts(question.texts, model)
+    options = RequestOptions.of(model, body.threshold, body.max_novelty, body.novelty)
+    texts = registry_of(request).check_texts(body.texts, served)
     request.scope["texts"] = len(texts)
 
-    record_size = len(predictor.classes) + _OTHER_FIELDS
-    with model.admit(texts, _writing.seconds * record_size * len(texts), explained) as ticket:
-        scores, reasons = await model.classify(texts, asked, ticket, explained)
+    record_size = len(model.classes) + _OTHER_FIELDS
+    with served.admit(texts, _writing.seconds * record_size * len(texts), explained_classes) as reservation:
+        scores, explanations = await served.classify(texts, options, reservation, explained_classes)
         pieces, step = [], max(1, SLICE // record_size)
-        quick = len(texts) * record_size <= QUICK and not explained
+        inline = len(texts) * record_size <= INLINE_SIZE and not explained_classes
         for start in range(0, len(texts), step):
-            part = take(scores, slice(start, start + step)) if len(texts) > step else scores
-            write = partial(_write_results, part, reasons[start : start + step], asked, question.top_k)
-            pieces.append(await model.lane.run(write, quick, _writing, len(part.cut) * record_size))
-    head = to_json({"model": model.name, "fingerprint": short(model.fingerprint)})[:-1]
+            part = scores.take(slice(start, start + step)) if len(texts) > step else scores
+            write = partial(_write_results, part, explanations[start : start + step], options, body.top_k)
+            pieces.append(await served.pool.run(write, inline, _writing, len(part.cut) * record_size))
+    head = to_json({"model": served.name, "fingerprint": short(served.fingerprint)})[:-1]
     return Response(b'%s,"results":[%s]}' % (head, b",".join(pieces)), media_type="application/json")
 
 
-def _read_question(request: Request) -> Question:
+def _parse_body(request: Request) -> ClassifyRequest:
     # Requiring this content type blocks cross-site requests, as a browser must then send a CORS preflight.
     kind = header(request.scope, b"content-type").partition(";")[0].strip().lower()
     try:
         is_json = kind.startswith("application/") and kind.endswith(("/json", "+json"))
-        return Question.model_validate(json.loads(request.scope["body"]) if is_json else None)
+        return ClassifyRequest.model_validate(json.loads(request.scope["body"]) if is_json else None)
     except ValidationError as error:
-        raise MPDError(_first_problem(error)) from None
+        raise MPDError(_validation_message(error)) from None
     except json.JSONDecodeError as error:
         raise MPDError(f"The body is not valid JSON, at character {error.pos}: {error.msg}.") from None
     except (ValueError, RecursionError):
-        raise Refusal(400, "The body is not UTF-8, or is nested too deeply.") from None
+        raise HttpError(400, "The body is not UTF-8, or is nested too deeply.") from None
 
 
-def _first_problem(error: ValidationError) -> str:
+def _validation_message(error: ValidationError) -> str:
     """The first validation error in one sentence. Pydantic's own message would quote the request."""
     first = error.errors(include_input=False)[0]
     if not (place := first["loc"]):
@@ -82,44 +92,46 @@ def _first_problem(error: ValidationError) -> str:
     return f"{str(place[0])[:40]}: {first['msg']}. See /docs."
 
 
-def _write_results(scores: Scores, reasons: Reasons, asked: Asked, top_k: int | None) -> bytes:
+def _write_results(
+    scores: Scores, explanations: Explanations, options: RequestOptions, top_k: int | None
+) -> bytes:
     """The results as JSON, without the list's brackets. Pydantic writes numbers faster than `json` does."""
-    records = scores.records(asked.threshold, top_k, asked.max_novelty)
-    for record, explanation in zip(records, reasons, strict=False):
+    records = scores.records(options.threshold, top_k, options.max_novelty)
+    for record, explanation in zip(records, explanations, strict=False):
         record |= explanation
     return to_json(records)[1:-1]
 
 
-@router.get("/v1/models", response_model=Listing, responses=GET_ERRORS)
+@router.get("/v1/models", response_model=ModelList, responses=GET_ERRORS)
 async def list_models(request: Request) -> Response:
     """The models, and the server's limits."""
-    service = service_of(request)
-    models = [_describe(service.find(name), request) for name in service.folders]
-    return json_reply({"models": models, "limits": asdict(service.limits)})
+    registry = registry_of(request)
+    models = [_describe(registry.find(name), request) for name in registry.folders]
+    return json_response({"models": models, "limits": asdict(registry.limits)})
 
 
 @router.get("/v1/models/{name}", response_model=ModelInfo, responses=GET_ERRORS)
 async def describe_model(name: str, request: Request) -> Response:
-    return json_reply(_describe(model_of(request, name), request))
+    return json_response(_describe(model_of(request, name), request))
 
 
-def _describe(model: Model, request: Request) -> dict[str, Any]:
-    named = {"name": model.name, "fingerprint": short(model.fingerprint)}
-    if isinstance(model, BareEncoder):
+def _describe(served: ServedModel, request: Request) -> dict[str, Any]:
+    identity = {"name": served.name, "fingerprint": short(served.fingerprint)}
+    if isinstance(served, ServedEncoder):
         return {
-            **named,
+            **identity,
             "kind": "encoder",
-            "encoder": encoder_routes.describe(model, service_of(request).limits),
+            "encoder": encoder_routes.describe(served, registry_of(request).limits),
         }
-    predictor = model.trained.predictor
+    model = served.model
     return {
-        **named,
-        "kind": predictor.kind,
-        "classes": predictor.classes,
-        "pairs": predictor.pairs,
-        "stages": len(predictor.stages),
-        "novelty": predictor.has_novelty,
-        "threshold": predictor.threshold,
-        "max_novelty": predictor.max_novelty,
+        **identity,
+        "kind": model.space.kind,
+        "classes": model.classes,
+        "pairs": model.pairs,
+        "stages": len(model.stages),
+        "novelty": model.has_novelty,
+        "threshold": model.limits.threshold,
+        "max_novelty": model.limits.max_novelty,
         "encoder": None,
     }

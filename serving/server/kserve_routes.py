@@ -9,16 +9,17 @@ from mpd.network.tensors import parameters
 from mpd.serving import contract
 from mpd.serving.contract import Signature
 from mpd.serving.server import encoder_routes
-from mpd.serving.server.admission import Pace
-from mpd.serving.server.exchange import QUICK_VALUES, VERSION, Exchange, model_of, service_of
-from mpd.serving.server.models import BareEncoder, Model
+from mpd.serving.server.admission import CostEstimate
+from mpd.serving.server.kserve_request import INLINE_VALUES, VERSION, KServeRequest
+from mpd.serving.server.models import ServedEncoder, ServedModel
+from mpd.serving.server.registry import model_of, registry_of
 from mpd.serving.server.schemas import GET_ERRORS, POST_ERRORS, errors, tensor_route
 
 MODEL = "/v2/models/{name}"
 VERSIONED = f"{MODEL}/versions/{VERSION}"
 
 router = APIRouter(tags=["KServe v2"])
-_writing = Pace()  # for each probability in a reply
+_writing = CostEstimate()  # of writing each probability of a response
 
 
 @router.post(f"{VERSIONED}/infer", include_in_schema=False)
@@ -31,20 +32,19 @@ async def infer(name: str, request: Request) -> Response:
 
     A cascade adds `stage`. The request's `parameters` may hold `threshold`, `max_novelty` and `novelty`.
     """
-    exchange = await Exchange.read(request, model := model_of(request, name))
-    named = exchange.named(list(_signatures(model)[1]))
-    if isinstance(model, BareEncoder):
-        return await exchange.reply(await encoder_routes.encode(request, model, exchange.inputs), named)
-    predictor = model.trained.predictor
-    asked = contract.read_parameters(predictor, parameters(exchange.message), named)
-    texts = service_of(request).check_texts(contract.read_texts(exchange.inputs, predictor.pairs), model)
+    parsed = await KServeRequest.read(request, served := model_of(request, name))
+    requested = parsed.requested_outputs(list(_signatures(served)[1]))
+    if isinstance(served, ServedEncoder):
+        return await parsed.respond(await encoder_routes.encode(request, served, parsed.inputs), requested)
+    options = contract.read_parameters(served.model, parameters(parsed.message), requested)
+    texts = registry_of(request).check_texts(contract.read_texts(parsed.inputs, served.model.pairs), served)
     request.scope["texts"] = len(texts)
-    values = len(texts) * len(predictor.classes)
-    with model.admit(texts, _writing.seconds * values) as ticket:
-        scores, _ = await model.classify(texts, asked, ticket)
-        return await model.lane.run(
-            lambda: exchange.write(contract.write_scores(scores, predictor, asked), named),
-            values <= QUICK_VALUES,
+    values = len(texts) * len(served.model.classes)
+    with served.admit(texts, _writing.seconds * values) as reservation:
+        scores, _ = await served.classify(texts, options, reservation)
+        return await served.pool.run(
+            lambda: parsed.response(contract.write_scores(scores, served.fingerprint, options), requested),
+            values <= INLINE_VALUES,
             _writing,
             values,
         )
@@ -59,7 +59,7 @@ async def live() -> dict[str, bool]:
 @router.get("/v2/health/ready", responses=errors(503))
 async def ready(request: Request) -> dict[str, bool]:
     """Answers 200 once every model is loaded and warmed up."""
-    service_of(request).check_ready()
+    registry_of(request).check_ready()
     return {"ready": True}
 
 
@@ -91,28 +91,21 @@ async def model_metadata(name: str, request: Request) -> dict[str, Any]:
 @router.get(f"{VERSIONED}/config", include_in_schema=False)
 @router.get(f"{MODEL}/config", responses=GET_ERRORS)
 async def model_config(name: str, request: Request) -> dict[str, Any]:
-    """As Triton gives it. The parameter `classes` names the columns of `probabilities`."""
-    model, values = model_of(request, name), {}
-    if not isinstance(model, BareEncoder):
-        predictor = model.trained.predictor
-        values = contract.parameters(
-            predictor.classes,
-            predictor.kind,
-            predictor.fingerprint,
-            predictor.threshold,
-            predictor.max_novelty,
-        )
+    """The configuration, in Triton's format. The parameter `classes` names the columns of `probabilities`."""
+    served, values = model_of(request, name), {}
+    if not isinstance(served, ServedEncoder):
+        values = contract.parameters(served.model.space, served.fingerprint, served.model.limits)
     inputs, outputs = (
         [
             {"name": name, "data_type": contract.config_type(kind), "dims": dims}
             for name, (kind, dims) in each.items()
         ]
-        for each in _signatures(model)
+        for each in _signatures(served)
     )
     return {
         "name": name,
         "platform": "mpd",
-        "max_batch_size": service_of(request).limits.max_texts,
+        "max_batch_size": registry_of(request).limits.max_texts,
         "input": inputs,
         "output": outputs,
         "parameters": {key: {"string_value": value} for key, value in values.items()},
@@ -121,22 +114,21 @@ async def model_config(name: str, request: Request) -> dict[str, Any]:
 
 @router.post("/v2/repository/index", responses=POST_ERRORS)
 async def repository_index(request: Request) -> list[dict[str, str]]:
-    service = service_of(request)
-    state = "READY" if service.ready else "LOADING"
-    return [{"name": name, "version": VERSION, "state": state} for name in service.folders]
+    registry = registry_of(request)
+    state = "READY" if registry.ready else "LOADING"
+    return [{"name": name, "version": VERSION, "state": state} for name in registry.folders]
 
 
 @router.post("/v2/repository/models/{name}/load", responses=POST_ERRORS)
 async def reload_model(name: str, request: Request) -> dict[str, str]:
-    """Read the model's folder again now. If it is broken, the answer is 422, and the old model serves on."""
-    service = service_of(request)
-    await service.in_background(service.reload, model_of(request, name).name)
-    return {"name": name, "fingerprint": contract.short(service.find(name).fingerprint)}
+    """Read the model's folder again now. If it is broken, the answer is 422, and the old model stays."""
+    registry = registry_of(request)
+    await registry.in_background(registry.reload, model_of(request, name).name)
+    return {"name": name, "fingerprint": contract.short(registry.find(name).fingerprint)}
 
 
-def _signatures(model: Model) -> tuple[Signature, Signature]:
-    if isinstance(model, BareEncoder):
-        return encoder_routes.INPUTS, encoder_routes.outputs(model)
-    predictor = model.trained.predictor
-    outputs = contract.outputs(predictor.classes, predictor.has_novelty, predictor.handoff is not None)
-    return contract.inputs(predictor.pairs), outputs
+def _signatures(served: ServedModel) -> tuple[Signature, Signature]:
+    if isinstance(served, ServedEncoder):
+        return encoder_routes.INPUTS, encoder_routes.outputs(served)
+    outputs = contract.outputs(served.model.classes, served.model.has_novelty, served.model.is_cascade)
+    return contract.inputs(served.model.pairs), outputs

@@ -13,9 +13,9 @@ from starlette.types import ASGIApp
 
 from mpd.errors import MPDError
 from mpd.network.calls import KEY_VARIABLE, Address
-from mpd.serving.server.app import build_app
-from mpd.serving.server.connection import Connection
-from mpd.serving.server.service import Service
+from mpd.serving.server.app import App
+from mpd.serving.server.connection import HttpProtocol
+from mpd.serving.server.registry import ModelRegistry
 
 DRAIN_SECONDS = 120  # that accepted requests get to finish, after SIGTERM
 IDLE_SECONDS = 75  # before an idle connection is closed: longer than the usual load balancer keeps it
@@ -26,7 +26,7 @@ log = logging.getLogger("mpd")
 def web_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http=Connection,
+        http=HttpProtocol,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -40,7 +40,7 @@ def web_server(app: ASGIApp) -> uvicorn.Server:
 
 
 def serve(
-    service: Service,
+    registry: ModelRegistry,
     host: str,
     port: int,
     key: str | None,
@@ -54,18 +54,18 @@ def serve(
     url = Address("http", host, port, "").origin
     if not key and not ip_address(host).is_loopback:
         log.warning("Anyone who can reach %s can use it. To require a key, set %s.", url, KEY_VARIABLE)
-    server, stop = web_server(build_app(service, key, origins)), threading.Event()
+    server, stop = web_server(App(registry, key, origins)), threading.Event()
 
     def load_and_watch() -> None:
         try:
-            for name in service.folders:
+            for name in registry.folders:
                 if stop.is_set():
                     return
-                service.load(name)
-            service.ready = True
+                registry.load(name)
+            registry.ready = True
             announce(url)
             if watch:
-                service.watch(watch, stop)
+                registry.watch(watch, stop)
         except BaseException:
             server.should_exit = True
             raise
@@ -79,7 +79,7 @@ def serve(
         finally:
             stop.set()
             pool.shutdown()
-            service.close()
+            registry.close()
     loader.result()
 
 

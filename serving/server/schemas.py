@@ -10,7 +10,7 @@ Label = str | bool | int | float
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
 
 
-class Question(BaseModel):
+class ClassifyRequest(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, json_schema_extra={"examples": [{"texts": ["A joy to watch."]}]}
     )
@@ -29,15 +29,15 @@ class Question(BaseModel):
 
 
 # The route reads its own body, so FastAPI has to be told of it.
-QUESTION = {
+CLASSIFY_BODY = {
     "requestBody": {
         "required": True,
-        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Question"}}},
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/ClassifyRequest"}}},
     }
 }
 
 
-class View(BaseModel):
+class ViewScore(BaseModel):
     view: str = Field(description="A template, or the sentence vector.")
     transport: float = Field(description="What its match with the class's prototypes added to the score.")
     plan: list[float] = Field(description="The mass that it sent to each prototype.")
@@ -49,10 +49,10 @@ class ClassScore(BaseModel):
     probability: float
     score: float = Field(description="The bias, plus all that the views added.")
     bias: float
-    views: list[View]
+    views: list[ViewScore]
 
 
-class Example(BaseModel):
+class NearestExample(BaseModel):
     text: str | Pair
     label: Label | list[Label]
     similarity: float
@@ -94,12 +94,12 @@ class Result(BaseModel):
     spans: list[Span] = Field([], description="With `explain`: the weight of each word or run of words.")
     runner_up: RunnerUp | None = Field(None, description="With `explain`: the likeliest class not given.")
     classes: list[ClassScore] = Field([], description="With `explain`: the parts of the top classes' scores.")
-    nearest: list[Example] = Field(
+    nearest: list[NearestExample] = Field(
         [], description="With `explain` and --show-examples: the winning class's nearest training rows."
     )
 
 
-class Answer(BaseModel):
+class ClassifyResponse(BaseModel):
     model: str
     fingerprint: str = Field(description="A hash of the folder that answered. A reload changes it.")
     results: list[Result]
@@ -125,12 +125,12 @@ class ModelInfo(BaseModel):
     encoder: EncoderInfo | None = Field(None, description="If the model is an encoder alone.")
 
 
-class Listing(BaseModel):
+class ModelList(BaseModel):
     models: list[ModelInfo]
     limits: dict[str, int | float]
 
 
-class Error(BaseModel):
+class ErrorResponse(BaseModel):
     error: str
 
 
@@ -148,7 +148,7 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
         502: "The classifier's remote encoder failed.",
         503: "The models are still loading.",
     }
-    return {status: {"model": Error, "description": meanings[status]} for status in statuses}
+    return {status: {"model": ErrorResponse, "description": meanings[status]} for status in statuses}
 
 
 GET_ERRORS = errors(401, 404, 412, 422, 503)
@@ -156,7 +156,7 @@ POST_ERRORS = GET_ERRORS | errors(400, 408, 413, 429, 502)
 
 
 def tensor_message(key: str, example: list[dict[str, Any]]) -> dict[str, Any]:
-    """The content of a KServe message. mpd.network.tensors reads these, so there is no class for them."""
+    """The OpenAPI content of a KServe message. It has no pydantic class, as mpd.network.tensors parses it."""
     tensor = {
         "type": "object",
         "required": ["name", "datatype", "shape"],

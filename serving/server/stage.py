@@ -1,121 +1,133 @@
-"""One stage of a served classifier: it estimates the cost of a request, then scores and explains it."""
+"""One stage of a served classifier: it estimates a request's cost, then scores and explains its texts.
+
+A large request is scored in slices. Between them, other requests run, and it can be cancelled.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from mpd.dataset import Features
 from mpd.encoders.pieces import Piece, to_features
-from mpd.inference import explain, reader
+from mpd.inference import explain
+from mpd.inference.embedder import Tokenized, join_passes
 from mpd.inference.occlusion import Occlusion, copies_scored
 from mpd.inference.scores import Scores
+from mpd.inference.stage import Stage
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN
 from mpd.serving.contract import characters
-from mpd.serving.server.admission import Pace, Ticket
-from mpd.serving.server.gatherer import Gatherer
-from mpd.serving.server.lane import Lane, is_light
-from mpd.serving.server.slices import QUICK, SLICE, joined, runs, take
+from mpd.serving.server.admission import CostEstimate, Reservation
+from mpd.serving.server.batcher import SLICE, InlineBatcher
+from mpd.serving.server.workers import INLINE_SIZE, WorkerPool, is_static
 from mpd.texts import Text
 
-USUAL_CHARACTERS = 4  # to a token, in English; the measured pace corrects a wrong guess
-QUICK_SCORES = 256  # texts times classes that a transport head scores in about a millisecond
+TYPICAL_CHARACTERS = 4  # per token, in English; the measured costs correct for other texts
+INLINE_SCORES = 256  # texts times classes that a transport head scores in about a millisecond
 BATCHED_SLICE = 4 * SLICE  # large enough to fill a GPU's batch
 
 Passes = Sequence[Sequence[Piece]]
-Reasons = list[dict[str, Any]]  # what an explanation adds to each text's record; empty if none was asked for
+Explanations = list[dict[str, Any]]  # extra fields for each text's record; empty unless requested
 
 
-class Stage:
-    def __init__(self, trained: Trained, lane: Lane, novelty: bool) -> None:
-        """If `novelty` is true, every text's novelty is measured."""
-        self.trained, self.lane, self._novelty = trained, lane, novelty
-        self._predictor = predictor = trained.predictor
-        self.encoders = reader.pass_encoders(predictor.readers)
-        first = predictor.readers[0]
-        light = all(map(is_light, self.encoders)) and not first.demonstrations
-        self._gatherer = Gatherer(replace(predictor, handoff=None), novelty) if light else None
-        self._template = max(len(layout.ids) for layout in first.layouts) + 1  # tokens; never 0
-        self._readable = first.max_length * predictor.windows  # tokens of a text
-        self._tokenising = Pace()  # for each character
-        self._encoding = Pace()  # for each token
-        self._scoring, self._splitting, self._explaining = Pace(), Pace(), Pace()  # for each text
+class ServedStage:
+    """Runs a `Stage` one step at a time on a worker pool. With `novelty`, it measures that of every text."""
 
-    def admit(self, texts: Sequence[Text], explained: int, more_seconds: float = 0) -> Ticket:
-        """Refuses the texts if they would wait too long. `more_seconds` is the caller's work on them."""
+    def __init__(self, stage: Stage, pool: WorkerPool, novelty: bool) -> None:
+        self._stage, self.pool, self._novelty = stage, pool, novelty
+        self.encoders, first = stage.embedder.pass_encoders, stage.embedder.first
+        static = all(map(is_static, self.encoders)) and not first.demonstrations
+        self._inline_batcher = InlineBatcher(stage, novelty) if static else None
+        self._classes = len(stage.head.space.classes)
+        self._template_tokens = max(len(layout.ids) for layout in first.layouts) + 1  # never 0
+        self._max_tokens = first.max_length * stage.embedder.windows  # that are read of a text
+        self._tokenising = CostEstimate()  # per character
+        self._encoding = CostEstimate()  # per token
+        self._scoring = CostEstimate()  # per text, like the next two
+        self._occluding = CostEstimate()
+        self._explaining = CostEstimate()
+
+    def admit(self, texts: Sequence[Text], explained_classes: int, extra_seconds: float = 0) -> Reservation:
+        """Reserve the time that the texts will take, plus the caller's `extra_seconds`, or raise a 429."""
         size = sum(self._sizes(texts))
-        if self._gatherer and size <= SLICE * len(texts):
-            seconds, turns = self._gatherer.pace.seconds * size, size / SLICE
+        if self._inline_batcher and size <= SLICE * len(texts):
+            seconds, turns = self._inline_batcher.cost.seconds * size, size / SLICE
         else:
             seconds = self._seconds(texts)
             turns = max(size / BATCHED_SLICE, self._tokens(texts) / self.encoders[0].token_budget)
-        if explained:
-            readings = sum(self._explained_sizes(texts)) / size
-            seconds = seconds * readings + (self._splitting.seconds + self._explaining.seconds) * len(texts)
-            turns *= readings
-        return self.lane.backlog.admit(seconds + more_seconds, math.ceil(turns))
+        if explained_classes:
+            factor = sum(self._explained_sizes(texts)) / size
+            seconds = seconds * factor + (self._occluding.seconds + self._explaining.seconds) * len(texts)
+            turns *= factor
+        return self.pool.backlog.admit(seconds + extra_seconds, math.ceil(turns))
 
     async def score(
-        self, texts: Sequence[Text], explained: int, ticket: Ticket | None = None
-    ) -> tuple[Scores, Reasons]:
-        """This stage's answers, each with its likeliest `explained` classes explained."""
-        limit = SLICE if self._gatherer and not explained else BATCHED_SLICE
-        sizes_of = self._explained_sizes if explained else self._sizes
+        self, texts: Sequence[Text], explained_classes: int, reservation: Reservation | None = None
+    ) -> tuple[Scores, Explanations]:
+        """Score the texts at this stage, and explain each one's likeliest `explained_classes` classes."""
+        limit = SLICE if self._inline_batcher and not explained_classes else BATCHED_SLICE
+        sizes_of = self._explained_sizes if explained_classes else self._sizes
         if (size := sum(sizes_of(texts))) <= limit:
-            return await self._score_slice(texts, size, explained)
+            return await self._score_slice(texts, size, explained_classes)
         distinct = sorted(dict.fromkeys(texts), key=characters)  # so that batches need little padding
-        sizes, parts, reasons = sizes_of(distinct), [], []
-        for rows in runs(sizes, limit):
-            scores, found = await self._score_slice(distinct[rows], sum(sizes[rows]), explained)
+        sizes, parts, explanations = sizes_of(distinct), [], []
+        for rows in _slices(sizes, limit):
+            scores, found = await self._score_slice(distinct[rows], sum(sizes[rows]), explained_classes)
             parts.append(scores)
-            reasons += found
-            if ticket:
-                ticket.spend(ticket.seconds * sum(sizes[rows]) / sum(sizes[rows.start :]))
+            explanations += found
+            if reservation:
+                reservation.release(reservation.seconds * sum(sizes[rows]) / sum(sizes[rows.start :]))
         places = {text: place for place, text in enumerate(distinct)}
         order = [places[text] for text in texts]
-        return take(joined(parts), order), [reasons[place] for place in order if reasons]
+        return Scores.concat(parts).take(order), [explanations[place] for place in order if explanations]
 
-    async def _score_slice(self, texts: Sequence[Text], size: int, explained: int) -> tuple[Scores, Reasons]:
-        if self._gatherer and not explained and size <= SLICE:
-            return await self._gatherer.submit(texts, size), []
-        predictor, lane, length = self._predictor, self.lane, self._characters(texts)
-        quick = length <= QUICK and not predictor.readers[0].demonstrations  # choosing them runs a model
-        job = await lane.run(lambda: predictor.prepare(texts), quick, self._tokenising, length)
+    async def _score_slice(
+        self, texts: Sequence[Text], size: int, explained_classes: int
+    ) -> tuple[Scores, Explanations]:
+        if self._inline_batcher and not explained_classes and size <= SLICE:
+            return await self._inline_batcher.submit(texts, size), []
+        embedder, pool, length = self._stage.embedder, self.pool, self._characters(texts)
+        inline = length <= INLINE_SIZE and not embedder.first.demonstrations  # choosing them runs a model
+        tokenized = await pool.run(lambda: embedder.tokenize(texts), inline, self._tokenising, length)
 
-        passes = await lane.encode(self.encoders, job.prompts)
+        passes = await pool.encode(self.encoders, tokenized.prompts)
         self._encoding.record(sum(each.seconds for each in passes), self._tokens(texts))
 
         pieces = [each.pieces for each in passes]
         on_host = all(encoder.device != "cuda" for encoder in self.encoders)
-        quick = on_host and max(len(job), len(job.prompts[0])) * len(predictor.classes) <= QUICK_SCORES
-        scores = await lane.run(lambda: self._finish(job, pieces), quick, self._scoring, len(texts))
-        return scores, await self._explain(job, pieces, scores, explained) if explained else []
+        inline = on_host and max(len(tokenized), len(tokenized.prompts[0])) * self._classes <= INLINE_SCORES
+        scores = await pool.run(lambda: self._run_head(tokenized, pieces), inline, self._scoring, len(texts))
+        if not explained_classes:
+            return scores, []
+        return scores, await self._explain(tokenized, pieces, scores, explained_classes)
 
-    async def _explain(self, job: Job, passes: Passes, scores: Scores, top_k: int) -> Reasons:
-        """The copies with a span left out are scored as any request's texts are, so others get their turn."""
+    async def _explain(
+        self, tokenized: Tokenized, passes: Passes, scores: Scores, top_k: int
+    ) -> Explanations:
+        """Explain by occlusion. The occluded copies are batched like any texts, so they starve no request."""
 
-        def split() -> tuple[dict[int, Occlusion], list[Text]]:
-            occluded = explain.occlusions(self._predictor, job, scores)
+        def occlude() -> tuple[dict[int, Occlusion], list[Text]]:
+            occluded = explain.occlusions(self._stage, tokenized, scores)
             return occluded, explain.texts_to_rescore(occluded)
 
-        occluded, copies = await self.lane.run(split, False, self._splitting, len(job))
+        occluded, copies = await self.pool.run(occlude, False, self._occluding, len(tokenized))
         rescored = (await self.score(copies, 0))[0].probabilities if copies else np.empty(0)
 
-        def describe() -> Reasons:
+        def describe() -> Explanations:
             features = _features(passes)
-            return explain.explanations(self.trained, job, features, scores, occluded, rescored, top_k)
+            return explain.explanations(self._stage, tokenized, features, scores, occluded, rescored, top_k)
 
-        return await self.lane.run(describe, False, self._explaining, len(job))
+        return await self.pool.run(describe, False, self._explaining, len(tokenized))
 
-    def _finish(self, job: Job, passes: Passes) -> Scores:
+    def _run_head(self, tokenized: Tokenized, passes: Passes) -> Scores:
         """Run the head. On a GPU it runs there too, and only its scores are copied to the host."""
-        if runner := self._predictor.runner:
-            return self._predictor.finish(job, *runner.finish(passes, self._novelty))
-        return self._predictor.answer(job, _features(passes), self._novelty)
+        if runner := self._stage.runner:
+            return self._stage.score_outputs(tokenized, *runner.finish(passes, self._novelty))
+        return self._stage.score_features(tokenized, _features(passes), self._novelty)
 
     def _seconds(self, texts: Sequence[Text]) -> float:
+        """An estimate of the time to score the texts."""
         return (
             self._tokenising.seconds * self._characters(texts)
             + self._encoding.seconds * self._tokens(texts)
@@ -123,24 +135,35 @@ class Stage:
         )
 
     def _sizes(self, texts: Sequence[Text]) -> list[int]:
-        """What each text adds to a slice. Scoring a class takes about as long as tokenising a character."""
-        most, classes = self._readable * CHARACTERS_PER_TOKEN, len(self._predictor.classes)
+        """Each text's cost, in characters. Scoring a class takes about as long as tokenising a character."""
+        most, classes = self._max_tokens * CHARACTERS_PER_TOKEN, self._classes
         return [min(characters(text), most) + classes for text in texts]
 
     def _explained_sizes(self, texts: Sequence[Text]) -> list[int]:
-        """As `_sizes`, with the copies of each text that its explanation scores."""
-        readable, sizes = self._readable * USUAL_CHARACTERS, self._sizes(texts)
+        """Like `_sizes`, but including the occluded copies that an explanation scores."""
+        readable, sizes = self._max_tokens * TYPICAL_CHARACTERS, self._sizes(texts)
         return [size * (1 + copies_scored(text, readable)) for text, size in zip(texts, sizes, strict=True)]
 
     def _characters(self, texts: Sequence[Text]) -> int:
         """The number of characters that the tokenizer gets."""
-        return sum(self._sizes(texts)) - len(texts) * len(self._predictor.classes)
+        return sum(self._sizes(texts)) - len(texts) * self._classes
 
     def _tokens(self, texts: Sequence[Text]) -> int:
         """An estimate of the number of tokens, made before tokenising."""
-        read = (min(characters(text) // USUAL_CHARACTERS, self._readable) for text in texts)
-        return sum(read) + self._template * len(texts)
+        read = (min(characters(text) // TYPICAL_CHARACTERS, self._max_tokens) for text in texts)
+        return sum(read) + self._template_tokens * len(texts)
 
 
 def _features(passes: Passes) -> Features:
-    return reader.join(list(map(to_features, passes)))
+    return join_passes(list(map(to_features, passes)))
+
+
+def _slices(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    """Slices of consecutive items whose sizes add up to at most `limit`. A larger item gets its own."""
+    start = used = 0
+    for index, size in enumerate(sizes):
+        if index > start and used + size > limit:
+            yield slice(start, index)
+            start, used = index, 0
+        used += size
+    yield slice(start, len(sizes))

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from mpd.encoders.opening import open_encoder
 from mpd.encoders.pieces import to_features
 from mpd.export.cache import locate_encoder
-from mpd.inference import reader
+from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
-from mpd.serving.server.batcher import Batcher, best_batch
+from mpd.serving.server.batcher import EncoderBatcher, best_batch
 from tests import tiny
 
 ONE, THREE = ["{text} It was {mask}."], ["{text} {mask}", "{mask} : {text}", "{text} A {mask} review."]
@@ -32,12 +32,12 @@ class Watched:
         return self.inner.encode(prompts)
 
     def prompts(self, texts, templates=ONE):
-        return reader.prepare([Reader.of(self.inner, "", templates, True, None)], texts).prompts[0]
+        return Embedder([Reader.of(self.inner, "", templates, True, None)]).tokenize(texts).prompts[0]
 
 
 @pytest.fixture
 def batcher():
-    yield (made := Batcher())
+    yield (made := EncoderBatcher())
     made.close()
 
 
@@ -114,10 +114,10 @@ def test_requests_share_the_time_of_their_batch_by_their_tokens(batcher, held):
     requests = [held.prompts(["rain " * 20]), held.prompts(["goal " * 20, "soup " * 20])]
     futures = [batcher.submit(held, prompts) for prompts in requests]
     held.go.set()
-    paces = [
+    costs = [
         f.result(120).seconds / prompts.lengths.sum() for f, prompts in zip(futures, requests, strict=True)
     ]
-    assert paces[0] == pytest.approx(paces[1]) and paces[0] > 0
+    assert costs[0] == pytest.approx(costs[1]) and costs[0] > 0
 
 
 @settings(derandomize=True, deadline=None, database=None)

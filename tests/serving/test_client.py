@@ -15,12 +15,13 @@ from mpd import MPDClassifier, MPDError
 from mpd.encoders.remote import RemoteEncoder
 from mpd.network.calls import ServerError
 from mpd.serving.client import Client
-from mpd.serving.server.app import build_app
-from mpd.serving.server.limits import Limits
-from mpd.serving.server.models import Loading
-from mpd.serving.server.service import Service
+from mpd.serving.server.admission import ServerLimits
+from mpd.serving.server.app import App
+from mpd.serving.server.registry import LoadOptions, ModelRegistry
 from tests import tiny
 from tests.serving_support import need, slow_texts
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -80,12 +81,14 @@ def test_https_checks_the_certificate_against_the_systems_authorities(tiny_folde
     key, certificate, (port,) = tmp_path / "key.pem", tmp_path / "certificate.pem", free_ports(1)
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    service = Service({"topics": tiny_folder, "lm": tiny_folder / "encoder"}, Loading(), Limits())
-    service.load("topics"), service.load("lm")
-    service.ready, url = True, f"https://127.0.0.1:{port}"
+    registry = ModelRegistry(
+        {"topics": tiny_folder, "lm": tiny_folder / "encoder"}, LoadOptions(), ServerLimits()
+    )
+    registry.load("topics"), registry.load("lm")
+    registry.ready, url = True, f"https://127.0.0.1:{port}"
     tls = {"ssl_keyfile": key, "ssl_certfile": certificate, "timeout_graceful_shutdown": 0}
-    web = uvicorn.Server(uvicorn.Config(build_app(service, None), port=port, log_config=None, **tls))
-    with closing(service), ThreadPoolExecutor(1) as pool:
+    web = uvicorn.Server(uvicorn.Config(App(registry, None), port=port, log_config=None, **tls))
+    with closing(registry), ThreadPoolExecutor(1) as pool:
         serving = pool.submit(web.run)
         try:
             wait_until(lambda: web.started or serving.done())
@@ -95,6 +98,6 @@ def test_https_checks_the_certificate_against_the_systems_authorities(tiny_folde
             assert Client(url, "topics").classify(["rain"]) == MPDClassifier.load(tiny_folder).classify(
                 ["rain"]
             )
-            assert RemoteEncoder(url).spec == service.models["lm"].encoder.spec
+            assert RemoteEncoder(url).spec == registry.models["lm"].encoder.spec
         finally:
             web.should_exit = True

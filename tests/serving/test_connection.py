@@ -95,7 +95,7 @@ def test_the_docs_stay_under_a_proxys_path(server):
     assert address == f"{SITE}/team/mpd/openapi.json"
     document = server.http.get("/openapi.json").json()
     assert [urljoin(address, each["url"]) for each in document["servers"]] == [f"{SITE}/team/mpd/"]
-    assert "max_novelty" in document["components"]["schemas"]["Question"]["properties"]
+    assert "max_novelty" in document["components"]["schemas"]["ClassifyRequest"]["properties"]
 
 
 def test_only_the_origins_that_were_named_may_call(server, tiny_folder, capsys):

@@ -4,7 +4,6 @@ import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from tritonclient.utils import InferenceServerException
 from benchmarks.serving.servers import TRITON, triton_server
 from mpd import MPDClassifier
 from mpd.cli import main
+from mpd.dataset import Dataset
 from mpd.network import calls
 from mpd.network.calls import ServerError
 from mpd.serving.client import Client
@@ -27,6 +27,9 @@ from mpd.training.settings import Settings
 from mpd.training.train import train
 from tests import tiny
 from tests.serving_support import PAIRS, TEXTS, need, slow_texts, tensors, triton_http
+from tests.stored_folders import joined, with_limits
+
+pytestmark = pytest.mark.slow
 
 LABELS = {"food": 'a "quoted" \\ label', "sport": "naïve 猫\0", "weather": "two\nlines }"}
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
@@ -49,13 +52,15 @@ def odd_folder(tiny_model, tmp_path_factory):
 def cascade_folder(tiny_model, tiny_folder, tmp_path_factory):
     """Its margin and its stored limits each divide `MIXED`, and its first stage strips HTML."""
     folder, last = tmp_path_factory.mktemp("cascade") / "cascade", load_classifier(tiny_folder)
-    first = train(*tiny.examples(), Settings(model=tiny_model("sentence"), device="cpu", strip=["html"]))
+    first = train(
+        Dataset(*tiny.examples()), Settings(model=tiny_model("sentence"), device="cpu", strip=["html"])
+    )
     save_classifier(first, folder.with_name("first"), False)
     first = load_classifier(folder.with_name("first"))
-    cascade = first.handing_off(between(first.predictor.score(MIXED).margin, 0.5), last)
-    scores = cascade.predictor.score(MIXED, novelty=True)
+    cascade = joined(first, between(first.space.margin(first.score(MIXED).probabilities), 0.5), last)
+    scores = cascade.score(MIXED, novelty=True)
     limits = {"threshold": between(scores.confidence, 0.2), "max_novelty": between(scores.novelty, 0.8)}
-    save_classifier(replace(cascade, predictor=replace(cascade.predictor, **limits)), folder, False)
+    save_classifier(with_limits(cascade, **limits), folder, False)
     return folder
 
 
@@ -97,7 +102,7 @@ def labels_of(result):
 def test_a_cascade_with_stored_limits_answers_as_the_library(server, cascade_folder, module):
     url = server.url if module is tritonclient.http else server.grpc_url
     client = module.InferenceServerClient(url.partition("//")[2])
-    scores, inputs = load_classifier(cascade_folder).predictor.score(MIXED), tensors(MIXED, module=module)
+    scores, inputs = load_classifier(cascade_folder).score(MIXED), tensors(MIXED, module=module)
     result = client.infer("cascade", inputs)
     assert set(scores.stage) == {1, 2} and 0 < scores.labels().count(None) < len(MIXED)
     assert labels_of(result) == scores.labels()
@@ -111,7 +116,7 @@ def test_a_cascade_with_stored_limits_answers_as_the_library(server, cascade_fol
 
 def test_requests_in_one_batch_keep_their_own_limits(server, cascade_folder):
     client = tritonclient.http.InferenceServerClient(server.url.partition("//")[2], concurrency=8)
-    scores = load_classifier(cascade_folder).predictor.score(MIXED)
+    scores = load_classifier(cascade_folder).score(MIXED)
     limits = [
         {},
         {"threshold": 0, "max_novelty": 1},
@@ -142,7 +147,7 @@ def test_a_repository_of_the_first_release_still_serves(server):
     assert outputs == {"label", "probabilities", "cut", "fingerprint"}
     np.testing.assert_allclose(result.as_numpy("probabilities"), answers["plain"]["probabilities"], atol=0.02)
     limited = client.infer("released", tensors(MIXED), parameters={"max_novelty": 0.9})
-    scores = load_classifier(STORED / "plain").predictor.score(MIXED, novelty=True)
+    scores = load_classifier(STORED / "plain").score(MIXED, novelty=True)
     assert labels_of(limited) == scores.labels(max_novelty=0.9)
 
 
@@ -151,7 +156,7 @@ def test_novelty_is_declared_for_just_the_folders_that_have_it(kind, tmp_path):
     assert write(STORED / kind, "--out", tmp_path) == 0
     config = text_format.Parse((tmp_path / kind / "config.pbtxt").read_text(), ModelConfig())
     declared = "novelty" in [output.name for output in config.output]
-    assert declared == load_classifier(STORED / kind).predictor.has_novelty
+    assert declared == load_classifier(STORED / kind).has_novelty
 
 
 def test_requests_share_batches_and_a_bad_one_fails_alone(server, odd_folder):
@@ -217,9 +222,9 @@ def test_writing_keeps_what_is_there(tiny_folder, tmp_path, capsys):
 
 
 def test_an_fp16_encoder_in_any_stage_asks_for_a_gpu(tiny_model, tiny_folder, tmp_path):
-    half = train(*tiny.examples(), Settings(model=tiny_model(), precision="fp16", device="cpu"))
-    for name, trained in ("half", half), ("mixed", load_classifier(tiny_folder).handing_off(0.5, half)):
-        save_classifier(trained, tmp_path / name, False)
+    half = train(Dataset(*tiny.examples()), Settings(model=tiny_model(), precision="fp16", device="cpu"))
+    for name, model in ("half", half), ("mixed", joined(load_classifier(tiny_folder), 0.5, half)):
+        save_classifier(model, tmp_path / name, False)
         assert write(tmp_path / name, "--out", tmp_path / "models") == 0
         config = text_format.Parse((tmp_path / "models" / name / "config.pbtxt").read_text(), ModelConfig())
         assert config.instance_group[0].kind == ModelInstanceGroup.KIND_GPU

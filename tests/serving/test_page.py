@@ -1,7 +1,5 @@
 """The page at /, in headless Chromium."""
 
-from dataclasses import replace
-
 import pytest
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
@@ -14,7 +12,9 @@ from mpd.storage.saving import save_classifier
 from tests import tiny
 from tests.browser import chromium
 from tests.serving_support import Held, classify, in_process
-from tests.stored_folders import FORMAT_1
+from tests.stored_folders import FORMAT_1, joined, with_head, with_limits
+
+pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=\"document.title='run'\">"
 TEXTS, LABELS = tiny.examples()
@@ -27,10 +27,8 @@ def folders(tiny_model, tiny_folder, tiny_pair_folder, tmp_path_factory):
     root, labels = tmp_path_factory.mktemp("page"), [MARKUP if x == "sport" else x for x in LABELS]
     MPDClassifier(model=tiny_model()).fit(TEXTS, labels).save(root / "topics")
     plain = load_classifier(tiny_folder)
-    strict = replace(plain, predictor=replace(plain.predictor, threshold=1.0))
-    save_classifier(strict.handing_off(1.0, plain), root / "strict")
-    blunt = replace(plain.predictor.head, temperature=1000 * plain.predictor.head.temperature)
-    save_classifier(replace(plain, predictor=replace(plain.predictor, head=blunt)), root / "weak")
+    save_classifier(with_limits(joined(plain, 1.0, plain), threshold=1.0), root / "strict")
+    save_classifier(with_head(plain, temperature=1000 * plain.first.head.temperature), root / "weak")
     return {
         "topics": root / "topics",
         "weak": root / "weak",
@@ -61,7 +59,9 @@ def page(browser, server):
     browser.get(url := str(server.http.base_url))
     assert "API key" in browser.shown("#error").text
     browser.shown("#key").send_keys("sesame", Keys.TAB)
-    assert [option.text for option in Select(browser.shown("#model")).options] == list(server.service.folders)
+    assert [option.text for option in Select(browser.shown("#model")).options] == list(
+        server.registry.folders
+    )
     yield browser
     assert not browser.scrolls_sideways() and not browser.errors()
     assert browser.fetched() and all(fetched.startswith(url) for fetched in browser.fetched())
@@ -168,7 +168,7 @@ def test_the_chosen_classifier_stays_on_going_back_and_on_a_reload(page, server)
 
 
 def test_an_explanation_is_admitted_at_the_cost_of_all_its_copies(server, monkeypatch):
-    model, text = server.service.models["topics"], " ".join(tiny.TOPICS["food"] * 3)
+    model, text = server.registry.models["topics"], " ".join(tiny.TOPICS["food"] * 3)
     held = Held(monkeypatch, model.encoders[0], "encode")
     held.go.set()
     assert classify(server, [text], model="topics", explain=True).status_code == 200
@@ -197,7 +197,7 @@ def test_it_shows_that_it_is_busy_and_never_an_old_answer(page, server, monkeypa
     page.press("!")
     assert page.texts("#result") == [""]
 
-    held = Held(monkeypatch, server.service.models["topics"].encoders[0], "encode")
+    held = Held(monkeypatch, server.registry.models["topics"].encoders[0], "encode")
     abandoned = server.metric("mpd_requests_total", status="499")
     try:
         page.press(*SEND)

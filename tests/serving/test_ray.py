@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -25,6 +24,9 @@ from mpd.serving.batch.ray_engine import shard_rows
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from tests import tiny
+from tests.stored_folders import joined, with_stage
+
+pytestmark = pytest.mark.slow
 
 RAY = ["--engine", "ray", "--workers", "2", "--threads", "1"]
 
@@ -120,25 +122,25 @@ def test_ray_gives_the_local_result_after_the_driver_and_a_worker_are_killed(tin
 
 def test_a_cascade_of_pairs_with_novelty_and_a_workers_error(tiny_pair_folder, tmp_path, cluster):
     flags, environment, _ = cluster
-    pairs, trained = tiny.pair_examples(2)[0], load_classifier(tiny_pair_folder)
+    pairs, model = tiny.pair_examples(2)[0], load_classifier(tiny_pair_folder)
     pd.DataFrame(pairs, columns=["text", "text2"]).to_parquet(source := tmp_path / "in.parquet")
     (out := tmp_path / "out").mkdir()
     (out / "part-000009-000000.parquet").write_text("from an earlier run")
     folder = tmp_path / "classifier"
     command = score_command(folder, source, out, "--overwrite", "--max-novelty", "0.5", *flags)
 
-    bare = trained.without_rows()
-    save_classifier(replace(bare, predictor=replace(bare.predictor, novelty=None)), folder)
+    bare = model.without_rows()
+    save_classifier(with_stage(bare, novelty=None), folder)
     failed = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert failed.returncode == 1 and "Traceback" not in failed.stderr
     assert "can't measure novelty" in failed.stderr
     assert os.listdir(out) == ["part-000009-000000.parquet"]
 
-    cascade = trained.handing_off(sorted(trained.predictor.score(pairs).margin)[3], trained)
+    cascade = joined(model, sorted(model.space.margin(model.score(pairs).probabilities))[3], model)
     save_classifier(cascade, folder, overwrite=True)
     said = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
     assert "(stage 2)" in said, said
-    expected, found = cascade.predictor.score(pairs, novelty=True), pq.read_table(out).to_pydict()
+    expected, found = cascade.score(pairs, novelty=True), pq.read_table(out).to_pydict()
     assert (found["prediction"], found["stage"]) == (
         expected.labels(max_novelty=0.5),
         expected.stage.tolist(),

@@ -1,13 +1,18 @@
 """What `mpd score` and `mpd suggest` write is private, holds no live formula, and leaves nothing behind."""
 
 import csv
+import json
 import os
+import re
 import stat
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import openpyxl
+import pyarrow.parquet as pq
 import pytest
 
 from mpd.cli import main
@@ -16,6 +21,7 @@ from mpd.serving.batch import outputs
 from mpd.serving.batch.local import score_to_file
 from mpd.serving.batch.request import Listener, Request
 from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.tables.examples import read_texts
 
 TEXTS = ['=HYPERLINK("http://example.com","soup")', "+SUM(1) rain", "@ana a late goal", "-5"]
@@ -127,6 +133,24 @@ def test_scoring_fails_if_every_row_does(tiny_folder, capfd, out):
     assert main(["score", str(tiny_folder), "in.csv", "--out", out, "--quiet"]) == 1
     assert "No row could be scored, of 2. The first is in.csv, row 2" in capfd.readouterr().err
     assert os.listdir() == ["in.csv"]
+
+
+def test_score_reads_the_text_columns_that_the_folder_stores(tiny_folder):
+    save_classifier(replace(load_classifier(tiny_folder), text_columns=("title", "body")), Path("fields"))
+    write_csv("in.csv", [["body", "text", "title"], ["a late goal", "rice", "soup"], ["rain", "rice", ""]])
+    assert main(["score", "fields", "in.csv", "--out", "out.parquet"]) == 0
+    expected = load_classifier(tiny_folder).score(["soup\na late goal", "rain"])
+    found = pq.read_table("out.parquet", columns=[f"p_{name}" for name in expected.space.classes])
+    np.testing.assert_array_equal(found.to_pandas(), expected.probabilities)
+
+
+def test_the_summary_counts_unreadable_texts(tiny_folder, capfd):
+    Path("in.jsonl").write_text(
+        "".join(json.dumps({"text": text}) + "\n" for text in ["rain", "😡😡", "😀", ""])
+    )
+    assert main(["score", str(tiny_folder), "in.jsonl", "--out", "out.csv"]) == 0
+    counts = dict(re.findall(r"\(([a-z, ]+)\) +(\d+) ", capfd.readouterr().err))
+    assert counts == {"abstained": "2", "of those, unreadable": "2", "failed": "1"}
 
 
 def test_score_joins_several_text_columns(tiny_folder):

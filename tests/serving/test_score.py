@@ -7,7 +7,6 @@ import io
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
@@ -27,6 +26,7 @@ from mpd.tables.options import TableOptions
 from mpd.tables.reading import read_chunks
 from mpd.tables.sources import find_sources
 from tests import tiny
+from tests.stored_folders import joined, with_limits
 
 CLASSES = ["food", "sport", "weather"]
 P = [f"p_{name}" for name in CLASSES]
@@ -350,13 +350,11 @@ def test_a_threshold_abstains(score):
 def test_stored_limits_and_a_cascades_stages(score, tiny_folder, tmp_path):
     texts = [*TEXTS, "It was very happy", "soup goal rain"]
     pd.DataFrame({"text": texts}).to_csv("in.csv", index=False)
-    trained = load_classifier(tiny_folder)
-    alone = trained.predictor.score(texts, novelty=True)
+    model = load_classifier(tiny_folder)
+    alone = model.score(texts, novelty=True)
     limits = {"threshold": float(np.median(alone.confidence)), "max_novelty": 0.9}
-    first = replace(trained, predictor=replace(trained.predictor, **limits))
-    save_classifier(
-        first.handing_off(margin := float(np.median(alone.margin)), trained), tmp_path / "cascade"
-    )
+    margin = float(np.median(margins := model.space.margin(alone.probabilities)))
+    save_classifier(with_limits(joined(model, margin, model), **limits), tmp_path / "cascade")
 
     assert "(stage 2)" in score("in.csv", "out.parquet", folder="cascade")
     out = pq.read_table("out.parquet").to_pydict()
@@ -371,7 +369,7 @@ def test_stored_limits_and_a_cascades_stages(score, tiny_folder, tmp_path):
         "score_error",
     ]
     assert out["prediction"] == alone.labels(**limits) and None in out["prediction"]
-    assert out["stage"] == (1 + (alone.margin < margin)).tolist()
+    assert out["stage"] == (1 + (margins < margin)).tolist()
     np.testing.assert_allclose(out["novelty"], alone.novelty, atol=1e-6)
     score("in.csv", "all.parquet", "--threshold", "0", "--max-novelty", "1", folder="cascade")
     assert pq.read_table("all.parquet")["prediction"].to_pylist() == alone.labels()

@@ -12,17 +12,20 @@ import pytest
 
 from benchmarks import scoring
 from mpd.errors import MPDError
+from mpd.inference.model import Model
 from mpd.serving.batch import outputs, slices, workspace
 from mpd.serving.batch.local import score_to_file
 from mpd.serving.batch.request import Listener, Request
 from mpd.storage.loading import load_classifier
+from mpd.tasks.label_space import LabelSpace
 from tests import tiny
+from tests.stored_folders import joined, with_head, with_limits
 
 TEXTS = tiny.examples(12)[0]
 
 
 @pytest.fixture(scope="module")
-def predictor(tiny_folder):
+def model(tiny_folder):
     return load_classifier(tiny_folder)
 
 
@@ -49,26 +52,26 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-def cut_off(predictor, request, row):
+def cut_off(model, request, row):
     with pytest.raises(KeyboardInterrupt):
-        score_to_file(predictor, request, at_row(row, interrupt))
+        score_to_file(model, request, at_row(row, interrupt))
 
 
 @pytest.mark.parametrize("form", ["csv", "jsonl.gz", "parquet", "xlsx"])
-def test_no_text_is_scored_twice(predictor, request_, monkeypatch, form):
-    scored, run = [], Predictor.run
+def test_no_text_is_scored_twice(model, request_, monkeypatch, form):
+    scored, score = [], Model.score
     monkeypatch.setattr(
-        Predictor, "run", lambda self, job, novelty: scored.append(len(job)) or run(self, job)
+        Model, "score", lambda self, texts, **more: scored.append(len(texts)) or score(self, texts, **more)
     )
     request = replace(request_, out=f"out.{form}")
-    summary = score_to_file(predictor, replace(request, out=f"unbroken.{form}"))
+    summary = score_to_file(model, replace(request, out=f"unbroken.{form}"))
     needed = sum(scored)
     for row in (5, 20, 36):
-        cut_off(predictor, request, row)
+        cut_off(model, request, row)
         assert not Path(request.out).exists()
         with open(f"{request.out}.partial/_work/rows", "ab") as spool:
             spool.write(b"half a row, written after the checkpoint")
-    assert score_to_file(predictor, request) == summary
+    assert score_to_file(model, request) == summary
     assert sum(scored) == 2 * needed
     if form == "xlsx":  # a workbook records when it was made
         pd.testing.assert_frame_equal(pd.read_excel("out.xlsx"), pd.read_excel("unbroken.xlsx"))
@@ -78,26 +81,26 @@ def test_no_text_is_scored_twice(predictor, request_, monkeypatch, form):
 
 
 @pytest.mark.parametrize("change", ["input", "classifier", "options", "checkpoint"])
-def test_a_change_is_noticed(predictor, request_, change):
-    cut_off(predictor, request_, 20)
+def test_a_change_is_noticed(model, request_, change):
+    cut_off(model, request_, 20)
     if change == "input":
         Path("in.csv").write_text(Path("in.csv").read_text().replace("rain", "soup"))
     elif change == "classifier":
-        predictor = replace(predictor, classes=["a", "b", "c"], fingerprint="another")
+        model = replace(with_head(model, space=LabelSpace(["a", "b", "c"])), fingerprint="another")
     elif change == "options":
         request_ = replace(request_, threshold=0.9)
     else:
         Path("out.csv.partial/_work/checkpoint").write_bytes(b"\0" * 100)
     with pytest.raises(MPDError, match=f"(?s){change} .*--overwrite"):
-        score_to_file(predictor, request_)
-    score_to_file(predictor, replace(request_, overwrite=True))
-    score_to_file(predictor, replace(request_, out="unbroken.csv"))
+        score_to_file(model, request_)
+    score_to_file(model, replace(request_, overwrite=True))
+    score_to_file(model, replace(request_, out="unbroken.csv"))
     assert Path("out.csv").read_bytes() == Path("unbroken.csv").read_bytes()
 
 
-def test_a_cascade_with_a_limit_on_novelty_ends_as_an_unbroken_run(predictor, request_):
-    margin = float(np.median(predictor.score(TEXTS).margin))
-    cascade = replace(predictor, handoff=Handoff(margin, predictor), max_novelty=0.5)
+def test_a_cascade_with_a_limit_on_novelty_ends_as_an_unbroken_run(model, request_):
+    margin = float(np.median(model.space.margin(model.score(TEXTS).probabilities)))
+    cascade = with_limits(joined(model, margin, model), max_novelty=0.5)
     summary = score_to_file(cascade, replace(request_, out="unbroken.csv"))
     cut_off(cascade, request_, 20)
     with pytest.raises(MPDError, match="options changed"):
@@ -106,59 +109,59 @@ def test_a_cascade_with_a_limit_on_novelty_ends_as_an_unbroken_run(predictor, re
     assert Path("out.csv").read_bytes() == Path("unbroken.csv").read_bytes()
 
 
-def test_the_unfinished_work_of_another_version_is_refused_by_name(predictor, request_, monkeypatch):
+def test_the_unfinished_work_of_another_version_is_refused_by_name(model, request_, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(workspace, "FORMAT", 1)
-        cut_off(predictor, replace(request_, prefix="recorded otherwise"), 20)
+        cut_off(model, replace(request_, prefix="recorded otherwise"), 20)
     with pytest.raises(MPDError, match=r"but the version of mpd changed \(it was .*, format 1\)"):
-        score_to_file(predictor, request_)
+        score_to_file(model, request_)
 
 
-def test_an_input_that_changes_during_the_run(predictor, request_):
+def test_an_input_that_changes_during_the_run(model, request_):
     with pytest.raises(MPDError, match="changed while"):
-        score_to_file(predictor, request_, at_row(36, lambda: Path("in.csv").write_text("text\nsoup\n")))
+        score_to_file(model, request_, at_row(36, lambda: Path("in.csv").write_text("text\nsoup\n")))
     assert not Path("out.csv").exists()
 
 
-def test_a_target_that_appears_during_the_run_is_kept(predictor, request_):
+def test_a_target_that_appears_during_the_run_is_kept(model, request_):
     with pytest.raises(MPDError, match="--overwrite"):
-        score_to_file(predictor, request_, at_row(36, lambda: Path("out.csv").write_text("mine")))
+        score_to_file(model, request_, at_row(36, lambda: Path("out.csv").write_text("mine")))
     assert Path("out.csv").read_text() == "mine"
 
 
-def test_a_run_cut_off_just_after_publishing(predictor, request_, monkeypatch):
+def test_a_run_cut_off_just_after_publishing(model, request_, monkeypatch):
     publish = workspace.Workspace.publish
     monkeypatch.setattr(workspace.Workspace, "publish", lambda *args: publish(*args) or interrupt())
     with pytest.raises(KeyboardInterrupt):
-        score_to_file(predictor, request_)
-    assert score_to_file(predictor, request_).rows == len(pd.read_csv("out.csv")) == 36
+        score_to_file(model, request_)
+    assert score_to_file(model, request_).rows == len(pd.read_csv("out.csv")) == 36
     assert not Path("out.csv.partial").exists()
 
 
-def test_two_runs_cannot_write_one_target(predictor, request_, tiny_folder):
+def test_two_runs_cannot_write_one_target(model, request_, tiny_folder):
     second = []
     command = scoring.score_command(tiny_folder, "in.csv", "out.csv", "--overwrite")
     start = at_row(
         5, lambda: second or second.append(subprocess.run(command, capture_output=True, text=True))
     )
-    assert score_to_file(predictor, request_, start).rows == len(pd.read_csv("out.csv")) == 36
+    assert score_to_file(model, request_, start).rows == len(pd.read_csv("out.csv")) == 36
     assert second[0].returncode == 1 and "Another run is writing" in second[0].stderr
 
 
-def test_a_full_disk(predictor, request_, monkeypatch):
+def test_a_full_disk(model, request_, monkeypatch):
     monkeypatch.setattr("mpd.tables.chunks.CHUNK_SIZE", 10_000)
     pd.DataFrame({"text": TEXTS, "notes": "x" * 1000}).to_csv("in.csv")
-    score_to_file(predictor, replace(request_, out="unbroken.csv"))
+    score_to_file(model, replace(request_, out="unbroken.csv"))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         with pytest.raises(MPDError, match="run the same command"):
             resource.setrlimit(resource.RLIMIT_FSIZE, (Path("unbroken.csv").stat().st_size - 100, limits[1]))
-            score_to_file(predictor, request_)
+            score_to_file(model, request_)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not Path("out.csv").exists()
     progress = []
-    score_to_file(predictor, request_, Listener(progress=lambda done, total: progress.append(done)))
+    score_to_file(model, request_, Listener(progress=lambda done, total: progress.append(done)))
     assert progress[0] > 30
     assert Path("out.csv").read_bytes() == Path("unbroken.csv").read_bytes()
 

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +17,18 @@ from tritonclient.utils import InferenceServerException
 from benchmarks.serving.servers import mpd_server
 from mpd import MPDClassifier
 from mpd.cli import main
-from mpd.inference import reader
+from mpd.inference.model import Model
 from mpd.network.tensors import HEADER
 from mpd.serving.client import Client
 from mpd.storage.loading import load_classifier
+from mpd.storage.rows import is_data_folder
 from mpd.storage.saving import save_classifier
+from mpd.training.trainer import Trainer
 from tests import tiny
 from tests.network.test_tensors import damaged
 from tests.serving_support import PAIRS, TEXTS, classify, probabilities, tensors, tolerance, triton_http
+
+pytestmark = pytest.mark.slow
 
 MAX_BODY = 300_000
 SENTENCES = "my 猫"  # the name of a classifier on a sentence model
@@ -53,13 +56,10 @@ def folders(tiny_folder, tiny_pair_folder, tiny_model, tmp_path_factory):
     )
 
     masked, sentences = (load_classifier(folder) for folder in (tiny_folder, root / SENTENCES))
-    both = replace(
-        HeadTrainer.of(masked),
-        readers=[*masked.predictor.readers, *sentences.predictor.readers],
-        examples=replace(masked.examples, features=masked.examples.features | sentences.examples.features),
-    )
-    save_classifier(both.trained(both.fit()), root / "both")
-    return {"topics": tiny_folder, "pairs": tiny_pair_folder} | {path.name: path for path in root.iterdir()}
+    both = Trainer.of(masked).joined(Trainer.of(sentences))
+    save_classifier(Model([both.stage()]), root / "both")
+    served = {path.name: path for path in root.iterdir() if not is_data_folder(path)}
+    return {"topics": tiny_folder, "pairs": tiny_pair_folder} | served
 
 
 @pytest.fixture(scope="module")
@@ -221,7 +221,7 @@ def test_metrics_count_and_the_log_holds_no_text(server):
 
 def test_damaged_tensors_get_an_answer_or_a_refusal(server, tiny_folder):
     rng, statuses = random.Random(1), set()
-    prompts = reader.prepare(load_classifier(tiny_folder).readers, ["rain", "goal match"]).prompts[0]
+    prompts = load_classifier(tiny_folder).first.embedder.tokenize(["rain", "goal match"]).prompts[0]
     texts = np.array([[b"rain"], ["naïve 猫".encode()]], object)
     for route, valid in (
         ("/v2/models/pairs/infer", {"text": texts, "text2": texts}),
@@ -253,7 +253,7 @@ def test_schemathesis_finds_nothing_on_any_route(server, tmp_path):
 
 
 def test_schemathesis_finds_nothing_in_classifying(tiny_folder, tmp_path):
-    """With one model, a question need not name it, so that many more get as far as the encoder."""
+    """With one model, a request need not name it, so that many more get as far as the encoder."""
     with mpd_server(tiny_folder, "--show-examples") as server:
         schemathesis(
             server,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.serving.servers import free_ports, running
+from mpd.dataset import Dataset
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from mpd.tasks.task import Task
@@ -15,6 +16,9 @@ from mpd.training.train import train
 from tests import tiny
 from tests.gpu_support import REHEARSAL
 from tests.serving_support import classify, probabilities
+from tests.stored_folders import joined
+
+pytestmark = pytest.mark.slow
 
 TEMPLATES = ["{text} It was {mask}.", "Topic {mask} {text}", "{text} A {mask} review."]
 TEXTS = [*tiny.examples(1, seed=3)[0], "soup goal", "It was great"]
@@ -29,15 +33,15 @@ def folders(tmp_path_factory):
 
     def trained(templates, precision):
         settings = Settings(Task(templates), model=model, precision=precision, device="cpu", recipe="paper")
-        return train(*tiny.examples(), settings)
+        return train(Dataset(*tiny.examples()), settings)
 
     one, three = (trained(TEMPLATES[:count], "fp16") for count in (1, 3))
     first = trained(TEMPLATES[:1], "int8")
-    cascade = first.handing_off(np.sort(first.predictor.score(TEXTS).margin)[1:3].mean(), three)
+    cascade = joined(first, np.sort(first.space.margin(first.score(TEXTS).probabilities))[1:3].mean(), three)
     root = tmp_path_factory.mktemp("served")
     for name, classifier in ("one", one), ("three", three), ("cascade", cascade):
         save_classifier(classifier, root / name, False)
-    return {folder.name: folder for folder in root.iterdir() if folder.is_dir()}
+    return {name: root / name for name in ("one", "three", "cascade")}
 
 
 @pytest.fixture(scope="module")

@@ -19,12 +19,13 @@ from benchmarks.serving.servers import mpd_server, wait_until
 from mpd import MPDClassifier
 from mpd.network.calls import ServerError
 from mpd.serving.client import Client
-from mpd.serving.server.app import build_app
-from mpd.serving.server.limits import Limits
-from mpd.serving.server.models import Loading
-from mpd.serving.server.service import Service
+from mpd.serving.server.admission import ServerLimits
+from mpd.serving.server.app import App
+from mpd.serving.server.registry import LoadOptions, ModelRegistry
 from tests import tiny
 from tests.serving_support import TEXTS, classify, probabilities, slow_texts, triton_http
+
+pytestmark = pytest.mark.slow
 
 
 def send_without_waiting(server, texts):
@@ -36,15 +37,17 @@ def send_without_waiting(server, texts):
 
 
 def test_live_before_ready_and_one_encoder_for_all(tiny_folder, tiny_pair_folder):
-    service = Service({"topics": tiny_folder, "pairs": tiny_pair_folder}, Loading(), Limits())
-    with closing(service):
-        web = TestClient(build_app(service, None))
+    registry = ModelRegistry(
+        {"topics": tiny_folder, "pairs": tiny_pair_folder}, LoadOptions(), ServerLimits()
+    )
+    with closing(registry):
+        web = TestClient(App(registry, None))
         assert web.get("/v2/health/live").status_code == 200
         assert web.get("/v2/health/ready").status_code == 503
         reply = web.post("/v1/classify", json={"model": "topics", "texts": ["rain"]})
         assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
-        service.load("topics"), service.load("pairs")
-        assert len({id(encoder) for model in service.models.values() for encoder in model.encoders}) == 1
+        registry.load("topics"), registry.load("pairs")
+        assert len({id(encoder) for model in registry.models.values() for encoder in model.encoders}) == 1
 
 
 def test_a_broken_folder_stops_the_start(tiny_folder, tmp_path):

@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +12,21 @@ import pytest
 from benchmarks.serving.servers import wait_until
 from mpd import MPDClassifier
 from mpd.inference import explain
+from mpd.inference.embedder import Embedder
 from mpd.inference.scores import Scores
-from mpd.serving.contract import Asked
-from mpd.serving.server import drift
-from mpd.serving.server.gatherer import Gatherer
-from mpd.serving.server.slices import SLICE
+from mpd.serving.contract import RequestOptions
+from mpd.serving.server import metrics
+from mpd.serving.server.batcher import SLICE, InlineBatcher
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
+from mpd.tasks.label_space import MultiLabel
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.distill import distill
 from tests import tiny
 from tests.serving_support import TEXTS, Held, classify, in_process, probabilities, slow_texts
+from tests.stored_folders import joined, with_head, with_limits, with_stage
+
+pytestmark = pytest.mark.slow
 
 ASKED = [*TEXTS, *tiny.examples(8, seed=6)[0], TEXTS[0]]
 
@@ -33,19 +36,19 @@ def folders(tiny_folder, tiny_model, tmp_path_factory):
     root, teacher = tmp_path_factory.mktemp("stages"), load_classifier(tiny_folder)
     MPDClassifier(model=tiny_model("bert")).fit(*tiny.examples()).save(root / "small")
     options = DistillOptions("static", epochs=0, start_from=[tiny_model("sentence")], device="cpu")
-    static = distill(teacher, tiny.examples(20, seed=5)[0], options).trained
+    static = distill(teacher, tiny.examples(20, seed=5)[0], options).model
     for name, first in ("cascade", load_classifier(root / "small")), ("light", static):
-        margin = np.median(first.predictor.score(ASKED).margin) + 1e-6
-        save_classifier(first.handing_off(margin, teacher), root / name)
+        margin = np.median(first.space.margin(first.score(ASKED).probabilities)) + 1e-6
+        save_classifier(joined(first, margin, teacher), root / name)
     save_classifier(static, root / "static")
-    scores = teacher.predictor.score(ASKED, novelty=True)
+    scores = teacher.score(ASKED, novelty=True)
     limits = {
         "threshold": float(np.median(scores.confidence)),
         "max_novelty": float(np.median(scores.novelty)),
     }
-    save_classifier(replace(teacher, predictor=replace(teacher.predictor, **limits)), root / "calibrated")
+    save_classifier(with_limits(teacher, **limits), root / "calibrated")
     save_classifier(
-        replace(teacher, predictor=replace(teacher.predictor, novelty=None)),
+        with_stage(teacher, novelty=None),
         root / "bare",
         keep_examples=False,
     )
@@ -73,12 +76,12 @@ def infer(server, model, texts, **more):
     [{}, {"novelty": True}, {"max_novelty": 0.5, "threshold": 0}, {"max_novelty": 1, "threshold": 0.9}],
 )
 def test_both_routes_refuse_as_the_library_does(server, folders, name, limits):
-    predictor, threshold, most = (
+    model, threshold, most = (
         load_classifier(folders[name]),
         limits.get("threshold"),
         limits.get("max_novelty"),
     )
-    scores = predictor.score(ASKED, novelty=predictor.check(threshold, most) or "novelty" in limits)
+    scores = model.score(ASKED, novelty=model.check_limits(threshold, most) or "novelty" in limits)
     expected = scores.records(threshold, None, most)
     assert classify(server, ASKED, model=name, **limits).json()["results"] == expected
     outputs = infer(server, name, ASKED, parameters=limits)
@@ -105,7 +108,7 @@ def test_limits_are_described_and_bad_ones_refused(server, folders):
     )
     config = server.http.get("/v2/models/calibrated/config").json()["parameters"]
     for name in "threshold", "max_novelty":
-        assert described[name] == json.loads(config[name]["string_value"]) == getattr(stored, name)
+        assert described[name] == json.loads(config[name]["string_value"]) == getattr(stored.limits, name)
     for options in {"novelty": True}, {"max_novelty": 0.9}:
         assert "can't measure novelty" in classify(server, ["rain"], model="bare", **options).json()["error"]
     for parameters in {"threshold": 2}, {"threshold": True}, {"max_novelty": "nan"}, {"novelty": "yes"}:
@@ -118,10 +121,10 @@ def test_a_large_request_comes_back_in_order_from_its_slices(server, folders, mo
     monkeypatch.setattr("mpd.serving.server.stage.BATCHED_SLICE", 300)
     monkeypatch.setattr("mpd.serving.server.stage.SLICE", 300)
     monkeypatch.setattr("mpd.serving.server.json_routes.SLICE", 100)
-    trained = load_classifier(folders[name]).without_rows()
-    expected = explain.explain(trained, trained.predictor.prepare(ASKED))
+    model = load_classifier(folders[name]).without_rows()
+    expected = explain.explain(model, ASKED)
     assert classify(server, ASKED, model=name, explain=True).json()["results"] == expected
-    assert classify(server, ASKED, model=name).json()["results"] == trained.predictor.score(ASKED).records()
+    assert classify(server, ASKED, model=name).json()["results"] == model.score(ASKED).records()
 
 
 @pytest.mark.parametrize("name", ["cascade", "light"])
@@ -129,8 +132,8 @@ def test_an_easy_text_passes_hard_ones_which_share_a_batch(server, folders, monk
     texts = tiny.examples(8, seed=6)[0]
     scores = load_classifier(folders[name]).score(texts)
     easy, hard = (np.flatnonzero(scores.stage == stage)[:4] for stage in (1, 2))
-    model = server.service.models[name]
-    teacher, waiting = model.encoders[-1], server.service.models["topics"].lane.backlog.tickets
+    model = server.registry.models[name]
+    teacher, waiting = model.encoders[-1], server.registry.models["topics"].pool.backlog.reservations
     held = Held(monkeypatch, teacher, "encode")
     with ThreadPoolExecutor(5) as pool:
         try:
@@ -147,19 +150,19 @@ def test_an_easy_text_passes_hard_ones_which_share_a_batch(server, folders, monk
     assert len(held.calls) - 1 < len(hard) == 4
 
 
-def test_a_light_models_requests_are_scored_together_and_a_bad_one_fails_alone(folders, monkeypatch):
-    predictor = load_classifier(folders["static"])
+def test_a_static_models_requests_are_scored_together_and_a_bad_one_fails_alone(folders, monkeypatch):
+    model = load_classifier(folders["static"])
     requests, expected = (
         [ASKED[:1], ASKED[1:4], ASKED[4:5]],
-        predictor.score(ASKED[:5], novelty=True).records(),
+        model.score(ASKED[:5], novelty=True).records(),
     )
-    (watched := Held(monkeypatch, type(predictor), "prepare")).go.set()
+    (watched := Held(monkeypatch, Embedder, "tokenize")).go.set()
 
     async def gather(size, *more):
         watched.calls.clear()
-        gatherer = Gatherer(predictor, novelty=True)
-        gatherer.submit(["left"], 1).cancel()
-        futures = [gatherer.submit(texts, size) for texts in (*requests, *more)]
+        batcher = InlineBatcher(model.first, novelty=True)
+        batcher.submit(["left"], 1).cancel()
+        futures = [batcher.submit(texts, size) for texts in (*requests, *more)]
         results = await asyncio.gather(*futures, return_exceptions=True)
         assert [record for scores in results[:3] for record in scores.records()] == expected
         return [len(texts) for _, texts in watched.calls], results[3:]
@@ -182,7 +185,7 @@ def test_drift_adds_up_the_answers(folders):
         limited, chosen = np.arange(len(ASKED)) >= 9, np.array(scores.labels())
         limited &= ~scores.unreadable
         novel, unsure = limited & (scores.novelty > most), limited & (scores.confidence < threshold)
-        for label in scores.classes:
+        for label in scores.space.classes:
             own = chosen == label
             sums = {
                 "texts": own,
@@ -208,12 +211,14 @@ def test_drift_adds_up_the_answers(folders):
 
 def test_drift_has_a_bounded_number_of_series(tiny_folder):
     classes = [f"class {number}" for number in range(2000)]
-    counts = drift.Drift(replace(load_classifier(tiny_folder), classes=classes, novelty=None))
+    counts = metrics.DriftMetrics(
+        with_head(with_stage(load_classifier(tiny_folder), novelty=None), space=MultiLabel(classes))
+    )
     given = np.zeros((2, len(classes)), np.float32)
     given[0, [3, 1500]], given[1, 1999] = 1, 1
-    counts.add(Scores(classes, "multi", given, given, np.zeros(2, bool)), Asked())
-    families = {family.name: family.samples for family in drift.DriftCollector({"many": counts}).collect()}
-    assert len(families["mpd_class_texts"]) == drift.MAX_CLASSES + 1
+    counts.add(Scores(MultiLabel(classes), given, given, np.zeros(2, bool)), RequestOptions())
+    families = {family.name: family.samples for family in metrics.DriftCollector({"many": counts}).collect()}
+    assert len(families["mpd_class_texts"]) == metrics.MAX_CLASS_SERIES + 1
     assert {s.labels["label"]: s.value for s in families["mpd_class_texts"] if s.value} == {
         "class 3": 1,
         "(other)": 2,

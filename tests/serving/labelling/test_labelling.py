@@ -17,13 +17,16 @@ from hypothesis import strategies as st
 from benchmarks.labelling import PageClient, mpd_label
 from benchmarks.serving.servers import wait_until
 from mpd import MPDClassifier, MPDError, Task
+from mpd.dataset import Dataset
 from mpd.serving.labelling import learner
 from mpd.serving.labelling.label_file import LabelFile
 from mpd.serving.labelling.page import LabellingPage
 from mpd.storage.loading import load_classifier
+from mpd.storage.saving import save_classifier
 from mpd.tables.examples import read_examples
 from tests import tiny
 from tests.serving.labelling.conftest import LABEL_OF, POOL
+from tests.stored_folders import with_head, with_limits
 
 
 def label_truly(client, count):
@@ -87,7 +90,7 @@ def test_the_command_that_it_prints_learns_its_file(tiny_folder, mpd):
         command = shlex.split(process.stdout.read().partition("To learn them: mpd")[2])
     assert rows_of("labels.csv") == [["some other text", ""], ["=rain+wind", "weather"]]
     mpd(*command)
-    assert load_classifier("NEW").examples.texts[-1] == "=rain+wind"
+    assert load_classifier("NEW").first.examples.texts[-1] == "=rain+wind"
 
 
 def test_labels_go_on_while_the_learner_is_held_up(start, monkeypatch):
@@ -165,7 +168,7 @@ def test_other_sites_and_bad_requests_are_refused(start, tmp_path):
 def test_a_classifier_without_its_rows_still_suggests_and_says_what_it_lacks(tiny_folder, tmp_path):
     whole = load_classifier(tiny_folder)
     bare = replace(whole.without_rows(), missing_rows="Its rows are in router.data, which is missing.")
-    texts = [*POOL[:5], *whole.examples.texts]
+    texts = [*POOL[:5], *whole.first.examples.texts]
     with LabellingPage(bare, texts, tmp_path / "labels.csv") as page, PageClient(page.url) as client:
         status = settled(client)["status"]
         assert status["left"] == 5 and "router.data" in status["note"]
@@ -194,14 +197,29 @@ def test_it_learns_with_a_broken_cache(start, tmp_path, monkeypatch, fault):
     assert status["labelled"] == 12 and status["accuracy"] is not None
 
 
-def test_a_classifier_with_limits_learns(tiny_folder, tmp_path):
-    trained = load_classifier(tiny_folder)
-    limited = replace(trained, predictor=replace(trained.predictor, threshold=0.9, max_novelty=0.99))
+def test_a_calibrated_classifier_learns(tiny_folder, tmp_path):
+    rows, model = Dataset(*tiny.examples(20, seed=3)), load_classifier(tiny_folder)
+    limited = with_limits(
+        model, threshold=0.9, max_novelty=0.99, promise={"accuracy": 0.9, "confidence": 0.95}
+    )
+    save_classifier(replace(limited, calibration=rows), tmp_path / "calibrated")
+    limited = load_classifier(tmp_path / "calibrated")
     with LabellingPage(limited, POOL, tmp_path / "labels.csv") as page, PageClient(page.url) as client:
         client.send_step("label", row=0, label="music")
         view = settled(client)
     assert view["status"]["accuracy"] is not None
     assert {one["name"]: one["probability"] for one in view["classes"]}["music"] > 0
+
+
+@pytest.mark.parametrize(("exact", "expected"), [(False, ["food", "sport"]), (True, ["Food", "SPORT"])])
+def test_labels_are_matched_as_the_classifier_matches_them(tiny_folder, tmp_path, exact, expected):
+    model = load_classifier(tiny_folder)
+    model = with_head(model, space=replace(model.space, exact=exact))
+    (path := tmp_path / "labels.jsonl").write_text(json.dumps({"text": POOL[0], "label": "Food"}) + "\n")
+    with LabellingPage(model, POOL, path) as page, PageClient(page.url) as client:
+        client.send_step("label", row=0, label="SPORT")
+        rows = client.send_step("history", find="", count=9)["rows"]
+    assert sorted(name for row in rows for name in row["saved"]) == expected
 
 
 def test_a_label_from_an_earlier_run_is_corrected_in_place(start, tmp_path):

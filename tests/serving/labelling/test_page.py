@@ -13,6 +13,8 @@ from tests import tiny
 from tests.browser import chromium
 from tests.serving.labelling.conftest import POOL
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=\"document.title='run'\">"
 UNDO = Keys.CONTROL + "z"
 SHOP = ["billing", "top_up_failed", "returns", "refunds", "plan a", "formal", "delivery", "login", "other"]
