@@ -30,7 +30,7 @@ TESTS = [
     "tests/encoders/test_cached.py",
     "tests/encoders/test_process.py::test_a_forked_child_predicts_and_exits_cleanly",
     "tests/encoders/test_source.py",
-    "tests/network/test_connection.py",
+    "tests/network/test_kserve.py",
     "tests/prompts/test_preparation.py",
     "tests/storage/test_stored.py",
     "tests/tables/test_writing.py",

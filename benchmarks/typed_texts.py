@@ -12,10 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.data import RESULTS, add_results, read_rows
+from mpd.dataset import Dataset
 from mpd.evaluation.metrics import evaluate
+from mpd.inference.embedder import Embedder
+from mpd.inference.model import Model
 from mpd.prompts.preparation import STRIPS, Preparation
 from mpd.training.settings import Settings
 from mpd.training.train import train
+from mpd.training.trainer import Trainer
 
 SHOTS, TEST_ROWS = 16, 400
 QUOTED = "On Mon, 3 Jun 2024, Films <films@example.com> wrote:\n> Thanks for coming!\n> Did you enjoy it?"
@@ -41,8 +45,9 @@ def main() -> None:
     args = parser.parse_args()
     rows = read_rows(args.data / "sst2", "train-13").shots(SHOTS)
     test = read_rows(args.data / "sst2", "test", limit=TEST_ROWS)
-    trainer = HeadTrainer.of(train(rows.texts, rows.labels, Settings(model=args.model, device="cpu")))
-    (reader,) = with_feature_cache(trainer.readers)
+    labelled = Dataset(rows.texts, rows.labels)
+    trainer = Trainer.of(train(labelled, Settings(model=args.model, device="cpu")))
+    (reader,) = trainer.embedder.cached().readers
 
     results = {
         name: {"form": name, "changed_texts": sum(form(text) != text for text in test.texts)}
@@ -50,11 +55,11 @@ def main() -> None:
     }
     preparations = {"prepared": replace(reader.preparation, strip=STRIPS), "unprepared": Preparation()}
     for column, preparation in preparations.items():
-        empty = replace(trainer, readers=[replace(reader, preparation=preparation)], examples=NO_ROWS)
-        filled = empty.with_rows(rows.texts, rows.labels, False)
-        predictor = filled.trained(filled.fit()).predictor
+        embedder = Embedder([replace(reader, preparation=preparation)])
+        examples = embedder.embedded(trainer.examples)
+        model = Model([replace(trainer, embedder=embedder, examples=examples).stage()])
         for name, form in FORMS.items():
-            scores = predictor.score(list(map(form, test.texts)))
+            scores = model.score(list(map(form, test.texts)))
             results[name][column] = round(evaluate(test.labels, scores)["accuracy"], 4)
 
     print(*results.values(), sep="\n")

@@ -1,4 +1,4 @@
-"""The BERT family (BERT, DistilBERT, RoBERTa, XLM-R, MPNet): its weights, and its graph for a CPU."""
+"""The BERT family (BERT, DistilBERT, RoBERTa, XLM-R, MPNet): its weights, and its graphs for CPU and CUDA."""
 
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -10,59 +10,52 @@ import torch
 from mpd.encoders import EncoderSpec
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.export import packed
-from mpd.export.graph import Graph
-from mpd.export.layers import Linear, Norm, array
+from mpd.export.graph import FLOAT, HALF, Graph
+from mpd.export.layers import LinearWeights, NormWeights, array
 
-# Query, key, value, attention's output, its norm, up, down, and the last norm.
-_FEED = "intermediate.dense output.dense output.LayerNorm"
-_NAMES = {
-    "distilbert": "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm "
-    "ffn.lin1 ffn.lin2 output_layer_norm",
-    "mpnet": "attention.attn.q attention.attn.k attention.attn.v attention.attn.o "
-    f"attention.LayerNorm {_FEED}",
-    "bert": "attention.self.query attention.self.key attention.self.value attention.output.dense "
-    f"attention.output.LayerNorm {_FEED}",
-}
+# ONNX Runtime's CUDA kernels trail new opsets by years. Without one a node runs on the CPU, which rules
+# out CUDA graphs.
+CUDA_OPSET = 18
 _MPNET_MAX_DISTANCE = 128  # all distances past this share a bias
 
 
 @dataclass(frozen=True)
-class Layer:
-    qkv: Linear
-    out: Linear
-    attention_norm: Norm
-    up: Linear
-    down: Linear
-    norm: Norm
+class LayerWeights:
+    qkv: LinearWeights
+    out: LinearWeights
+    attention_norm: NormWeights
+    up: LinearWeights
+    down: LinearWeights
+    norm: NormWeights
 
 
 @dataclass(frozen=True)
-class Bert:
+class BertWeights:
     words: np.ndarray
     positions: np.ndarray  # from position 0, with the first segment's embedding added
-    norm: Norm
-    layers: list[Layer]
+    norm: NormWeights
+    layers: list[LayerWeights]
     relative_bias: np.ndarray | None
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Bert":
-        body, kind = checkpoint.model.base_model, checkpoint.spec.architecture
-        embeddings, stack = body.embeddings, body.transformer if kind == "distilbert" else body.encoder
+    def of(cls, checkpoint: Checkpoint) -> "BertWeights":
+        body, family = checkpoint.model.base_model, checkpoint.spec.family
+        embeddings, stack = body.embeddings, body.get_submodule(family.stack)
         positions = array(embeddings.position_embeddings.weight)[checkpoint.first_position :]
         if hasattr(embeddings, "token_type_embeddings"):
             positions = positions + array(embeddings.token_type_embeddings.weight)[0]
         relative = None
-        if kind == "mpnet":
+        if hasattr(stack, "relative_attention_bias"):  # as MPNet has
             buckets = stack.relative_position_bucket(
                 torch.arange(-_MPNET_MAX_DISTANCE, _MPNET_MAX_DISTANCE + 1)
             )
             relative = array(stack.relative_attention_bias(buckets))
-        modules = attrgetter(*_NAMES.get(kind, _NAMES["bert"]).split())
+        modules = attrgetter(*family.layer_modules.split())
         layers = [_layer(*modules(layer)) for layer in stack.layer]
         return cls(
             array(embeddings.word_embeddings.weight),
             positions,
-            Norm.of(embeddings.LayerNorm),
+            NormWeights.of(embeddings.LayerNorm),
             layers,
             relative,
         )
@@ -76,14 +69,27 @@ class Bert:
         )
 
 
-def _layer(query: Any, key: Any, value: Any, out: Any, first: Any, up: Any, down: Any, last: Any) -> Layer:
-    qkv = Linear.of(query, key, value)
-    return Layer(qkv, Linear.of(out), Norm.of(first), Linear.of(up), Linear.of(down), Norm.of(last))
+def _layer(
+    query: Any, key: Any, value: Any, out: Any, first: Any, up: Any, down: Any, last: Any
+) -> LayerWeights:
+    qkv = LinearWeights.of(query, key, value)
+    return LayerWeights(
+        qkv,
+        LinearWeights.of(out),
+        NormWeights.of(first),
+        LinearWeights.of(up),
+        LinearWeights.of(down),
+        NormWeights.of(last),
+    )
 
 
 def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
-    """Add the model to `g`. Each norm runs twice, for the residual and scaled for int8, which is fastest."""
-    bert, head_width = Bert.of(checkpoint), spec.width // spec.heads
+    """Add the model to `g` for a CPU.
+
+    Each norm runs twice: once for the residual, and once with int8's scaling folded in. That is faster than
+    scaling the norm's output.
+    """
+    bert, head_width = BertWeights.of(checkpoint), spec.width // spec.heads
     packing = packed.Packing.of(g, spec, head_width)
     bias, masks = bert.attention_bias(g), packing.mask_rows() if spec.masked else None
     words = packed.look_up(g, "words", bert.words, packing.pack("input_ids"), spec)
@@ -119,7 +125,79 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
     if spec.masked:
         head, head_norm = checkpoint.transform
         packed.mask_outputs(
-            g, states, packed.transform(g, states[-1], Linear.of(head), Norm.of(head_norm)), spec
+            g,
+            states,
+            packed.transform(g, states[-1], LinearWeights.of(head), NormWeights.of(head_norm)),
+            spec,
         )
     else:
         packing.pooled_output(packed.layer_norm(g, "last", x, norm))
+
+
+def build_cuda(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
+    """Add the model to `g` for CUDA: in fp16 with fp32 outputs, fixed shapes and fused operators.
+
+    It shares no layers with `build`, which packs tokens with NonZero. That shape depends on the data, so a
+    CUDA graph can't capture it. The fused operators, in turn, are slower on a CPU.
+
+    `mpd.encoders.cuda.bert` reads the same weights by their names. Dense ones are stored `[in, out]`.
+    """
+
+    def half(name: str, values: np.ndarray) -> str:
+        return g.weight(name, values.astype(np.float16))
+
+    def product(name: str, x: str, linear: LinearWeights) -> tuple[str, str]:
+        return g("MatMul", x, half(f"{name}.weight", linear.weight.T)), half(f"{name}.bias", linear.bias)
+
+    def add_and_norm(name: str, norm: NormWeights, x: str, residual: str, *bias: str) -> str:
+        gain, shift = half(f"{name}.gain", norm.gain), half(f"{name}.bias", norm.bias)
+        return g(
+            "com.microsoft.SkipLayerNormalization", x, residual, gain, shift, *bias, epsilon=norm.epsilon
+        )
+
+    def at_masks(x: str) -> str:
+        return g("GatherElements", x, mask_columns, axis=1)
+
+    bert, g.opset = BertWeights.of(checkpoint), CUDA_OPSET
+    g.weight("epsilon", np.array([bert.norm.epsilon], np.float32))  # for torch, which doesn't read the graph
+    packed.add_inputs(g, spec)
+    if spec.masked:
+        mask_columns = g("Expand", g("Unsqueeze", "mask_positions", [2]), [1, 1, spec.width])
+    bias = g("Cast", bert.attention_bias(g), to=HALF)
+    words = g("Gather", half("words", bert.words), "input_ids")
+    x = add_and_norm(
+        "embedding", bert.norm, words, g("Gather", half("positions", bert.positions), "position_ids")
+    )
+    states = []
+
+    for number, layer in enumerate(bert.layers, 1):
+        name, last = f"layer{number}", number == spec.depth
+        qkv, qkv_bias = product(f"{name}.qkv", x, layer.qkv)
+        heads = g.several(3, "Split", qkv, axis=2, num_outputs=3)
+        context = g("com.microsoft.MultiHeadAttention", *heads, qkv_bias, "", bias, num_heads=spec.heads)
+        if last and spec.masked:
+            context, x = at_masks(context), at_masks(x)
+        out, out_bias = product(f"{name}.out", context, layer.out)
+        x = add_and_norm(f"{name}.attention_norm", layer.attention_norm, out, x, out_bias)
+        wide = g("com.microsoft.BiasGelu", *product(f"{name}.up", x, layer.up))
+        down, down_bias = product(f"{name}.down", wide, layer.down)
+        x = add_and_norm(f"{name}.norm", layer.norm, down, x, down_bias)
+        if number in spec.layers:
+            states.append(g("Reshape", g("Cast", x if last else at_masks(x), to=FLOAT), [-1, spec.width]))
+
+    if spec.masked:
+        packed.mask_outputs(g, states, _cuda_transform(g, states[-1], checkpoint), spec)
+    else:
+        packed.pooled_output(g, g("Cast", x, to=FLOAT), spec)
+
+
+def _cuda_transform(g: Graph, x: str, checkpoint: Checkpoint) -> str:
+    """The LM head's transform, in fp32.
+
+    Not a Gemm: on CUDA it adds its bias through a buffer of ones that moves when a larger batch comes, and
+    CUDA graphs captured before that would go on reading the old address.
+    """
+    dense, norm = LinearWeights.of(checkpoint.transform[0]), NormWeights.of(checkpoint.transform[1])
+    product = g("MatMul", x, g.weight("transform.weight", dense.weight.T))
+    wide = g("com.microsoft.BiasGelu", product, g.weight("transform.bias", dense.bias))
+    return packed.layer_norm(g, "transform.norm", wide, norm)

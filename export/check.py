@@ -8,7 +8,7 @@ import numpy as np
 from mpd.encoders import Encoder
 from mpd.errors import MPDError
 from mpd.prompts import Prompts
-from mpd.prompts.layout import lay_out
+from mpd.prompts.layout import build_layouts
 from mpd.prompts.tokens import build_prompts
 
 MAX_FP32_ERROR = 1e-4  # as a share of the largest value
@@ -44,7 +44,7 @@ class Mismatch:
 def sample_prompts(encoder: Encoder, texts: Sequence[str], templates: Sequence[str]) -> Prompts:
     spec = encoder.spec
     templates = templates[: None if spec.shares_passes else 1] if spec.masked else ["{text}"]
-    layouts = lay_out(templates, encoder.tokenizer, spec.special, True, spec.max_length)
+    layouts = build_layouts(templates, encoder.tokenizer, spec.special, True, spec.max_length)
     return build_prompts(texts, encoder.tokenizer, layouts, spec.max_length)[0][0]
 
 

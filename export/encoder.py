@@ -1,6 +1,7 @@
 """Builds an encoder folder from a checkpoint, and checks it against torch."""
 
 from dataclasses import replace
+from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -8,19 +9,17 @@ from typing import Any
 from mpd.encoders import EncoderSpec, stored
 from mpd.encoders.checkpoint import Checkpoint, load_checkpoint
 from mpd.encoders.cpu import CpuEncoder
-from mpd.encoders.cuda import CPU_ONLY
-from mpd.encoders.probes import PROBES, Probes
+from mpd.encoders.cuda.probes import Probes
 from mpd.encoders.reference import TorchEncoder
 from mpd.encoders.source import find_model
+from mpd.encoders.stored import PROBES
 from mpd.errors import MPDError
-from mpd.export import bert, bert_cuda, modernbert, t5
 from mpd.export.check import Mismatch, check_export, sample_prompts
 from mpd.export.graph import Graph
 from mpd.export.int8 import InputRange, Int8Dense, measure
 from mpd.export.packed import FloatDense
 from mpd.files import keep_others, staged
 
-_OTHER_FAMILIES = {"modernbert": modernbert.build, "t5": t5.build}
 # Each calibration text is read through one of these sets, in turn.
 _CALIBRATION_TEMPLATES = [
     ["{text} It was {mask}."],
@@ -75,18 +74,19 @@ def export_tuned(checkpoint: Checkpoint, precision: str, folder: Path) -> tuple[
 
 
 def check_exportable(spec: EncoderSpec, precision: str) -> None:
-    if precision == "fp16" and spec.architecture in CPU_ONLY:
+    if precision == "fp16" and not spec.family.gpu:
         raise MPDError(f"{spec.architecture} models run only on the CPU. Use --precision int8 or fp32.")
 
 
 def write_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
     spec, g = replace(checkpoint.spec, precision=precision), Graph()
     check_exportable(spec, precision)
-    if precision != "fp16":
-        dense = Int8Dense(g, _calibrate(checkpoint)) if precision == "int8" else FloatDense(g)
-        _OTHER_FAMILIES.get(spec.architecture, bert.build)(g, dense, checkpoint, spec)
+    builder = import_module(f"mpd.export.{spec.family.graph}")
+    if precision == "fp16":
+        builder.build_cuda(g, checkpoint, spec)
     else:
-        bert_cuda.build(g, checkpoint, spec)
+        dense = Int8Dense(g, _calibrate(checkpoint)) if precision == "int8" else FloatDense(g)
+        builder.build(g, dense, checkpoint, spec)
     if spec.masked:
         rows, biases = TorchEncoder(checkpoint).output_layer()
         g.weight("output.bias", biases)

@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from mpd.export.graph import Graph
-from mpd.export.layers import Affine, Linear, array
+from mpd.export.layers import Affine, LinearWeights, array
 
 # How much of a channel's size moves from the activations into the weights (SmoothQuant's alpha).
 FIXED_ALPHA, TOKEN_ALPHA = 0.7, 0.5
@@ -106,7 +106,7 @@ class Int8Dense:
     def __init__(self, graph: Graph, ranges: dict[Any, InputRange]) -> None:
         self.g, self.ranges = graph, ranges
 
-    def entry(self, linear: Linear, alpha: float = FIXED_ALPHA) -> Affine:
+    def entry(self, linear: LinearWeights, alpha: float = FIXED_ALPHA) -> Affine:
         """The map that the previous layer must apply for `bounded`: centre, smooth, and scale to ±127."""
         inputs = self.ranges[linear.module]
         radius = np.maximum(inputs.radius, 0.01 * np.median(inputs.radius) + 1e-12)
@@ -115,13 +115,13 @@ class Int8Dense:
         scale = smooth * (127 / (radius * smooth).max())
         return Affine(scale.astype(np.float32), (-inputs.mean * scale).astype(np.float32))
 
-    def bounded(self, name: str, x: str, linear: Linear, entry: Affine) -> str:
+    def bounded(self, name: str, x: str, linear: LinearWeights, entry: Affine) -> str:
         """A layer with a fixed input scale, for the output of a norm or of attention, which varies little."""
         weights, scales, bias = self._weights(name, linear, entry)
         steps = self.g("QuantizeLinear", x, 1.0, MIDDLE)
         return self._product(steps, weights, scales, MIDDLE, self.g.weight(f"{name}.bias", bias))
 
-    def after_gelu(self, name: str, x: str, linear: Linear) -> tuple[str, np.ndarray]:
+    def after_gelu(self, name: str, x: str, linear: LinearWeights) -> tuple[str, np.ndarray]:
         """A layer after GELU, with a scale for each token. Returns the product, and the bias to add."""
         width = linear.weight.shape[1]
         weights, scales, bias = self._weights(name, linear, Affine(np.ones(width, "f"), np.zeros(width, "f")))
@@ -129,7 +129,7 @@ class Int8Dense:
         step = self.g("Max", top, -GELU_FLOOR / int(GELU_ZERO))
         return self._per_token(x, step, weights, scales, GELU_ZERO), bias
 
-    def unbounded(self, name: str, x: str, linear: Linear) -> str:
+    def unbounded(self, name: str, x: str, linear: LinearWeights) -> str:
         """A layer with a scale for each token. It suits any input, but takes more passes over memory.
 
         The input is smoothed but not centred: an activation's output is mostly zeros, which then stay exact.
@@ -141,7 +141,7 @@ class Int8Dense:
         step = g("Max", g("Mul", g("ReduceMax", g("Abs", x), [1], keepdims=0), 1 / 127), 1e-12)
         return g("Add", self._per_token(x, step, weights, scales, MIDDLE), g.weight(f"{name}.bias", bias))
 
-    def _weights(self, name: str, linear: Linear, entry: Affine) -> tuple[str, str, np.ndarray]:
+    def _weights(self, name: str, linear: LinearWeights, entry: Affine) -> tuple[str, str, np.ndarray]:
         steps, scales = quantise_weights(linear.weight / entry.scale)
         # The bias makes the layer exact at the mean input, which removes the rounding error's mean.
         mean = self.ranges[linear.module].mean

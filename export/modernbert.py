@@ -6,7 +6,7 @@ from mpd.encoders import EncoderSpec
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.export import packed
 from mpd.export.graph import Graph
-from mpd.export.layers import Linear, Norm, array
+from mpd.export.layers import LinearWeights, NormWeights, array
 from mpd.prompts import HIDDEN
 
 
@@ -25,23 +25,27 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
     words = packed.look_up(
         g, "words", array(body.embeddings.tok_embeddings.weight), packing.pack("input_ids"), spec
     )
-    x = packed.layer_norm(g, "embedding", words, Norm.of(body.embeddings.norm))
-    final, states = Norm.of(body.final_norm), []
+    x = packed.layer_norm(g, "embedding", words, NormWeights.of(body.embeddings.norm))
+    final, states = NormWeights.of(body.final_norm), []
     for number, (layer, kind) in enumerate(zip(body.layers, config.layer_types, strict=True), 1):
         name = f"layer{number}"
-        normed = x if number == 1 else packed.layer_norm(g, f"{name}.input", x, Norm.of(layer.attn_norm))
-        query, key, value = packing.split(dense.unbounded(f"{name}.qkv", normed, Linear.of(layer.attn.Wqkv)))
+        normed = (
+            x if number == 1 else packed.layer_norm(g, f"{name}.input", x, NormWeights.of(layer.attn_norm))
+        )
+        query, key, value = packing.split(
+            dense.unbounded(f"{name}.qkv", normed, LinearWeights.of(layer.attn.Wqkv))
+        )
         query, key = _rotate(g, query, *rotary[kind]), _rotate(g, key, *rotary[kind])
         context = packing.merge(packed.attend(g, query, key, value, biases[kind], head_width**-0.5))
-        x = g("Add", x, dense.unbounded(f"{name}.out", context, Linear.of(layer.attn.Wo)))
+        x = g("Add", x, dense.unbounded(f"{name}.out", context, LinearWeights.of(layer.attn.Wo)))
 
-        normed = packed.layer_norm(g, f"{name}.attended", x, Norm.of(layer.mlp_norm))
-        up = dense.unbounded(f"{name}.up", normed, Linear.of(layer.mlp.Wi))
+        normed = packed.layer_norm(g, f"{name}.attended", x, NormWeights.of(layer.mlp_norm))
+        up = dense.unbounded(f"{name}.up", normed, LinearWeights.of(layer.mlp.Wi))
         wide, gate = g.several(2, "Split", up, axis=1, num_outputs=2)
         x = g(
             "Add",
             x,
-            dense.unbounded(f"{name}.down", g("Mul", g("Gelu", wide), gate), Linear.of(layer.mlp.Wo)),
+            dense.unbounded(f"{name}.down", g("Mul", g("Gelu", wide), gate), LinearWeights.of(layer.mlp.Wo)),
         )
         if number in spec.layers:
             states.append(packed.layer_norm(g, "last", g("Gather", x, masks), final))
@@ -49,7 +53,10 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
     if spec.masked:
         head, head_norm = checkpoint.transform
         packed.mask_outputs(
-            g, states, packed.transform(g, states[-1], Linear.of(head), Norm.of(head_norm)), spec
+            g,
+            states,
+            packed.transform(g, states[-1], LinearWeights.of(head), NormWeights.of(head_norm)),
+            spec,
         )
     else:
         packing.pooled_output(packed.layer_norm(g, "last", x, final))

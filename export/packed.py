@@ -7,7 +7,7 @@ import numpy as np
 from mpd.encoders import EncoderSpec
 from mpd.export.graph import FLOAT, INT64, Graph
 from mpd.export.int8 import Int8Dense
-from mpd.export.layers import Affine, Linear, Norm
+from mpd.export.layers import Affine, LinearWeights, NormWeights
 from mpd.prompts import HIDDEN, PADDING, TEXT
 
 
@@ -17,13 +17,13 @@ class FloatDense:
     def __init__(self, graph: Graph) -> None:
         self.g = graph
 
-    def entry(self, linear: Linear) -> Affine:
+    def entry(self, linear: LinearWeights) -> Affine:
         return Affine(np.ones_like(linear.weight[0]), np.zeros_like(linear.weight[0]))
 
-    def bounded(self, name: str, x: str, linear: Linear, entry: Affine) -> str:
+    def bounded(self, name: str, x: str, linear: LinearWeights, entry: Affine) -> str:
         return self.unbounded(name, x, linear)
 
-    def unbounded(self, name: str, x: str, linear: Linear) -> str:
+    def unbounded(self, name: str, x: str, linear: LinearWeights) -> str:
         g = self.g
         return g(
             "Gemm",
@@ -33,7 +33,7 @@ class FloatDense:
             transB=1,
         )
 
-    def after_gelu(self, name: str, x: str, linear: Linear) -> tuple[str, np.ndarray]:
+    def after_gelu(self, name: str, x: str, linear: LinearWeights) -> tuple[str, np.ndarray]:
         return self.g("Gemm", x, self.g.weight(f"{name}.weight", linear.weight), transB=1), linear.bias
 
 
@@ -68,7 +68,7 @@ def relative_bias(g: Graph, table: np.ndarray) -> str:
     return g("Transpose", g("Gather", g.weight("relative_bias", table), rows), perm=[0, 3, 1, 2])
 
 
-def layer_norm(g: Graph, name: str, x: str, norm: Norm) -> str:
+def layer_norm(g: Graph, name: str, x: str, norm: NormWeights) -> str:
     gain, bias = g.weight(f"{name}.gain", norm.gain), g.weight(f"{name}.bias", norm.bias)
     return g("LayerNormalization", x, gain, bias, epsilon=norm.epsilon)
 
@@ -164,6 +164,6 @@ def mask_outputs(g: Graph, states: list[str], transformed: str, spec: EncoderSpe
         g.output(name, g("Reshape", rows, g("Concat", lead, shape, axis=0)), ["texts", "templates", *shape])
 
 
-def transform(g: Graph, x: str, dense: Linear, norm: Norm) -> str:
+def transform(g: Graph, x: str, dense: LinearWeights, norm: NormWeights) -> str:
     """The LM head's transform. It sees only the masks, so it stays in fp32."""
     return layer_norm(g, "transform.norm", g("Gelu", FloatDense(g).unbounded("transform", x, dense)), norm)

@@ -10,7 +10,7 @@ from mpd.encoders.checkpoint import Checkpoint
 from mpd.errors import MPDError
 from mpd.export import packed
 from mpd.export.graph import Graph
-from mpd.export.layers import Linear, array
+from mpd.export.layers import LinearWeights, array
 from mpd.prompts import HIDDEN, PADDING
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
@@ -34,11 +34,14 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
         return g("Transpose", g("Reshape", x, [-1, 2, spec.heads, config.d_kv]), perm=[0, 2, 1, 3])
 
     def project(name: str, x: str, *modules: Any) -> list[str]:
-        return [heads(exact.unbounded(f"{name}{index}", x, Linear.of(m))) for index, m in enumerate(modules)]
+        return [
+            heads(exact.unbounded(f"{name}{index}", x, LinearWeights.of(m)))
+            for index, m in enumerate(modules)
+        ]
 
     def add_context(name: str, x: str, context: str, module: Any) -> str:
         rows = g("Reshape", g("Transpose", context, perm=[0, 2, 1, 3]), [-1, spec.heads * config.d_kv])
-        return g("Add", x, exact.unbounded(name, rows, Linear.of(module)))
+        return g("Add", x, exact.unbounded(name, rows, LinearWeights.of(module)))
 
     opening = g("Expand", [[config.decoder_start_token_id, spec.special.mask]], g("Shape", "mask_positions"))
     x = packed.look_up(g, "words", array(model.shared.weight), g("Reshape", opening, [-1]), spec)
@@ -56,7 +59,9 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
 
         a, normed = cross.EncDecAttention, _norm(g, f"{name}.across", x, cross.layer_norm)
         (query,) = project(f"{name}.across", normed, a.q)
-        both = g("Gather", dense.unbounded(f"{name}.across.kv", encoded, Linear.of(a.k, a.v)), packing.rows)
+        both = g(
+            "Gather", dense.unbounded(f"{name}.across.kv", encoded, LinearWeights.of(a.k, a.v)), packing.rows
+        )
         both = g("Transpose", g("Reshape", both, [0, 0, 2 * spec.heads, config.d_kv]), perm=[0, 2, 1, 3])
         key, value = g.several(2, "Split", both, axis=1, num_outputs=2)
         x = add_context(f"{name}.across.out", x, packed.attend(g, query, key, value, present, 1.0), a.o)
@@ -83,9 +88,11 @@ def _encode(packing: packed.Packing, dense: packed.Dense, model: Any) -> str:
     for number, block in enumerate(model.encoder.block, 1):
         name, (own, feed) = f"layer{number}", block.layer
         a, normed = own.SelfAttention, _norm(g, f"{name}.input", x, own.layer_norm)
-        query, key, value = packing.split(dense.unbounded(f"{name}.qkv", normed, Linear.of(a.q, a.k, a.v)))
+        query, key, value = packing.split(
+            dense.unbounded(f"{name}.qkv", normed, LinearWeights.of(a.q, a.k, a.v))
+        )
         context = packing.merge(packed.attend(g, query, key, value, bias, 1.0))
-        x = g("Add", x, dense.unbounded(f"{name}.out", context, Linear.of(a.o)))
+        x = g("Add", x, dense.unbounded(f"{name}.out", context, LinearWeights.of(a.o)))
         x = _feed_forward(g, dense, name, x, feed, config)
     return _norm(g, "read", x, model.encoder.final_layer_norm)
 
@@ -94,10 +101,10 @@ def _feed_forward(g: Graph, dense: packed.Dense, name: str, x: str, layer: Any, 
     inner, normed = layer.DenseReluDense, _norm(g, f"{name}.attended", x, layer.layer_norm)
     operator, attributes = _ACTIVATIONS[config.dense_act_fn]
     up = inner.wi_0 if config.is_gated_act else inner.wi
-    wide = g(operator, dense.unbounded(f"{name}.up", normed, Linear.of(up)), **attributes)
+    wide = g(operator, dense.unbounded(f"{name}.up", normed, LinearWeights.of(up)), **attributes)
     if config.is_gated_act:
-        wide = g("Mul", wide, dense.unbounded(f"{name}.gate", normed, Linear.of(inner.wi_1)))
-    return g("Add", x, dense.unbounded(f"{name}.down", wide, Linear.of(inner.wo)))
+        wide = g("Mul", wide, dense.unbounded(f"{name}.gate", normed, LinearWeights.of(inner.wi_1)))
+    return g("Add", x, dense.unbounded(f"{name}.down", wide, LinearWeights.of(inner.wo)))
 
 
 def _norm(g: Graph, name: str, x: str, module: Any) -> str:

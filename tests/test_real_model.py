@@ -1,14 +1,17 @@
 """One real model, downloaded from the hub: distilroberta-base."""
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
 from mpd import MPDClassifier, demo
 from mpd.encoders.opening import open_encoder
 from mpd.export.cache import locate_encoder
-from mpd.inference import reader
+from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
+
+pytestmark = pytest.mark.slow
 
 MODEL = "distilbert/distilroberta-base"
 NEW_LABELS = ["billing", "delivery", "account", "defect"] * 2
@@ -16,8 +19,8 @@ NEW_LABELS = ["billing", "delivery", "account", "defect"] * 2
 
 def test_fp32_matches_transformers():
     encoder, texts = open_encoder(locate_encoder(MODEL, "fp32", "cpu"), "cpu"), demo.new_texts()[:3]
-    readers = [Reader.of(encoder, "", ["{text} It was {mask}."], True, None)]
-    found = reader.encode(readers, reader.prepare(readers, texts).prompts)["states"][:, 0, -1]
+    embedder = Embedder([Reader.of(encoder, "", ["{text} It was {mask}."], True, None)])
+    found = embedder.encode(embedder.tokenize(texts).prompts)["states"][:, 0, -1]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     batch = tokenizer([f"{text} It was <mask>." for text in texts], padding=True, return_tensors="pt")
     with torch.no_grad():

@@ -9,7 +9,8 @@ from tokenizers.processors import RobertaProcessing
 from transformers import PreTrainedTokenizerFast, RobertaConfig, RobertaForMaskedLM
 
 from mpd.encoders.checkpoint import Checkpoint, describe
-from mpd.heads.head import Head, Transport
+from mpd.heads.head import Head, LabelWords, Transport
+from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import load_task
 
 TEMPLATES = load_task("sst2").templates
@@ -69,7 +70,7 @@ def make_head(width: int, classes: int) -> Head:
         return rng.normal(0, width**-0.5, shape).astype(np.float32)
 
     transport = Transport(draw(classes, 3, 128), draw(templates, 128), draw(1, width, 128))
-    words = Words(
+    words = LabelWords(
         draw(templates, classes, width), draw(templates, classes), np.arange(classes), _WORDS[:classes]
     )
-    return Head(transport, words, 1 / 16, draw(classes))
+    return Head(LabelSpace(list(range(classes))), transport, draw(classes), words, 1 / 16)

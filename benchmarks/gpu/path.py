@@ -19,14 +19,18 @@ from mpd.encoders.checkpoint import Checkpoint
 from mpd.encoders.cpu import CpuEncoder
 from mpd.encoders.cuda import PROVIDER
 from mpd.encoders.cuda.encoder import ENGINES, CudaEncoder
-from mpd.encoders.probes import Probes
+from mpd.encoders.cuda.probes import Probes
 from mpd.encoders.reference import TorchEncoder
 from mpd.errors import MPDError
 from mpd.export.check import MIN_COSINE, centred_cosine
 from mpd.export.encoder import write_encoder
-from mpd.inference.device import Runner
+from mpd.inference.embedder import Embedder
+from mpd.inference.gpu import GpuScorer
+from mpd.inference.model import Model
 from mpd.inference.reader import Reader
+from mpd.inference.stage import Stage
 from mpd.prompts import Prompts
+from mpd.tasks.task import Task
 
 STATE_TOLERANCE = 0.02  # as a share of the largest value
 SCORE_TOLERANCE = 0.005
@@ -55,7 +59,7 @@ class Bench:
     tokenizer: Any
     checkpoint: Checkpoint
     folder: Path
-    predictors: dict[str, Predictor]  # by engine, filled by `load`
+    classifiers: dict[str, Model]  # by engine, filled by `load`
 
     @classmethod
     def build(cls, scale: Scale, device: str, scratch: Path) -> "Bench":
@@ -67,9 +71,11 @@ class Bench:
         Probes.of(on_cpu).write(folder, on_cpu.spec.hash)
         return cls(scale, device, tokenizer, checkpoint, folder, {})
 
-    def predictor(self, encoder: Encoder) -> Predictor:
+    def classifier(self, encoder: Encoder) -> Model:
         reader = Reader.of(encoder, str(self.folder), model.TEMPLATES, True, None)
-        return Predictor([reader], model.make_head(self.scale.width, 2), [0, 1], False)
+        return Model(
+            [Stage(Embedder([reader]), model.make_head(self.scale.width, 2), task=Task(model.TEMPLATES))]
+        )
 
 
 def load(bench: Bench) -> Iterator[dict]:
@@ -84,15 +90,16 @@ def load(bench: Bench) -> Iterator[dict]:
         except MPDError as error:
             yield {"engine": engine, "broke": str(error), "ok": False}
             continue
-        bench.predictors[engine] = bench.predictor(encoder)
+        bench.classifiers[engine] = bench.classifier(encoder)
         seconds = round(time.perf_counter() - start, 2)
         yield {"engine": engine, "load_s": seconds, "probe_deviation": encoder.deviation, "ok": True}
 
 
 def check(bench: Bench) -> Iterator[dict]:
     texts = model.make_texts(*bench.scale.checked, seed=1)
-    for engine, predictor in bench.predictors.items():
-        (prompts,), encoder = predictor.prepare(texts).prompts, predictor.readers[0].encoder
+    for engine, classifier in bench.classifiers.items():
+        embedder, head = classifier.first.embedder, classifier.first.head
+        (prompts,), encoder = embedder.tokenize(texts).prompts, embedder.first.encoder
         expected, found = TorchEncoder(bench.checkpoint, 8192).encode(prompts), encoder.encode(prompts)
         for name, values in expected.items():
             error = float(np.abs(found[name] - values).max() / np.abs(values).max())
@@ -106,17 +113,17 @@ def check(bench: Bench) -> Iterator[dict]:
                 "ok": ok,
             }
 
-        runner = Runner([encoder], predictor.head)
-        run = partial(_fused, runner)
+        scorer = GpuScorer([encoder], head)
+        run = partial(_fused, scorer)
         scores, few = run(prompts), min(len(prompts), 32)
-        yield {"engine": engine, "check": "head is on the device", "ok": runner.device_head is not None}
+        yield {"engine": engine, "check": "head is on the device", "ok": scorer.gpu_head is not None}
         singles = [prompts.take(slice(row, row + 1)) for row in range(few)]
         alone = np.concatenate(list(map(run, singles)))
         with ThreadPoolExecutor(8) as pool:
             threaded = np.concatenate(list(pool.map(run, singles)))
         for name, difference, tolerance in (
-            ("head against numpy", scores - predictor.head.fused(found), 1e-4),
-            ("scores against fp32", scores - predictor.head.fused(expected), SCORE_TOLERANCE),
+            ("head against numpy", scores - head.fused(found), 1e-4),
+            ("scores against fp32", scores - head.fused(expected), SCORE_TOLERANCE),
             ("alone against in a batch", alone - scores[:few], SCORE_TOLERANCE),
             ("eight threads against one", threaded - alone, 0),
             ("replayed after other shapes", run(prompts) - scores, 0),
@@ -125,8 +132,8 @@ def check(bench: Bench) -> Iterator[dict]:
             yield {"engine": engine, "check": name, "error": error, "ok": error <= tolerance}
 
 
-def _fused(runner: Runner, prompts: Prompts) -> np.ndarray:
-    return runner.run([prompts])[0]
+def _fused(scorer: GpuScorer, prompts: Prompts) -> np.ndarray:
+    return scorer.run([prompts])[0]
 
 
 def throughput(bench: Bench) -> Iterator[dict]:
@@ -142,15 +149,18 @@ def throughput(bench: Bench) -> Iterator[dict]:
                 len(some),
                 peers.tuned(half, bench.tokenizer, some, budget),
             )
-        for engine, predictor in bench.predictors.items():
-            work[f"mpd, {engine}", True] = count, partial(predictor.score, texts)
-            work[f"mpd, {engine}", False] = len(some), partial(predictor.run, predictor.prepare(some))
-        # Contenders take turns. The first round is the warm-up, and is reported apart.
-        turns = [
+        for engine, classifier in bench.classifiers.items():
+            work[f"mpd, {engine}", True] = count, partial(classifier.score, texts)
+            work[f"mpd, {engine}", False] = (
+                len(some),
+                partial(classifier.score, classifier.first.embedder.tokenize(some)),
+            )
+        # Contenders alternate. The first round is the warm-up, and is reported separately.
+        timings = [
             [wall_seconds(call, bench.device) for _, call in work.values()]
             for _ in range(1 + bench.scale.rounds)
         ]
-        for ((name, tokenising), (size, _)), seconds in zip(work.items(), np.transpose(turns), strict=True):
+        for ((name, tokenising), (size, _)), seconds in zip(work.items(), np.transpose(timings), strict=True):
             first, *rates = (size / seconds).round(1).tolist()
             row = {"mean_tokens": tokens, "contender": name, "tokenising": tokenising, "texts": size}
             yield row | {"texts_per_s": float(np.median(rates)), "rounds": rates, "first_round": first}
@@ -162,12 +172,12 @@ def latency(bench: Bench) -> Iterator[dict]:
         contenders: dict[str, Callable] = {
             "transformers, plain": partial(peers.plain, half, bench.tokenizer, batch=batch)
         }
-        contenders |= {f"mpd, {engine}": predictor.score for engine, predictor in bench.predictors.items()}
+        contenders |= {f"mpd, {engine}": classifier.score for engine, classifier in bench.classifiers.items()}
         requests = [
             model.make_texts(batch, bench.scale.workloads[0][1], seed) for seed in range(bench.scale.calls)
         ]
         for name, call in contenders.items():
-            # The first time through meets new shapes.
+            # The first run pays for each new shape.
             cold, warm = (
                 [1e3 * wall_seconds(partial(call, texts), bench.device) for texts in requests] for _ in "12"
             )

@@ -12,7 +12,6 @@ from benchmarks.gpu import model
 from benchmarks.gpu.path import SCORE_TOLERANCE, Bench
 from mpd.encoders.opening import open_encoder
 from mpd.storage.saving import save_classifier
-from mpd.tasks.task import Task
 
 NEEDS = ["fastapi", "uvicorn", "httptools", "prometheus_client", "httpx", "psutil"]
 CLIENTS = 1, 16
@@ -24,11 +23,11 @@ def measure(bench: Bench) -> Iterator[dict]:
         return
     from benchmarks.serving.servers import free_ports, running
 
-    predictor, folder = (
-        bench.predictor(open_encoder(str(bench.folder), "cuda")),
+    classifier, folder = (
+        bench.classifier(open_encoder(str(bench.folder), "cuda")),
         bench.folder.parent / "served",
     )
-    save_classifier(Trained(predictor, Task(model.TEMPLATES), "auto", 0, None), folder, False)
+    save_classifier(classifier, folder)
     (port,) = free_ports(1)
     command = [sys.executable, "-m", "mpd", "serve", folder, "--device", "cuda", "--port", port]
     with running(command, port) as server:
@@ -43,11 +42,11 @@ def measure(bench: Bench) -> Iterator[dict]:
                 bench.scale.calls * min(clients, 4), bench.scale.workloads[0][1], clients
             )
             with ThreadPoolExecutor(clients) as pool:
-                list(pool.map(ask, texts))  # meets the new shapes
+                list(pool.map(ask, texts))  # warms up each new shape
                 start = time.perf_counter()
                 seconds, found = zip(*pool.map(ask, texts), strict=True)
                 rate = round(len(texts) / (time.perf_counter() - start), 1)
-            error = float(np.abs(found - predictor.score(texts).probabilities).max())
+            error = float(np.abs(found - classifier.score(texts).probabilities).max())
             p50, p99 = np.percentile(np.multiply(seconds, 1e3), [50, 99]).round(2).tolist()
             row = {"clients": clients, "requests_per_s": rate, "p50_ms": p50, "p99_ms": p99, "error": error}
             yield row | {"ok": error <= SCORE_TOLERANCE and "head runs on the CPU" not in server.log}

@@ -19,7 +19,7 @@ import triton
 from benchmarks.gpu import kernel, path, served
 from mpd.machine import allowed_cpus, cpu_name
 
-Stage = Callable[[], Iterator[dict]]
+Step = Callable[[], Iterator[dict]]
 
 # The test files that use a GPU where there is one, and what each needs beside the command's own packages.
 TESTS = {
@@ -27,7 +27,7 @@ TESTS = {
     "tests/kernels/test_sinkhorn.py": ["ot", "hypothesis", "sklearn"],
     "tests/encoders/test_cuda.py": ["hypothesis"],
     "tests/encoders/test_opening.py": [],
-    "tests/inference/test_device.py": ["sklearn", "peft", "psutil"],
+    "tests/inference/test_gpu.py": ["sklearn", "peft", "psutil"],
     "tests/serving/test_serve_device.py": [*served.NEEDS, "tritonclient"],
 }
 TESTS_SECONDS = 300  # at most, so that some time is left for timings
@@ -39,13 +39,13 @@ def run(device: str, parts: Collection[str], seconds: float) -> Iterator[dict]:
     checked, timed = (kernel.CHECKED, kernel.TIMED) if real else (kernel.CHECKED[:3], kernel.CHECKED[:1])
     with tempfile.TemporaryDirectory() as folder:
         bench = cache(partial(path.Bench.build, path.FULL if real else path.TINY, device, Path(folder)))
-        checks: list[tuple[str, str, Stage]] = [
+        checks: list[tuple[str, str, Step]] = [
             ("kernel", "kernel checks", partial(kernel.check, checked, device)),
             ("path", "load", lambda: path.load(bench())),
             ("path", "path checks", lambda: path.check(bench())),
             ("tests", "tests", partial(_tests, device)),
         ]
-        timings: list[tuple[str, str, Stage]] = [
+        timings: list[tuple[str, str, Step]] = [
             ("path", "latency", lambda: path.latency(bench())),
             ("path", "throughput", lambda: path.throughput(bench())),
             ("serve", "serve", lambda: served.measure(bench())),
@@ -58,7 +58,7 @@ def run(device: str, parts: Collection[str], seconds: float) -> Iterator[dict]:
                     yield from _stage(name, partial(_until, end, rows, name, part))
 
 
-def _stage(name: str, rows: Stage) -> Iterator[dict]:
+def _stage(name: str, rows: Step) -> Iterator[dict]:
     """A stage that breaks is a failed check, and the others still run."""
     start = time.perf_counter()
     try:
@@ -70,7 +70,7 @@ def _stage(name: str, rows: Stage) -> Iterator[dict]:
     yield {"stage": name, "seconds": round(time.perf_counter() - start, 1)}
 
 
-def _until(deadline: float, rows: Stage, name: str, part: str) -> Iterator[dict]:
+def _until(deadline: float, rows: Step, name: str, part: str) -> Iterator[dict]:
     remaining = rows()
     while time.monotonic() < deadline:
         if (row := next(remaining, None)) is None:

@@ -1,6 +1,6 @@
 """python -m benchmarks.speed DATA
 
-Times mpd and its peers in turns, and writes speed.jsonl and speed.png. The peers need the `peers` extra.
+Times mpd and its peers alternately, and writes speed.jsonl and speed.png. The peers need the `peers` extra.
 """
 
 import argparse
@@ -143,7 +143,9 @@ def _measure(
             "load_seconds": round(seconds, 2),
             "peak_memory_mb": pool.submit(peak_memory_mb).result(),
         }
-    yield from limits.growth(load_classifier(classifier_folder(work, short, DEFAULT), "cpu").readers[0])
+    yield from limits.growth(
+        load_classifier(classifier_folder(work, short, DEFAULT), "cpu").first.embedder.first
+    )
 
 
 def _throughput(pools: Pools, workload: str, rows: Rows) -> Iterator[dict[str, Any]]:
@@ -151,9 +153,9 @@ def _throughput(pools: Pools, workload: str, rows: Rows) -> Iterator[dict[str, A
 
     times: dict[str, list[float]] = {name: [] for name in pools}
     outputs = {}
-    for turn in range(ROUNDS):
+    for repeat in range(ROUNDS):
         for name, pool in pools.items():
-            if turn == 0 or name == DEFAULT or (workload == "short" and sum(times[name]) < ROUND_SECONDS):
+            if repeat == 0 or name == DEFAULT or (workload == "short" and sum(times[name]) < ROUND_SECONDS):
                 seconds, outputs[name] = pool.submit(
                     contenders.run, WORKLOADS[workload].task, rows.texts
                 ).result()

@@ -11,8 +11,12 @@ from onnx import TensorProto
 from mpd.encoders.cpu import open_session
 from mpd.evaluation.timing import time_batches
 from mpd.export.graph import Graph
-from mpd.heads.head import Head, Transport
+from mpd.heads.head import Head, LabelWords, Transport
+from mpd.inference.embedder import Embedder
+from mpd.inference.model import Model
 from mpd.inference.reader import Reader
+from mpd.inference.stage import Stage
+from mpd.tasks.label_space import LabelSpace
 
 ROWS, INNER, COLUMNS = 1024, 1024, 4096
 OPENINGS = "It was", "All in all,", "That is", "How", "Just", "Quite", "So", "In a word,"
@@ -50,9 +54,9 @@ def growth(reader: Reader) -> Iterator[dict[str, Any]]:
         templates = [f"{{text}} {opening} {{mask}}." for opening in OPENINGS[: shape["templates"]]]
         readers = [Reader.of(reader.encoder, reader.location, templates, True, None)]
         head = _random_head(reader, len(templates), shape["classes"])
-        predictor = Predictor(readers, head, list(range(shape["classes"])), False)
+        model = Model([Stage(Embedder(readers), head)])
         texts = [str(index) + " word" * (shape["tokens"] - 1) for index in range(64)]
-        found = time_batches(predictor.score, texts, max(1, 400 // shape["tokens"]), 0.5)
+        found = time_batches(model.score, texts, max(1, 400 // shape["tokens"]), 0.5)
         yield {"grows_with": name, "value": value, "ms_per_text": round(1000 / found["texts_per_second"], 1)}
 
 
@@ -65,5 +69,5 @@ def _random_head(reader: Reader, views: int, classes: int) -> Head:
 
     projection = random(1, len(spec.layers) * spec.width, classes + 1)
     transport = Transport(random(classes, views, classes + 1), random(views, classes + 1), projection)
-    words = Words(random(views, classes, spec.width), random(views, classes), np.arange(classes), [])
-    return Head(transport, words, 0.1, random(classes))
+    words = LabelWords(random(views, classes, spec.width), random(views, classes), np.arange(classes), [])
+    return Head(LabelSpace(list(range(classes))), transport, random(classes), words, 0.1)

@@ -8,6 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mpd.dataset import Features
+from mpd.encoders.families import Family, family_of
 from mpd.prompts import Prompts
 from mpd.prompts.layout import SpecialTokens
 
@@ -34,6 +35,10 @@ class EncoderSpec:
     @property
     def masked(self) -> bool:
         return self.pooling is None
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.architecture)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "EncoderSpec":

@@ -1,5 +1,6 @@
 """A pretrained model from the Hugging Face hub or a folder, loaded with transformers."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,25 +12,16 @@ import transformers
 from tokenizers import Tokenizer
 
 from mpd.encoders import EncoderSpec
+from mpd.encoders.families import FAMILIES, family_of
 from mpd.encoders.sentence import SentenceSettings, read_settings, refusal, write_settings
 from mpd.encoders.source import ModelSource
-from mpd.encoders.tokenizer import check_tokenizer, plain_tokenizer, special_tokens
 from mpd.errors import MPDError
+from mpd.prompts.layout import SpecialTokens
 
-_ROBERTA_HEAD = "lm_head.dense", "lm_head.layer_norm"
-# The architectures that mpd knows, and where each keeps the LM head's dense layer and norm.
-TRANSFORMS = {
-    "bert": ("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm"),
-    "distilbert": ("vocab_transform", "vocab_layer_norm"),
-    "roberta": _ROBERTA_HEAD,
-    "xlm-roberta": _ROBERTA_HEAD,
-    "mpnet": _ROBERTA_HEAD,
-    "modernbert": ("head.dense", "head.norm"),
-    "t5": (),
-}
 # What transformers calls the head of a model that was fine-tuned to classify, tag or answer questions.
 _TASK_HEADS = "classifier", "classification_head", "qa_outputs"
 MAX_LENGTH = 2048  # attention holds every pair of tokens, so longer texts are read in windows
+_FEWEST_TOKENS = 10  # besides special ones; if the files are missing, transformers invents one or two
 
 
 @dataclass(frozen=True)
@@ -50,11 +42,13 @@ class Checkpoint:
 
     @property
     def first_position(self) -> int:
-        return _first_position(self.model.config)
+        return self.spec.family.first_position(self.model.config)
 
     @property
     def transform(self) -> tuple[Any, Any]:
-        dense, norm = attrgetter(*TRANSFORMS[self.spec.architecture])(self.model)
+        """The LM head's dense layer and norm."""
+        assert self.spec.family.transform
+        dense, norm = attrgetter(*self.spec.family.transform)(self.model)
         return dense, norm
 
     @property
@@ -78,18 +72,18 @@ def load_checkpoint(source: ModelSource, pooled: bool = False) -> Checkpoint:
         config = source.from_pretrained(transformers.AutoConfig)
         _check_architecture(source.name, config)
         original = source.from_pretrained(transformers.AutoTokenizer)
-        check_tokenizer(source.name, original)
-        t5 = config.model_type == "t5"
-        auto = transformers.AutoModelForSeq2SeqLM if t5 else transformers.AutoModelForMaskedLM
+        _check_tokenizer(source.name, original)
+        seq2seq = family_of(config.model_type).encoder_decoder
+        auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForMaskedLM
         model, loaded = source.from_pretrained(auto, dtype="float32", output_loading_info=True)
         missing = sorted(loaded["missing_keys"])
         sentence = read_settings(source, has_lm_head=not missing)
-    if sentence and t5:
+    if sentence and seq2seq:
         raise refusal(source.name, "a T5 encoder")
-    if body := [key for key in missing if t5 or key.startswith(f"{model.base_model_prefix}.")]:
+    if body := [key for key in missing if seq2seq or key.startswith(f"{model.base_model_prefix}.")]:
         raise MPDError(f"{source.name} has no weights for {body[0]}. Choose a complete checkpoint.")
     if pooled:
-        if t5:
+        if seq2seq:
             raise MPDError(f"{source.name} is a T5 model, which gives no sentence vector. Choose another.")
         sentence = replace(sentence or SentenceSettings(), normalised=False, max_length=None)
     checkpoint = describe(
@@ -103,12 +97,12 @@ def describe(
     model: Any, original: Any, name: str, revision: str, sentence: SentenceSettings | None
 ) -> Checkpoint:
     """Wrap a transformers model and its `original` tokenizer in a Checkpoint."""
-    config = model.config
-    t5 = config.model_type == "t5"
-    depth = config.num_decoder_layers if t5 else config.num_hidden_layers
-    positions = 512 if t5 else config.max_position_embeddings - _first_position(config)
-    tokenizer = plain_tokenizer(original, lower_case=bool(sentence and sentence.lower_case))
-    special = special_tokens(original, t5)
+    config, family = model.config, family_of(model.config.model_type)
+    seq2seq = family.encoder_decoder
+    depth = config.num_decoder_layers if seq2seq else config.num_hidden_layers
+    positions = 512 if seq2seq else config.max_position_embeddings - family.first_position(config)
+    tokenizer = _plain_tokenizer(original, lower_case=bool(sentence and sentence.lower_case))
+    special = _special_tokens(original, seq2seq)
     if sentence:
         special = replace(
             special, start=[*special.start, *_prompt_ids(name, sentence.prompt, tokenizer)], mask=None
@@ -125,7 +119,7 @@ def describe(
         layers=[] if sentence else sorted({max(1, round(depth * share / 6)) for share in (4, 5, 6)}),
         pooling=sentence.pooling if sentence else None,
         max_length=min(positions, MAX_LENGTH),
-        shares_passes=config.model_type not in ("t5", "mpnet"),  # these two take no position ids
+        shares_passes=family.shares_passes,
         special=special,
         normalised=bool(sentence and sentence.normalised),
     )
@@ -140,15 +134,10 @@ def _prompt_ids(name: str, prompt: str, tokenizer: Tokenizer) -> list[int]:
     return opening
 
 
-def _first_position(config: Any) -> int:
-    if config.model_type == "mpnet":
-        return 2
-    return config.pad_token_id + 1 if config.model_type in ("roberta", "xlm-roberta") else 0
-
-
 def _check_architecture(name: str, config: Any) -> None:
-    if config.model_type not in TRANSFORMS:
-        raise MPDError(f"{name} is a {config.model_type} model. mpd runs these: {', '.join(TRANSFORMS)}.")
+    if not family_of(config.model_type).graph:
+        known = ", ".join(architecture for architecture, family in FAMILIES.items() if family.graph)
+        raise MPDError(f"{name} is a {config.model_type} model. mpd runs these: {known}.")
     for key in ("hidden_act", "activation", "hidden_activation", "classifier_activation"):
         if getattr(config, key, "gelu") != "gelu":
             raise MPDError(f"{name} has {key} = {getattr(config, key)}, and mpd runs only gelu there.")
@@ -176,3 +165,49 @@ def _loading(source: ModelSource) -> Iterator[None]:
         raise MPDError(f"Can't load {copy}the model {source.name}: {reason}") from error
     finally:
         reports.set_verbosity(verbosity)
+
+
+def _check_tokenizer(name: str, original: Any) -> None:
+    if not hasattr(original, "backend_tokenizer"):
+        raise MPDError(
+            f"{name} has a slow tokenizer, {type(original).__name__}, which only transformers can run. "
+            "Choose a model that has a tokenizer.json."
+        )
+    if len(original) - len(original.all_special_ids) < _FEWEST_TOKENS:
+        raise MPDError(
+            f"{name} has no tokenizer. Save one beside the model: tokenizer.save_pretrained(FOLDER)"
+        )
+
+
+def _special_tokens(original: Any, seq2seq: bool) -> SpecialTokens:
+    original.backend_tokenizer.no_padding()  # sentence models' tokenizers are saved with padding on
+    framed = original.backend_tokenizer.encode("a")
+    inside = [index for index, added in enumerate(framed.special_tokens_mask) if not added]
+    return SpecialTokens(
+        start=framed.ids[: inside[0]],
+        end=framed.ids[inside[-1] + 1 :],
+        mask=original.convert_tokens_to_ids("<extra_id_0>") if seq2seq else original.mask_token_id,
+        unknown=original.unk_token_id,
+    )
+
+
+def _plain_tokenizer(original: Any, lower_case: bool) -> Tokenizer:
+    """The same tokenizer with no special tokens, so that `<mask>` in a user's text is ordinary characters."""
+    content = json.loads(original.backend_tokenizer.to_str())
+    special = {token["id"] for token in content["added_tokens"] if token["special"]}
+    content.update(post_processor=None, truncation=None, padding=None)
+    if lower_case:
+        steps = [{"type": "Lowercase"}, *filter(None, [content["normalizer"]])]
+        content["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    if content["model"]["type"] == "Unigram":  # Unigram would still match them in its vocabulary
+        for index, piece in enumerate(content["model"]["vocab"]):
+            if index in special:
+                piece[0] = f" unused {index}"
+    # Added tokens are numbered in order, so the special ones stay, under names that no text contains.
+    known = content["model"]["vocab"]
+    content["added_tokens"] = [
+        {**token, "content": f"\0unused {token['id']}\0"} if token["special"] else token
+        for token in content["added_tokens"]
+        if not (token["special"] and token["id"] < len(known))
+    ]
+    return Tokenizer.from_str(json.dumps(content))

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from mpd.encoders import Encoder, EncoderSpec, cuda
 from mpd.encoders.cpu import CpuEncoder
+from mpd.encoders.families import family_of
 from mpd.encoders.static import ARCHITECTURE, StaticEncoder
 from mpd.encoders.stored import StoredEncoder, check_encoder, read_spec
 from mpd.errors import MPDError, check_choice
@@ -27,7 +28,7 @@ def is_url(location: str) -> bool:
 
 def choose_precision(precision: str, device: str, architecture: str | None = None) -> str:
     """Resolve "auto" for a model that is about to be built: fp16 if it will run on a GPU, or else int8."""
-    if architecture in cuda.CPU_ONLY:
+    if _cpu_only(architecture):
         choose_device(device, precision, "", architecture)  # refuses a GPU that was asked for and is absent
         return "int8" if precision == "auto" else precision
     if device == "cuda" and precision not in ("auto", "fp16"):
@@ -40,7 +41,7 @@ def choose_precision(precision: str, device: str, architecture: str | None = Non
 def choose_device(device: str, precision: str, name: str, architecture: str | None = None) -> str:
     """Only fp16 runs on a GPU. An architecture that has no GPU engine takes the CPU, even under "cuda"."""
     check_choice("device", device, DEVICES)
-    if device == "cuda" and precision != "fp16" and architecture not in cuda.CPU_ONLY:
+    if device == "cuda" and precision != "fp16" and not _cpu_only(architecture):
         raise MPDError(
             f"{name} is in {precision}, which runs on the CPU. For CUDA it needs fp16: "
             f"mpd export {name} --precision fp16 --out NEW_FOLDER"
@@ -52,6 +53,10 @@ def choose_device(device: str, precision: str, name: str, architecture: str | No
 def training_device(device: str) -> str:
     """The device on which torch trains or generates. Any architecture can use a GPU for that."""
     return "cuda" if _can_use_gpu(device) and not cuda.rehearsing() else "cpu"
+
+
+def _cpu_only(architecture: str | None) -> bool:
+    return architecture is not None and not family_of(architecture).gpu
 
 
 def _can_use_gpu(device: str) -> bool:
@@ -104,7 +109,7 @@ def _open_on_gpu(folder: Path, device: str, threads: int | None) -> Encoder:
 def _open_on_cpu(folder: Path, spec: EncoderSpec, device: str, threads: int | None) -> Encoder:
     if spec.precision == "fp16":
         log.warning(_SLOW)
-    elif spec.architecture in cuda.CPU_ONLY and device != "cpu" and _gpu_in_use(device):
+    elif not spec.family.gpu and device != "cpu" and _gpu_in_use(device):
         log.warning(
             "%s runs on the CPU, as mpd has no GPU path for %s models.", spec.model, spec.architecture
         )

@@ -23,7 +23,7 @@ def to_features(pieces: Sequence[Piece]) -> Features:
     """Join the pieces into numpy arrays in row order, copying them from the GPU if need be."""
     first = pieces[0][1]
     if not all(isinstance(values, np.ndarray) for values in first.values()):
-        from mpd.encoders.cuda.device import assemble, download, on_device_thread
+        from mpd.encoders.cuda.stream import assemble, download, on_device_thread
 
         return on_device_thread(lambda: download(assemble(pieces)))
     order = np.concatenate([rows for rows, _ in pieces]).argsort()

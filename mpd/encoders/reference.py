@@ -53,16 +53,16 @@ class TorchEncoder(LMHead):
             return self._features(batch)
 
     def _features(self, batch: Prompts) -> dict[str, Tensor]:
-        device = self.model.device
+        device, family = self.model.device, self.spec.family
         ids, positions, owners, masks = (torch.from_numpy(array).to(device) for array in vars(batch).values())
         present = owners != PADDING
-        if self.spec.architecture == "t5":
+        if family.encoder_decoder:
             return self._decode(ids, present)
 
         bias = torch.from_numpy(batch.attention_bias()).to(device, self.model.dtype)
         # One template needs only its padding hidden, and older versions of MPNet take no other mask.
         attention: Tensor | dict[str, Tensor] = bias if self.spec.shares_passes else present
-        if self.spec.architecture == "modernbert":
+        if family.sliding_window:
             far = (
                 positions[:, None, :, None] - positions[:, None, None]
             ).abs() > self.model.config.sliding_window
@@ -79,8 +79,8 @@ class TorchEncoder(LMHead):
 
         at = torch.arange(len(ids), device=device)[:, None], masks
         earlier = [output.hidden_states[layer][at] for layer in self.spec.layers[:-1]]
-        if self.spec.architecture == "modernbert":
-            earlier = list(map(self.model.base_model.final_norm, earlier))
+        if family.final_norm:
+            earlier = list(map(self.model.base_model.get_submodule(family.final_norm), earlier))
         dense, norm = self.checkpoint.transform
         transformed = norm(torch.nn.functional.gelu(dense(last[at])))
         return {"states": torch.stack([*earlier, last[at]], 2), "transformed": transformed}

@@ -14,7 +14,7 @@ from mpd.encoders import EncoderSpec
 from mpd.encoders.batching import token_batches
 from mpd.errors import MPDError
 from mpd.network.calls import KEY_VARIABLE, URL_VARIABLE, Address, ServerError, key_headers
-from mpd.network.connection import NOT_OURS, Connection
+from mpd.network.kserve import NOT_OURS, HttpSession
 from mpd.prompts import Prompts
 
 FORMAT = 1  # of the description that a server gives of its encoder
@@ -37,7 +37,7 @@ class RemoteEncoder:
         base, _, name = address.path.partition(f"{MODELS}/")
         self._address = replace(address, path=base)
         # The URL may have come from a classifier folder that somebody else wrote.
-        self._server = Connection(self._address, key_headers(address, named=False), TIMEOUT)
+        self._server = HttpSession(self._address, key_headers(address, named=False), TIMEOUT)
         self.url, self.queries, self._counting = url, 0, threading.Lock()
         try:
             found = self._find(unquote(name))

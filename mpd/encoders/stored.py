@@ -15,7 +15,6 @@ from tokenizers import Tokenizer
 from mpd.dataset import Features
 from mpd.encoders import EncoderSpec, LMHead
 from mpd.encoders.held import HeldFile
-from mpd.encoders.probes import PROBES
 from mpd.files import Scratch
 from mpd.manifest import check_files, read_manifest, value_hash, write_manifest
 from mpd.prompts import Prompts
@@ -23,6 +22,7 @@ from mpd.prompts import Prompts
 FORMAT = 1
 MANIFEST, GRAPH, WEIGHTS, TOKENIZER = "encoder.json", "model.onnx", "weights.safetensors", "tokenizer.json"
 FILES = GRAPH, WEIGHTS, TOKENIZER
+PROBES = "probes.safetensors"  # only in fp16, and not in the manifest
 _COMPARISON = "against_torch"  # the manifest's key for how closely the export matched torch
 
 

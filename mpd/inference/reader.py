@@ -10,7 +10,7 @@ import numpy as np
 from mpd.encoders import Encoder
 from mpd.inference.demonstrations import Demonstrations
 from mpd.prompts import Prompts
-from mpd.prompts.layout import Layout, lay_out
+from mpd.prompts.layout import Layout, build_layouts
 from mpd.prompts.preparation import Preparation
 from mpd.prompts.readability import unreadable
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN, build_prompts, fit_texts, unpadded
@@ -39,7 +39,9 @@ class Reader:
     ) -> "Reader":
         spec = encoder.spec
         length = min(max_length or DEFAULT_LENGTH, spec.max_length)
-        layouts = lay_out(templates, encoder.tokenizer, spec.special, shared and spec.shares_passes, length)
+        layouts = build_layouts(
+            templates, encoder.tokenizer, spec.special, shared and spec.shares_passes, length
+        )
         return cls(encoder, location, layouts, length, preparation=Preparation.for_templates(templates))
 
     @property

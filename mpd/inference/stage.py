@@ -24,7 +24,7 @@ from mpd.tasks.task import Task
 from mpd.texts import Text
 
 if TYPE_CHECKING:
-    from mpd.inference.device import Runner
+    from mpd.inference.gpu import GpuScorer
 
 _ROWS = 512  # rows whose features are held at once
 _FEW = 32  # below this many texts, a static student's graph is quicker than its short cut
@@ -103,14 +103,14 @@ class Stage:
         return ShortCut.of(self.embedder, self.head, self._rarity)
 
     @cached_property
-    def runner(self) -> "Runner | None":
+    def runner(self) -> "GpuScorer | None":
         """Runs the head on the GPU, if all the encoders are there."""
         encoders = self.embedder.pass_encoders
         if any(encoder.device != "cuda" for encoder in encoders):
             return None
-        from mpd.inference.device import Runner
+        from mpd.inference.gpu import GpuScorer
 
-        return Runner(encoders, self.head)
+        return GpuScorer(encoders, self.head)
 
     def summary(self) -> dict[str, Any]:
         """Its models, prompts and hyperparameters, as `choices_` shows them."""

@@ -1,28 +1,131 @@
-"""Clients for one model on a KServe v2 server, over HTTP or over NVIDIA Triton's gRPC."""
+"""Clients for `mpd serve` and other KServe v2 servers, over HTTP or over NVIDIA Triton's gRPC."""
 
+import json
+import os
+import ssl
+import threading
+import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
 from importlib import import_module
+from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
+import httpx
+
 from mpd.errors import MPDError
 from mpd.network.calls import Address, ServerError, with_retries
-from mpd.network.connection import Connection
-from mpd.network.tensors import Tensors
+from mpd.network.tensors import HEADER, Tensors, read_message, write_message
 
+MAX_REPLY = 2**29  # bytes
+NOT_OURS = "does not answer like mpd serve. Check the address."
 _GRPC_STATUSES = {"UNAVAILABLE": 503, "RESOURCE_EXHAUSTED": 429}
+
+_Reply = tuple[bytes, str | None]  # the body, and the size of its JSON if binary data follows
+
+
+class HttpSession:
+    """HTTP requests to one server. Each has `timeout` seconds in all, retries included. Thread-safe.
+
+    Redirects and the environment's proxies are not followed, so no key or text can be led elsewhere.
+    """
+
+    def __init__(self, address: Address, headers: Mapping[str, str], timeout: float) -> None:
+        if address.scheme not in ("http", "https"):
+            raise MPDError("This server's URL must start with http:// or https://.")
+        self.headers = {**headers, "accept-encoding": "identity"}
+        self._address, self._timeout = address, timeout
+        self._clients: dict[int, httpx.Client] = {}  # by process, as a forked child can't share a socket
+
+    def get(self, route: str) -> bytes:
+        return self._call(route, None, {})[0]
+
+    def get_json(self, route: str) -> Any:
+        try:
+            return json.loads(self.get(route))
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+            raise MPDError(f"{self._address.origin} {NOT_OURS}") from None
+
+    def exchange(self, route: str, tensors: Tensors, parameters: Mapping[str, Any] | None = None) -> Tensors:
+        """Post a KServe v2 request, and return the reply's tensors."""
+        message = {"parameters": {"binary_data_output": True, **(parameters or {})}}
+        return read_message(
+            *self._call(route, *write_message(message, "inputs", tensors, tensors)), "outputs"
+        )[1]
+
+    def _call(self, route: str, body: bytes | None, headers: dict[str, str]) -> _Reply:
+        return with_retries(partial(self._call_within, route, body, self.headers | headers), self._timeout)
+
+    def _call_within(self, route: str, body: bytes | None, headers: dict[str, str], seconds: float) -> _Reply:
+        """httpx times each read, not the whole request, so the request runs on a thread that we wait for."""
+        reply: Future[_Reply] = Future()
+
+        def send() -> None:
+            try:
+                reply.set_result(self._send(route, body, headers, seconds))
+            except Exception as error:
+                reply.set_exception(error)
+
+        threading.Thread(target=send, name="mpd-request", daemon=True).start()
+        try:
+            return reply.result(seconds)
+        except TimeoutError:
+            raise TimeoutError(f"No whole answer from {self._address.origin}.") from None
+
+    def _send(self, route: str, body: bytes | None, headers: dict[str, str], seconds: float) -> _Reply:
+        origin, content, deadline = self._address.origin, bytearray(), monotonic() + seconds
+        method, url = "POST" if body else "GET", origin + self._address.path + route
+        try:
+            with self._client().stream(method, url, content=body, headers=headers, timeout=seconds) as reply:
+                for chunk in reply.iter_raw():  # not decompressed, so the limit bounds the memory used
+                    content += chunk
+                    if monotonic() > deadline:
+                        raise TimeoutError
+                    if len(content) > MAX_REPLY:
+                        raise MPDError(
+                            f"{origin} sent a reply of over {MAX_REPLY:,} bytes. Check the address."
+                        )
+        except httpx.TimeoutException:
+            raise TimeoutError from None
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise ServerError(f"No answer from {origin} ({error}). Is the server running?") from None
+        if reply.status_code != 200:
+            raise ServerError(f"{origin} answered {reply.status_code}: {_reason(content)}", reply.status_code)
+        return bytes(content), reply.headers.get(HEADER)
+
+    def _client(self) -> httpx.Client:
+        if (process := os.getpid()) not in self._clients:
+            self._clients[process] = client = httpx.Client(
+                verify=ssl.create_default_context(),  # the system's authorities, such as a company's own
+                trust_env=False,
+                follow_redirects=False,
+                limits=httpx.Limits(max_connections=None),
+            )
+            weakref.finalize(self, client.close)
+        return self._clients[process]
+
+
+def _reason(content: bytearray) -> str:
+    try:
+        return str(json.loads(content)["error"])[:500]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return f"it {NOT_OURS}"
 
 
 class HttpModel:
+    """One model on a server."""
+
     def __init__(self, address: Address, name: str, headers: dict[str, str], timeout: float) -> None:
-        self._connection = Connection(address, headers, timeout)
+        self._session = HttpSession(address, headers, timeout)
         self._route = f"/v2/models/{quote(name, safe='')}"
 
     def config(self) -> Any:
-        return self._connection.get_json(f"{self._route}/config")
+        return self._session.get_json(f"{self._route}/config")
 
     def infer(self, texts: Tensors, parameters: Mapping[str, Any]) -> Tensors:
-        return self._connection.exchange(f"{self._route}/infer", texts, parameters)
+        return self._session.exchange(f"{self._route}/infer", texts, parameters)
 
 
 class GrpcModel:

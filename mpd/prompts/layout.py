@@ -40,7 +40,7 @@ class Layout:
         return max(self.positions) + 1
 
 
-def lay_out(
+def build_layouts(
     templates: Sequence[str], tokenizer: Tokenizer, special: SpecialTokens, shared: bool, max_length: int
 ) -> list[Layout]:
     """A pass for each template, or, if `shared`, for each set of templates with the same order of texts."""

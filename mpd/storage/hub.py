@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mpd.encoders import stored
 from mpd.encoders.opening import is_url
-from mpd.encoders.probes import PROBES
+from mpd.encoders.stored import PROBES
 from mpd.errors import MPDError
 from mpd.network import hub
 from mpd.storage.folder import MANIFEST, encoders_of, listed_stages, reading

@@ -16,7 +16,7 @@ from safetensors.numpy import load
 
 from mpd.dataset import Dataset, Features
 from mpd.encoders import stored
-from mpd.encoders.cuda import CPU_ONLY
+from mpd.encoders.families import family_of
 from mpd.encoders.held import HeldFile
 from mpd.encoders.opening import choose_device, is_url, open_encoder
 from mpd.errors import MPDError
@@ -160,7 +160,7 @@ def read_novelties(folder: Path) -> list[Novelty | None]:
 def _leaves_a_gpu_idle(model: Model) -> bool:
     encoder = model.stages[-1].embedder.first.encoder
     spec = encoder.spec
-    could_move = encoder.device == "cpu" and spec.precision != "fp16" and spec.architecture not in CPU_ONLY
+    could_move = encoder.device == "cpu" and spec.precision != "fp16" and spec.family.gpu
     return could_move and shutil.which("nvidia-smi") is not None  # asking torch would take seconds
 
 
@@ -188,7 +188,7 @@ def _reader_opener(
         own_device = "cpu" if on_cpu else device
         if not is_url(location):
             architecture = stored.read_spec(Path(location)).architecture
-            if own_device == "cuda" and mixed and precision != "fp16" and architecture not in CPU_ONLY:
+            if own_device == "cuda" and mixed and precision != "fp16" and family_of(architecture).gpu:
                 log.info("The stage on %s is in %s, and stays on the CPU.", entry["model"], precision)
                 own_device = "cpu"
             choose_device(

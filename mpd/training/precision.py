@@ -6,7 +6,6 @@ from itertools import zip_longest
 from pathlib import Path
 
 from mpd.encoders import static
-from mpd.encoders.cuda import CPU_ONLY
 from mpd.encoders.opening import is_url, open_encoder
 from mpd.encoders.source import find_model
 from mpd.errors import MPDError
@@ -70,9 +69,7 @@ def _without_promise(stage: Stage) -> Stage:
 def _changes(reader: Reader, precision: str) -> bool:
     """Whether the encoder has another form at this precision. A static one is a table of integers."""
     spec = reader.encoder.spec
-    fixed = spec.architecture == static.ARCHITECTURE or (
-        precision == "fp16" and spec.architecture in CPU_ONLY
-    )
+    fixed = spec.architecture == static.ARCHITECTURE or (precision == "fp16" and not spec.family.gpu)
     return not fixed and precision != spec.precision
 
 

@@ -24,6 +24,7 @@ def rehearse(tmp_path, monkeypatch):
     return rehearse
 
 
+@pytest.mark.slow
 def test_it_checks_and_times_every_part_and_names_what_it_skips(rehearse, capsys):
     status, rows = rehearse("--minutes", "60")
     assert status == 0 and "Skipped CUDA graphs" in capsys.readouterr().out
@@ -33,6 +34,7 @@ def test_it_checks_and_times_every_part_and_names_what_it_skips(rehearse, capsys
     assert any(row.get("requests_per_s") and row["ok"] for row in rows)
 
 
+@pytest.mark.slow
 def test_a_broken_engine_fails_the_run_even_when_the_time_is_up(rehearse, monkeypatch):
     def broken(*arguments):
         raise RuntimeError("no kernel image")

@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 
 from mpd.encoders import cuda
 from mpd.encoders.cuda import operators, ort_engine
-from mpd.encoders.cuda.device import bucket, on_device_thread
 from mpd.encoders.cuda.encoder import ENGINES, CudaEncoder
+from mpd.encoders.cuda.stream import bucket, on_device_thread
 from mpd.encoders.reference import TorchEncoder
 from mpd.errors import MPDError
-from mpd.inference import reader
+from mpd.inference.embedder import Embedder
 from mpd.prompts import PADDING, TEXT, Prompts
 from tests.gpu_support import (
     DEVICE,
@@ -39,7 +39,7 @@ from tests.gpu_support import (
 
 def prompts_of(encoder, texts=TEXTS, templates=TEMPLATES):
     readers = readers_of(encoder, templates=templates) if encoder.spec.masked else readers_of(None, encoder)
-    return reader.prepare(readers, texts).prompts[0]
+    return Embedder(readers).tokenize(texts).prompts[0]
 
 
 @each_engine

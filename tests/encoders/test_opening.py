@@ -10,8 +10,9 @@ import pytest
 from mpd.encoders import opening, stored
 from mpd.encoders.cpu import CpuEncoder
 from mpd.encoders.cuda.encoder import ENGINES, CudaEncoder
+from mpd.encoders.cuda.probes import Probes
 from mpd.encoders.opening import open_encoder
-from mpd.encoders.probes import PROBES, Probes
+from mpd.encoders.stored import PROBES
 from mpd.errors import MPDError
 from mpd.export.encoder import export_encoder
 from tests.gpu_support import DEVICE, build, use_gpu, without_gpu

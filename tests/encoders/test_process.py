@@ -38,7 +38,7 @@ FORK_ON_GPU = """
 import os, signal, sys
 from mpd import MPDError
 from mpd.encoders.opening import open_encoder
-from mpd.encoders.probes import Probes
+from mpd.encoders.cuda.probes import Probes
 
 encoder = open_encoder(sys.argv[1], "cuda")
 if not (child := os.fork()):

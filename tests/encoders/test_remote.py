@@ -14,7 +14,6 @@ from mpd.cli import main
 from mpd.encoders.opening import open_encoder
 from mpd.encoders.remote import RemoteEncoder
 from mpd.export.cache import locate_encoder
-from mpd.inference import reader
 from mpd.network.tensors import write_message
 from mpd.storage.loading import load_classifier
 from tests import tiny
@@ -99,7 +98,7 @@ def test_words_and_neighbours_are_the_local_ones(server, root):
     ],
 )
 def test_bad_prompts_are_refused(server, tiny_folder, name, place, value, cause):
-    tensors = vars(reader.prepare(load_classifier(tiny_folder).readers, ["rain"]).prompts[0])
+    tensors = vars(load_classifier(tiny_folder).first.embedder.tokenize(["rain"]).prompts[0])
     tensors[name][place] = value
     body, headers = write_message({}, "inputs", tensors, [])
     reply = server.http.post("/v2/models/roberta/infer", content=body, headers=headers)

@@ -22,7 +22,7 @@ from mpd.encoders.source import find_model
 from mpd.export.cache import locate_encoder
 from mpd.export.check import centred_cosine, check_export
 from mpd.export.int8 import quantise_weights
-from mpd.inference import reader
+from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
 from mpd.prompts.preparation import Preparation
 from tests import tiny
@@ -37,8 +37,8 @@ def exported(model, precision):
 
 def encode(encoder, templates, texts, shared=True):
     prepared = Reader.of(encoder, "", templates if encoder.spec.masked else ["{text}"], shared, None)
-    readers = [replace(prepared, preparation=Preparation())]  # the reference gets the texts as they are
-    return reader.encode(readers, reader.prepare(readers, texts).prompts)
+    embedder = Embedder([replace(prepared, preparation=Preparation())])  # the reference gets raw texts
+    return embedder.encode(embedder.tokenize(texts).prompts)
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)

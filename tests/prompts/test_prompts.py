@@ -10,7 +10,7 @@ from mpd import MPDError, Task
 from mpd.encoders.batching import token_batches
 from mpd.encoders.opening import open_encoder
 from mpd.export.cache import locate_encoder
-from mpd.inference import reader
+from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
 from mpd.prompts.tokens import share_room
 from mpd.tasks.task import load_task, preset_names
@@ -87,16 +87,16 @@ def test_a_bad_task_file_is_named(tmp_path, content, message):
 
 def test_a_pair_is_tokenised_as_its_written_out_prompt(make_reader, tiny_model):
     template = "Topic {text2}? {mask}, {text} It was {text2}."
-    job = reader.prepare([make_reader(template)], [("rain and wind", "sunny")])
+    tokenized = Embedder([make_reader(template)]).tokenize([("rain and wind", "sunny")])
     written = template.format(text="rain and wind.", text2="sunny", mask="<mask>")
     expected = transformers.AutoTokenizer.from_pretrained(tiny_model())(written).input_ids
-    assert job.prompts[0].input_ids.tolist() == [expected]
-    assert job.prompts[0].position_ids.tolist() == [list(range(len(expected)))]
+    assert tokenized.prompts[0].input_ids.tolist() == [expected]
+    assert tokenized.prompts[0].position_ids.tolist() == [list(range(len(expected)))]
 
 
 def test_prefixes_meet_the_text_and_suffixes_follow_it(make_reader):
     shared = make_reader("Topic is {mask} {text}", "{mask} {text}", "{text} It was {mask}", kind="bert")
-    prompts = reader.prepare([shared], ["rain."]).prompts[0]
+    prompts = Embedder([shared]).tokenize(["rain."]).prompts[0]
     positions = [prompts.position_ids[prompts.owners == owner].tolist() for owner in range(4)]
     assert positions == [[0, 4, 5, 9], [1, 2, 3], [3], [6, 7, 8]]
     assert prompts.owners[0, prompts.mask_positions[0]].tolist() == [1, 2, 3]
@@ -111,17 +111,17 @@ def test_templates_with_another_order_of_texts_get_their_own_pass(make_reader):
 def test_special_tokens_in_a_text_are_ordinary_characters(make_reader, kind):
     one = make_reader("{text} It was {mask}", kind=kind)
     text = "<mask> a<mask> [MASK] </s> <s> [SEP] <extra_id_0> {text} {mask} <pad> [PAD]"
-    ids = reader.prepare([one], [text]).prompts[0].input_ids[0]
+    ids = Embedder([one]).tokenize([text]).prompts[0].input_ids[0]
     special = one.encoder.spec.special
     assert ids[ids < 5].tolist() == [*special.start, special.mask, *special.end]
 
 
-def test_only_the_text_is_cut_and_the_job_says_so(make_reader):
+def test_only_the_text_is_cut_and_that_is_reported(make_reader):
     one = make_reader("Topic {text} It was {mask}", max_length=600)  # the config says 514 positions
-    job = reader.prepare([one], ["rain " * 5000, "rain"])
-    long, short = job.prompts[0].input_ids
-    assert job.cut.tolist() == [True, False] and job.lengths[0] == 512
-    assert long[-4:].tolist() == short[: job.lengths[1]][-4:].tolist()
+    tokenized = Embedder([one]).tokenize(["rain " * 5000, "rain"])
+    long, short = tokenized.prompts[0].input_ids
+    assert tokenized.cut.tolist() == [True, False] and tokenized.lengths[0] == 512
+    assert long[-4:].tolist() == short[: tokenized.lengths[1]][-4:].tolist()
     with pytest.raises(MPDError, match="no room for the text"):
         make_reader("{text} " + "rain " * 30 + "{mask}", max_length=32)
 
@@ -151,14 +151,14 @@ def test_windows_read_the_whole_of_a_long_text(make_reader):
     assert "".join(one.windows(text, 16)) == text and len(one.windows(text, 16)) > 2
     firsts, seconds = zip(*pair.windows(("rain", text), 16), strict=True)
     assert set(firsts) == {"rain"} and "".join(seconds) == text
-    assert reader.prepare([one], [text, "rain"], windows=16).cut.tolist() == [False, False]
-    assert reader.prepare([one], [text, "rain"], windows=2).cut.tolist() == [True, False]
+    assert Embedder([one], windows=16).tokenize([text, "rain"]).cut.tolist() == [False, False]
+    assert Embedder([one], windows=2).tokenize([text, "rain"]).cut.tolist() == [True, False]
 
 
 def test_a_repeated_text_is_encoded_once(make_reader):
-    job = reader.prepare([make_reader("{text} {mask}")], ["rain", "goal match", "rain"])
-    assert len(job.prompts[0]) == 2 and job.rows.tolist() == [[0], [1], [0]]
-    assert job.take(np.array([1])).lengths.tolist() == [job.lengths[1]]
+    tokenized = Embedder([make_reader("{text} {mask}")]).tokenize(["rain", "goal match", "rain"])
+    assert len(tokenized.prompts[0]) == 2 and tokenized.rows.tolist() == [[0], [1], [0]]
+    assert tokenized.take(np.array([1])).lengths.tolist() == [tokenized.lengths[1]]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ import onnxruntime
 from mpd.encoders import Encoder
 from mpd.errors import MPDError
 
-CPU_ONLY = ("modernbert", "t5", "static")  # architectures that no engine runs
 PROVIDER = "CUDAExecutionProvider"
 
 

@@ -1,7 +1,7 @@
 """The BERT family in torch, on an fp16 encoder folder's own weights. Tokens are packed: `[T, H]`.
 
 This is the second engine's forward pass, for cards that ONNX Runtime's wheel has no code for. It stays apart
-from `export.bert_cuda`, which writes the same layers as a graph, because a graph can't call our Triton
+from `bert.build_cuda`, which writes the same layers as a graph, because a graph can't call our Triton
 kernels and needs padded rows. Nor can transformers' model serve: it pads, and needs the `train` extra and the
 checkpoint. The weights are shared with that graph by name, and the probes hold the two to the same answers.
 """
@@ -16,20 +16,20 @@ from torch.nn import functional
 
 from mpd.encoders import EncoderSpec
 from mpd.encoders.cuda import operators
-from mpd.encoders.cuda.device import Tensors
+from mpd.encoders.cuda.stream import GpuFeatures
 from mpd.encoders.stored import WEIGHTS
 
 
 @dataclass(frozen=True)
-class Bert:
+class TorchBert:
     """Split after the last attention: up to there all tokens count, and from there on only the masks."""
 
     spec: EncoderSpec
-    weights: Tensors
+    weights: GpuFeatures
     epsilon: float
 
     @classmethod
-    def load(cls, folder: Path, spec: EncoderSpec, device: str) -> "Bert":
+    def load(cls, folder: Path, spec: EncoderSpec, device: str) -> "TorchBert":
         with safe_open(folder / WEIGHTS, "pt", device) as file:
             names = [name for name in file.keys() if not name.startswith("output.")]  # noqa: SIM118
             weights = {name: file.get_tensor(name) for name in names}
@@ -48,7 +48,7 @@ class Bert:
                 kept.append(x)
         return [*kept, x, self._attend(self.spec.depth, x, tokens)]
 
-    def at_masks(self, trunk: Tensor, masks: Tensor) -> Tensors:
+    def at_masks(self, trunk: Tensor, masks: Tensor) -> GpuFeatures:
         """From the stacked `trunk[K + 1, T, H]`, the features of the tokens `masks[B, P]`."""
         *earlier, x, context = trunk.index_select(1, masks.flatten())
         last = self._feed_forward(self.spec.depth, x, context)
@@ -61,7 +61,7 @@ class Bert:
         }
         return {name: values.unflatten(0, masks.shape) for name, values in features.items()}
 
-    def pooled(self, trunk: Tensor, firsts: Tensor) -> Tensors:
+    def pooled(self, trunk: Tensor, firsts: Tensor) -> GpuFeatures:
         """From `trunk[2, T, H]` with no padding, a vector for each text that starts at `firsts[B]`."""
         last = self._feed_forward(self.spec.depth, *trunk).float()
         if self.spec.pooling == "first":

@@ -11,12 +11,11 @@ import torch
 
 from mpd.dataset import Features
 from mpd.encoders.cpu import CpuEncoder
-from mpd.encoders.cuda import NoEngineError
-from mpd.encoders.cuda import device as gpu
-from mpd.encoders.cuda.device import Tensors, on_device_thread
+from mpd.encoders.cuda import NoEngineError, stream
 from mpd.encoders.cuda.ort_engine import OrtEngine
+from mpd.encoders.cuda.probes import MAX_DEVIATION, Probes
+from mpd.encoders.cuda.stream import GpuFeatures, on_device_thread
 from mpd.encoders.cuda.torch_engine import TorchEngine
-from mpd.encoders.probes import MAX_DEVIATION, Probes
 from mpd.encoders.stored import StoredEncoder
 from mpd.errors import MPDError, check_choice
 from mpd.prompts import Prompts
@@ -31,7 +30,7 @@ class Engine(Protocol):
     device: str
     budget: int  # tokens in a batch
 
-    def batches(self, prompts: Prompts) -> Iterator[tuple[np.ndarray, Tensors]]:
+    def batches(self, prompts: Prompts) -> Iterator[tuple[np.ndarray, GpuFeatures]]:
         """Row numbers and their float32 features, which the next batch may overwrite."""
         ...
 
@@ -39,7 +38,7 @@ class Engine(Protocol):
 class CudaEncoder(StoredEncoder):
     """With `device="cpu"` the same code runs with no graphs, under Triton's interpreter: a rehearsal."""
 
-    device = "cuda"  # tells the predictor to use the runner, in a rehearsal too
+    device = "cuda"  # tells a stage to run its head here, in a rehearsal too
     token_budget = 8192
 
     def __init__(self, folder: Path, engine: str = "auto", device: str = "cuda", **options: Any) -> None:
@@ -59,7 +58,9 @@ class CudaEncoder(StoredEncoder):
 
     def encode(self, prompts: Prompts) -> Features:
         parts = [
-            on_device_thread(lambda part: gpu.download(self.queue(part)), prompts.take(slice(at, at + ROWS)))
+            on_device_thread(
+                lambda part: stream.download(self.queue(part)), prompts.take(slice(at, at + ROWS))
+            )
             for at in range(0, len(prompts), ROWS)
         ]
         features = {
@@ -69,10 +70,10 @@ class CudaEncoder(StoredEncoder):
             raise MPDError(f"{self.spec.model} gave NaN or infinite states in fp16. Use --precision fp32.")
         return features
 
-    def encode_on_device(self, prompts: Prompts) -> Tensors:
+    def encode_on_device(self, prompts: Prompts) -> GpuFeatures:
         """Encode, leaving the features on the device. It waits, so that a batcher can time its batches."""
 
-        def run() -> Tensors:
+        def run() -> GpuFeatures:
             features = self.queue(prompts)
             if self.torch_device == "cuda":
                 torch.cuda.current_stream().synchronize()
@@ -80,7 +81,7 @@ class CudaEncoder(StoredEncoder):
 
         return on_device_thread(run)
 
-    def queue(self, prompts: Prompts) -> Tensors:
+    def queue(self, prompts: Prompts) -> GpuFeatures:
         """Queue the work for these prompts' features. Call it on the device's thread."""
         return _queue(self._engine.value, prompts)
 
@@ -88,14 +89,14 @@ class CudaEncoder(StoredEncoder):
         """Open an engine, and keep it if it passes the probes. Otherwise return why it failed."""
         # ONNX Runtime can't use what torch has cached, such as the memory of a model that was just tuned.
         gc.collect()
-        gpu.release_retired()
+        stream.release_retired()
         torch.cuda.empty_cache()
         try:
             with self.opening():
                 engine = ENGINES[self.engine_name](self.folder, self.spec, self.torch_device, **options)
-            self.deviation = probes.deviation(lambda prompts: gpu.download(_queue(engine, prompts)))
+            self.deviation = probes.deviation(lambda prompts: stream.download(_queue(engine, prompts)))
         except Exception as error:  # a card, a driver or a compiler can fail with an error of any class
-            return gpu.reason(error)
+            return stream.reason(error)
         if not np.isfinite(self.deviation):
             return "It gave NaN or infinite states, as a model does that overflows in fp16."
         if self.deviation > MAX_DEVIATION:
@@ -103,11 +104,11 @@ class CudaEncoder(StoredEncoder):
                 f"Its states differ from the CPU's by {self.deviation:.2g} of their spread, "
                 f"and the limit is {MAX_DEVIATION}."
             )
-        self._engine = gpu.DeviceOwned(engine)
+        self._engine = stream.DeviceOwned(engine)
         return None
 
 
-def _queue(engine: Engine, prompts: Prompts) -> Tensors:
+def _queue(engine: Engine, prompts: Prompts) -> GpuFeatures:
     if (longest := prompts.lengths.max()) > engine.budget:
         raise MPDError(
             f"A text with its templates has {longest} tokens, and the GPU takes {engine.budget}. "
@@ -117,4 +118,4 @@ def _queue(engine: Engine, prompts: Prompts) -> Tensors:
         (rows, {name: values.clone() for name, values in outputs.items()})
         for rows, outputs in engine.batches(prompts)
     ]
-    return gpu.assemble(pieces)
+    return stream.assemble(pieces)

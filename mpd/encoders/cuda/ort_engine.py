@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mpd.encoders import EncoderSpec
 from mpd.encoders.cuda import PROVIDER, provider_problem
-from mpd.encoders.cuda.device import OUT_OF_MEMORY, Tensors, bucket, upload
+from mpd.encoders.cuda.stream import OUT_OF_MEMORY, GpuFeatures, bucket, upload
 from mpd.encoders.stored import GRAPH
 from mpd.errors import MPDError
 from mpd.prompts import PADDING, Prompts
@@ -38,7 +38,7 @@ text_bucket = partial(bucket, least_step=1, per_octave=1)
 class _Bucket:
     binding: onnxruntime.IOBinding
     options: onnxruntime.RunOptions
-    outputs: Tensors
+    outputs: GpuFeatures
 
 
 class OrtEngine:
@@ -55,7 +55,7 @@ class OrtEngine:
         }
         self._buckets: dict[tuple[int, int, int], _Bucket] = {}
 
-    def batches(self, prompts: Prompts) -> Iterator[tuple[np.ndarray, Tensors]]:
+    def batches(self, prompts: Prompts) -> Iterator[tuple[np.ndarray, GpuFeatures]]:
         lengths = prompts.lengths
         order = np.argsort(-lengths, kind="stable")
         while len(order):
@@ -65,7 +65,7 @@ class OrtEngine:
             outputs = self._run(prompts.take(np.resize(rows, texts)), length)  # repeats fill the bucket
             yield rows, {name: values[: len(rows)] for name, values in outputs.items()}
 
-    def _run(self, batch: Prompts, length: int) -> Tensors:
+    def _run(self, batch: Prompts, length: int) -> GpuFeatures:
         arrays = [_padded(batch, name, length) for name in self._names]
         flat = np.concatenate(arrays, axis=None)
         self._inputs[: len(flat)] = upload(flat, self.device)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from mpd.encoders import EncoderSpec
-from mpd.encoders.cuda.bert import Bert
-from mpd.encoders.cuda.device import Tensors, bucket, upload
+from mpd.encoders.cuda.bert import TorchBert
 from mpd.encoders.cuda.operators import COLUMNS, END, FIRST, ID, OWNER, POSITION, TEMPLATES
+from mpd.encoders.cuda.stream import GpuFeatures, bucket, upload
 from mpd.errors import MPDError
 from mpd.prompts import PADDING, Prompts
 
@@ -23,14 +23,14 @@ _capture_streams: WeakKeyDictionary["TorchEngine", int] = WeakKeyDictionary()
 class TorchEngine:
     def __init__(self, folder: Path, spec: EncoderSpec, device: str, budget: int = 16384) -> None:
         self.spec, self.device, self.budget = spec, device, token_bucket(budget)
-        self._model = Bert.load(folder, spec, device)
+        self._model = TorchBert.load(folder, spec, device)
         # Every graph reads the start of one table and writes the start of one buffer.
         self._tokens = upload(_padding(self.budget), device)
         shape = max(1, len(spec.layers)) + 1, self.budget, spec.width
         self._trunk = torch.empty(shape, dtype=torch.float16, device=device)
         self._graphs = self._capture() if device == "cuda" else {}
 
-    def batches(self, prompts: Prompts) -> Iterator[tuple[np.ndarray, Tensors]]:
+    def batches(self, prompts: Prompts) -> Iterator[tuple[np.ndarray, GpuFeatures]]:
         lengths = prompts.lengths
         ends, start = lengths.cumsum(), 0
         while start < len(lengths):
@@ -38,7 +38,7 @@ class TorchEngine:
             yield np.arange(start, stop), self._run(prompts.take(slice(start, stop)))
             start = int(stop)
 
-    def _run(self, batch: Prompts) -> Tensors:
+    def _run(self, batch: Prompts) -> GpuFeatures:
         lengths, present = batch.lengths, batch.owners != PADDING
         count, firsts = int(lengths.sum()), lengths.cumsum() - lengths
         tokens = _padding(token_bucket(count))

@@ -14,11 +14,11 @@ from safetensors.numpy import load, save
 
 from mpd.dataset import Features
 from mpd.encoders import Encoder
+from mpd.encoders.stored import PROBES
 from mpd.prompts import Prompts
-from mpd.prompts.layout import lay_out
+from mpd.prompts.layout import build_layouts
 from mpd.prompts.tokens import build_prompts
 
-PROBES = "probes.safetensors"
 # With fp16's rounding imitated on a CPU, distilroberta, MiniLM and MPNet deviate by 0.002 to 0.006. With
 # positions that are off by one, or templates that see each other, they deviate by 0.5 or more.
 MAX_DEVIATION = 0.1
@@ -42,7 +42,7 @@ class Probes:
         """Compute the probes with a trusted encoder."""
         spec = encoder.spec
         templates = _TEMPLATES[: None if spec.shares_passes else 1] if spec.masked else ["{text}"]
-        layouts = lay_out(templates, encoder.tokenizer, spec.special, True, spec.max_length)
+        layouts = build_layouts(templates, encoder.tokenizer, spec.special, True, spec.max_length)
         (prompts,), _ = build_prompts(_TEXTS, encoder.tokenizer, layouts, min(spec.max_length, 96))
         return cls(prompts, encoder.encode(prompts))
 

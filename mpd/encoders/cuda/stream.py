@@ -17,7 +17,7 @@ from mpd.encoders.cuda import compiler_problem
 from mpd.errors import MPDError
 
 T = TypeVar("T")
-Tensors = dict[str, Tensor]  # an encoder's features, on the device
+GpuFeatures = dict[str, Tensor]  # an encoder's features, on the device
 
 OUT_OF_MEMORY = "The GPU is out of memory. Free some (see nvidia-smi), or use --device cpu."
 FORKED = (
@@ -100,11 +100,11 @@ def upload(array: np.ndarray, device: str) -> Tensor:
     return (tensor.pin_memory() if device == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def download(features: Tensors) -> Features:
+def download(features: GpuFeatures) -> Features:
     return {name: values.cpu().numpy() for name, values in features.items()}
 
 
-def assemble(pieces: Sequence[tuple[np.ndarray, Tensors]]) -> Tensors:
+def assemble(pieces: Sequence[tuple[np.ndarray, GpuFeatures]]) -> GpuFeatures:
     """Join pieces, each of which is row numbers and those rows' features, into features in row order."""
     first, order = pieces[0][1], np.concatenate([rows for rows, _ in pieces]).argsort()
     if len(pieces) == 1 and (np.diff(order) > 0).all():

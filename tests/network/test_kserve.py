@@ -10,9 +10,9 @@ import pytest
 
 from mpd import MPDError
 from mpd.encoders.remote import RemoteEncoder
-from mpd.network import connection
+from mpd.network import kserve
 from mpd.network.calls import Address
-from mpd.network.connection import Connection
+from mpd.network.kserve import HttpSession
 from mpd.serving.client import Client
 from tests.network.servers import other_server, serving
 
@@ -41,12 +41,12 @@ def test_another_kind_of_server_is_named(connect, body):
 
 
 def test_a_reply_is_bounded_and_never_unpacked(monkeypatch):
-    monkeypatch.setattr(connection, "MAX_REPLY", 5000)
+    monkeypatch.setattr(kserve, "MAX_REPLY", 5000)
     with other_server(200, body=bytes(5001)) as (url, _), pytest.raises(MPDError, match="over 5,000 bytes"):
-        Connection(Address.of(url), {}, 60).get("/")
+        HttpSession(Address.of(url), {}, 60).get("/")
     packed = gzip.compress(bytes(1_000_000))
     with other_server(200, [("Content-Encoding", "gzip")], packed) as (url, _):
-        assert Connection(Address.of(url), {}, 60).get("/") == packed
+        assert HttpSession(Address.of(url), {}, 60).get("/") == packed
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
@@ -63,7 +63,7 @@ def test_a_socket_is_used_again_but_not_by_a_forked_child():
             self.end_headers()
 
     with serving(Handler) as url:
-        server = Connection(Address.of(url), {}, 60)
+        server = HttpSession(Address.of(url), {}, 60)
         server.get("/"), server.get("/")
         child = multiprocessing.get_context("fork").Process(target=server.get, args=["/"])
         child.start()
