@@ -11,6 +11,7 @@ import pytest
 from benchmarks.copies import Population, failures
 from mpd import MPDError
 from mpd.evaluation.copies import Sample
+from mpd.evaluation.labelled import evaluate_model
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from mpd.training.calibration import calibrate
@@ -18,12 +19,14 @@ from mpd.training.checking import check
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.cascade import Trials
 from mpd.training.distillation.distill import distill
-from mpd.training.distillation.pool import read_pool, split_rows
+from mpd.training.distillation.pool import label_pool, split_rows
+from mpd.training.distillation.teacher import ModelTeacher
 from mpd.training.editing import add_examples
 from mpd.training.precision import change_precision
-from mpd.training.settings import Settings
+from mpd.training.settings import Runtime, Settings
 from mpd.training.train import train
 from tests import tiny
+from tests.stored_folders import joined, with_stage
 from tests.training.test_calibration import rows
 from tests.training.test_distillation import agreement
 
@@ -58,7 +61,7 @@ def frozen(tiny_model):
 
 @pytest.fixture(scope="module")
 def careful(teacher):
-    return calibrate(teacher, *rows(150, 1), 0.8, 0.99)[0]
+    return calibrate(teacher, Dataset(*rows(150, 1)), 0.8, 0.99)[0]
 
 
 @pytest.mark.parametrize("traffic", ["zipf", "copies"])
@@ -94,122 +97,124 @@ def test_a_split_costs_nothing_without_copies_and_keeps_copies_on_one_side():
 
 def test_calibration_counts_every_repeat_of_a_message(teacher):
     texts, labels = tiny.examples(100, seed=1)
-    surest = texts[teacher.predictor.score(texts).confidence.argmax()]
+    surest = texts[teacher.score(texts).confidence.argmax()]
     wrong = next(label for label in tiny.TOPICS if label != labels[texts.index(surest)])
-    calibrate(teacher, [*texts, surest], [*labels, wrong], 0.8)
+    calibrate(teacher, Dataset([*texts, surest], [*labels, wrong]), 0.8)
     with pytest.raises(MPDError, match="wrong too often"):
-        calibrate(teacher, texts + [surest] * 150, labels + [wrong] * 150, 0.8)
+        calibrate(teacher, Dataset(texts + [surest] * 150, labels + [wrong] * 150), 0.8)
 
 
 def test_near_copies_are_no_further_evidence(teacher):
     texts, labels = tiny.examples(4, seed=1)
     with pytest.raises(MPDError, match=r"240 rows \(\d+ without repeats.* 29 labelled rows with different"):
-        calibrate(teacher, with_tickets(texts, 20), np.repeat(labels, 20).tolist(), 0.9)
+        calibrate(teacher, Dataset(with_tickets(texts, 20), np.repeat(labels, 20).tolist()), 0.9)
 
 
 def test_near_copies_among_the_training_rows_do_not_vouch_for_each_other(settings):
     texts = muddled(60, 0)
-    labels = random.Random(0).choices(list(tiny.TOPICS), k=60)  # so nothing can be learnt
-    trained = train(with_tickets(texts, 5), np.repeat(labels, 5).tolist(), settings)
+    labels = random.Random(0).first.choices(list(tiny.TOPICS), k=60)  # so nothing can be learnt
+    trained = train(Dataset(with_tickets(texts, 5), np.repeat(labels, 5).tolist()), settings)
     found = check(trained)
     assert found["rows"] == 60 and found["interval"][0] < 1 / 3 and found["accuracy"] < 0.6
     with pytest.raises(MPDError, match="wrong too often"):
-        calibrate(trained, accuracy=0.7)
+        calibrate(trained, None, accuracy=0.7)
 
 
 def test_the_printed_agreement_holds_on_a_pool_with_a_frequent_message(teacher, frozen):
     texts = muddled(300, 1)
-    student = distill(teacher, texts, frozen).trained
-    found, expected = (one.predictor.score(texts).labels() for one in (student, teacher))
+    student = distill(teacher, texts, frozen).model
+    found, expected = (one.score(texts).labels() for one in (student, teacher))
     missed = next(text for text, a, b in zip(texts, found, expected, strict=True) if a != b)
     pool = texts + [missed] * 300
-    assert read_pool(teacher, pool, frozen).traffic.texts.count(missed) > 50
-    student = distill(teacher, pool, frozen).trained
-    assert student.choices["agreement"] < agreement(student.predictor, teacher.predictor, pool) + 0.1
-    cascade = distill(teacher, pool, replace(frozen, agreement=0.9)).trained
-    assert agreement(cascade.predictor, teacher.predictor, pool) >= 0.9
+    assert label_pool(ModelTeacher(teacher), pool, frozen).traffic.texts.count(missed) > 50
+    student = distill(teacher, pool, frozen).model
+    assert student.first.choices["agreement"] < agreement(student, teacher, pool) + 0.1
+    cascade = distill(teacher, pool, replace(frozen, agreement=0.9)).model
+    assert agreement(cascade, teacher, pool) >= 0.9
 
 
 def test_a_cascade_from_near_copies_agrees_on_new_messages(teacher, frozen):
     texts = with_tickets(muddled(200, 2), 4)
-    pool = read_pool(teacher, texts, frozen)
-    learnt, tested = ({text.split(" #")[0] for text in part.texts} for part in (pool.teaching, pool.checking))
-    assert len(tested) == len(pool.checking) == 50 and not learnt & tested
-    cascade = distill(teacher, texts, replace(frozen, agreement=0.85)).trained
-    assert agreement(cascade.predictor, teacher.predictor, with_tickets(muddled(300, 3), 1)) >= 0.85
+    pool = label_pool(ModelTeacher(teacher), texts, frozen)
+    learnt, tested = ({text.split(" #")[0] for text in part.texts} for part in (pool.train, pool.test))
+    assert len(tested) == len(pool.test) == 50 and not learnt & tested
+    cascade = distill(teacher, texts, replace(frozen, agreement=0.85)).model
+    assert agreement(cascade, teacher, with_tickets(muddled(300, 3), 1)) >= 0.85
 
 
 def test_texts_that_taught_the_teacher_do_not_test_its_student(settings, frozen, monkeypatch):
     monkeypatch.setattr("mpd.training.train.POOL_ROWS", 100)
     texts = muddled(300, 4)
-    teacher = train(*tiny.examples(), settings, unlabelled=texts)
-    pool = read_pool(teacher, texts, frozen)
-    assert len(pool.checking) == 75 and not set(pool.checking.texts) & set(teacher.pool.texts)
+    teacher = train(Dataset(*tiny.examples()), settings, unlabelled=texts)
+    pool = label_pool(ModelTeacher(teacher), texts, frozen)
+    assert len(pool.test) == 75 and not set(pool.test.texts) & set(teacher.first.pool.texts)
 
-    tested = read_pool(teacher, teacher.pool.texts, frozen).checking
-    others = [text for text in teacher.pool.texts if text not in tested.texts]
-    blind = train(*tiny.examples(), settings, unlabelled=others).predictor.score(tested.texts)
+    tested = label_pool(ModelTeacher(teacher), teacher.first.pool.texts, frozen).test
+    others = [text for text in teacher.first.pool.texts if text not in tested.texts]
+    blind = train(Dataset(*tiny.examples()), settings, unlabelled=others).score(tested.texts)
     np.testing.assert_allclose(tested.probabilities, blind.probabilities, atol=0.01)
     with pytest.raises(MPDError, match="Only 0 of these texts can test a student"):
-        distill(teacher.without_rows(), teacher.pool.texts, frozen)
+        distill(teacher.without_rows(), teacher.first.pool.texts, frozen)
 
 
 def test_a_student_and_a_folder_with_no_rows_know_their_training_texts(teacher, frozen, tmp_path):
     texts, labels = tiny.examples(60, seed=5)
-    save_classifier(distill(teacher, texts, frozen).trained, tmp_path / "student")
+    save_classifier(distill(teacher, texts, frozen).model, tmp_path / "student")
     save_classifier(teacher, tmp_path / "bare", keep_examples=False)
     for folder in "student", "bare":
         with pytest.raises(MPDError, match="All of these texts are training rows"):
-            calibrate(load_classifier(tmp_path / folder), *tiny.examples(), 0.6)
-    assert calibrate(load_classifier(tmp_path / "student"), texts, labels, 0.6)[1]["rows"] < 0.4 * len(texts)
+            calibrate(load_classifier(tmp_path / folder), Dataset(*tiny.examples()), 0.6)
+    assert calibrate(load_classifier(tmp_path / "student"), Dataset(texts, labels), 0.6)[1][
+        "rows"
+    ] < 0.4 * len(texts)
 
 
 @pytest.mark.parametrize("change", ["add", "distill", "precision"])
 def test_a_change_proves_the_threshold_again(careful, frozen, change):
     new = {
-        "add": lambda: add_examples(careful, *tiny.examples(3, seed=7), rename={"food": "meals"}),
-        "distill": lambda: distill(careful, rows(60, 8)[0] + careful.calibration.texts, frozen).trained,
-        "precision": lambda: change_precision(careful, "fp32", "cpu", None),
+        "add": lambda: add_examples(careful, Dataset(*tiny.examples(3, seed=7)), rename={"food": "meals"}),
+        "distill": lambda: distill(careful, rows(60, 8)[0] + careful.calibration.texts, frozen).model,
+        "precision": lambda: change_precision(careful, Runtime("cpu", precision="fp32")),
     }[change]()
-    assert new.promise == careful.promise and new.predictor.max_novelty == 0.99
+    assert new.limits.promise == careful.limits.promise and new.limits.max_novelty == 0.99
     assert new.calibration.texts == careful.calibration.texts
     texts, labels = rows(200, 2)
     labels = ["meals" if change == "add" and label == "food" else label for label in labels]
-    found = evaluate_classifier(new, texts, labels)
+    found = evaluate_model(new, Dataset(texts, labels)).metrics
     assert found["threshold"] and found["answered_accuracy"] >= 0.8
 
 
 def test_a_threshold_that_cannot_be_proved_again_is_never_lost_unasked(careful, teacher, frozen):
     known = careful.calibration
     for arguments, cause in (
-        ({"texts": ["It was great"], "labels": ["music"]}, "other classes"),
-        ({"remove": ["food"]}, "other classes"),
-        ({"texts": known.texts[:1], "labels": known.labels[:1]}, "new rows are calibration rows"),
+        ({"rows": Dataset(["It was great"], ["music"])}, "other classes"),
+        ({"rows": Dataset(), "remove": ["food"]}, "other classes"),
+        ({"rows": known.take([0])}, "new rows are calibration rows"),
     ):
         with pytest.raises(MPDError, match=f"{cause}.*--drop-limits"):
             add_examples(careful, **arguments)
-    by_training_rows, texts = calibrate(teacher, accuracy=0.6)[0], muddled(100, 5)
+    by_training_rows, texts = calibrate(teacher, None, accuracy=0.6)[0], muddled(100, 5)
     with pytest.raises(MPDError, match=r"training rows proved it.*--drop-limits"):
         distill(by_training_rows, texts, frozen)
-    student = distill(by_training_rows, texts, replace(frozen, drop_limits=True)).trained
-    assert student.predictor.threshold is None and student.promise is None
+    student = distill(by_training_rows, texts, replace(frozen, drop_limits=True)).model
+    assert student.limits.threshold is None and student.limits.promise is None
     with pytest.raises(MPDError, match="rows that proved it are not here"):
-        change_precision(careful.without_rows(), "fp32", "cpu", None)
+        change_precision(careful.without_rows(), Runtime("cpu", precision="fp32"))
 
 
 def test_the_commands_keep_limits_and_promises_until_told(mpd, careful, teacher, frozen):
     save_classifier(careful, Path("careful"))
     tiny.write_rows("more.jsonl", *tiny.examples(2, seed=7))
     mpd("add", "careful", "more.jsonl", "--out", "more")
-    assert load_classifier("more").promise == careful.promise
+    assert load_classifier("more").limits.promise == careful.limits.promise
     assert "--drop-limits" in mpd("add", "careful", "--remove", "food", "--out", "less", fails=True)
     mpd("add", "careful", "--remove", "food", "--drop-limits", "--out", "less")
-    assert load_classifier("less").predictor.threshold is None
+    assert load_classifier("less").limits.threshold is None
 
-    cascade = distill(teacher, muddled(100, 5), frozen).trained.handing_off(0.5, teacher)
-    promised = replace(cascade, choices={"promised_agreement": 0.8})
+    cascade = joined(distill(teacher, muddled(100, 5), frozen).model, 0.5, teacher)
+    promised = with_stage(cascade, choices={"promised_agreement": 0.8})
     save_classifier(promised, Path("fast"))
     flags = "export", "fast", "--precision", "fp32", "--out", "exact"
     assert "agreement of 0.8 was proved at its present precision" in mpd(*flags, fails=True)
     mpd(*flags, "--drop-limits")
-    assert "promised_agreement" not in load_classifier("exact").choices
+    assert "promised_agreement" not in load_classifier("exact").first.choices

@@ -1,4 +1,4 @@
-"""Teaching a small, fast student to answer as a classifier does. Importing this loads no torch."""
+"""Distillation: training a small, fast student to answer as a teacher does. Importing this loads no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ from os import PathLike
 
 from mpd.encoders.opening import DEVICES, PRECISIONS
 from mpd.errors import MPDError, check_choice
+from mpd.training.settings import Runtime
 
 AUTO, STATIC = "auto", "static"
-MAX_UNREAD = 100_000  # the most texts that teach a static student without the teacher reading them
+MAX_UNREAD = 100_000  # the most texts that a static student learns from without the teacher reading them
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,7 @@ class DistillOptions:
         names = [self.start_from] if isinstance(self.start_from, str | PathLike) else self.start_from
         object.__setattr__(self, "start_from", tuple(map(str, names)))
         object.__setattr__(self, "model", str(self.model or AUTO))
+
+    @property
+    def runtime(self) -> Runtime:
+        return Runtime(self.device, self.threads, self.precision)

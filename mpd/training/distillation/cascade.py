@@ -5,7 +5,7 @@ in that order, each by an exact binomial bound, until one fails. This is fixed-s
 that breaks the promise is accepted only if the first such in the order passes its test, so the chance of
 that is at most 5%, however many are tried. Nothing here knows of models or texts.
 
-A negative margin marks a text that is strange to a student. It is handed on at any threshold.
+A negative margin marks a text that is out of a student's distribution. It is handed on at any threshold.
 """
 
 import math
@@ -16,15 +16,14 @@ from itertools import product, takewhile
 import numpy as np
 
 from mpd.evaluation.bounds import allowed_misses
-from mpd.training.distillation.linear import fit_logistic
+from mpd.tasks.label_space import MultiLabel
+from mpd.training.logistic import fit_logistic
 
 SKIPPED = math.inf  # the threshold of a student that is left out
-ANSWERS_ALL = 0.0  # that of a student which hands on only strange texts
+ANSWERS_ALL = 0.0  # that of a student which hands on only texts with a negative margin
 QUANTILES = 50  # of a student's margins, tried as thresholds
 RISK_STEP = 0.002  # of expected disagreement, between one cascade in the order and the next
-RISK_PRIOR = (
-    5.0  # the prior standard deviation, in the logistic curve from a margin to the risk of disagreeing
-)
+RISK_PRIOR = 5.0  # the prior standard deviation, in the logistic regression of misses on margins
 
 Thresholds = tuple[float, ...]  # for each student: it answers the texts whose margin is at least this
 
@@ -44,11 +43,11 @@ class Point:
     thresholds: Thresholds
     shares: tuple[float, ...]  # of the rows, that each student and then the teacher answered
     agreement: float
-    speed: float  # in times the teacher's, from the stages' costs and the rows that reach each
+    speed: float  # as a multiple of the teacher's, from the stages' costs and the rows that reach each
 
 
 def measure(cascades: Sequence[Thresholds], trials: Trials, costs: Sequence[float]) -> list[Point]:
-    """Run cascades on the rows. `costs` are the seconds a text in each student, and then in the teacher."""
+    """Run cascades on the rows. `costs` are the seconds per text of each student, then the teacher."""
     rows = trials.margins.shape[1]
     waiting = np.ones((len(cascades), rows), bool)
     shares, misses, seconds = [], np.zeros(len(cascades)), np.zeros(len(cascades))
@@ -118,7 +117,7 @@ def threshold_within(margins: np.ndarray, misses: np.ndarray, share: float) -> f
 
 
 def _trimmed(thresholds: Thresholds, hands_on: Sequence[bool]) -> Thresholds:
-    """Skip the students that no text reaches. `hands_on` says which students found a text strange."""
+    """Skip the students that no text reaches. `hands_on` says which students had a negative margin."""
     final = [
         threshold == ANSWERS_ALL and not some for threshold, some in zip(thresholds, hands_on, strict=True)
     ]
@@ -131,7 +130,8 @@ def _risks(margins: np.ndarray, misses: np.ndarray) -> np.ndarray:
     risks, rows = np.zeros(len(margins)), margins >= 0  # the student never answers the other rows
     if rows.any():
         gaps = np.arctanh(np.minimum(margins[rows], 1 - 1e-6))  # with two classes, half the logits' gap
-        block = RISK_PRIOR * np.column_stack([gaps / max(gaps.std(), 1e-6), np.ones_like(gaps)])
-        (matrix,) = fit_logistic([block], misses[rows, None], "multi")
-        risks[rows] = to_probabilities(block @ matrix, "multi")[:, 0]
+        features = np.column_stack([gaps / max(gaps.std(), 1e-6), np.ones_like(gaps)])
+        space = MultiLabel(["miss"])
+        weights = fit_logistic([features], misses[rows, None], space, penalty=RISK_PRIOR**-2)
+        risks[rows] = space.probabilities(features @ weights)[:, 0]
     return risks

@@ -1,30 +1,28 @@
-"""A linear head on a small model that has not been tuned. It picks the model, and tuning starts from it."""
+"""A linear head on a small frozen model. It is how the model is picked, and where tuning starts."""
 
 import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mpd.encoders import EncoderSpec
-from mpd.encoders.opening import open_encoder
+from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.export.cache import locate_encoder
-from mpd.heads.head import Head
+from mpd.heads.head import Head, LabelWords
+from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
-from mpd.prompts import sentence_template
 from mpd.tasks.defaults import template_sets
+from mpd.tasks.label_space import LabelSpace
+from mpd.tasks.task import Task
 from mpd.training.distillation import DistillOptions
-from mpd.training.distillation.linear import TEMPERATURE, cross_entropy, fit_logistic, least_loss, softened
-from mpd.training.distillation.pool import Answers, Pool
-from mpd.training.distillation.student import student_reader
-from mpd.training.settings import SMALL_SENTENCE_MODEL, default_model
+from mpd.training.distillation.pool import Splits
+from mpd.training.distillation.student import divergence, fit_to_teacher, student_reader
+from mpd.training.distillation.teacher import Teacher, TeacherHints, token_work
+from mpd.training.settings import MULTILINGUAL_SENTENCE_MODEL, SMALL_SENTENCE_MODEL, default_model
+from mpd.training.verbalizer import verbalize
 
 SMALL_MASKED_MODEL = "distilbert/distilroberta-base"
-SMALL_MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-MULTILINGUAL_PIECES = 100_000  # English models have up to 50,000 word pieces, multilingual ones 120,000 up
-LARGE_WORK = 12 * 768**2  # depth × width², of a base model; a teacher must have more for a masked student
-PICKING_ROWS = 300  # that teach each candidate's head, so that picking costs less than an epoch
-MIN_GAIN = 0.15  # of the divergence from the teacher, for a slower model to be picked
+PICKING_ROWS = 300  # on which each candidate's head is fitted, so that picking costs less than an epoch
+MIN_GAIN = 0.15  # the share by which a slower model must lower the divergence, to be picked
 
 log = logging.getLogger("mpd")
 
@@ -34,113 +32,96 @@ class FrozenStudent:
     model: str
     reader: Reader
     templates: list[str]  # one for a masked model, none for a sentence model
-    kind: str
-    rows: np.ndarray  # [C, H], of the pooled vector or of the transformed state at the mask
+    space: LabelSpace
+    weights: np.ndarray  # [C, H], on the sentence vector or on the transformed state at the mask
     biases: np.ndarray  # [C]
-    spellings: list[str]  # [C]
-    divergence: float  # from the teacher, on the choosing rows
+    spellings: list[str]  # [C], the label words
 
+    @property
     def head(self) -> Head:
         if not self.templates:
-            return linear_head(self.rows, self.biases, self.kind)
-        words = Words(self.rows[None], self.biases[None], np.arange(len(self.rows)), self.spellings)
-        return Head(None, words, 1.0, np.zeros_like(self.biases), kind=self.kind)
+            return Head.linear(self.space, self.weights, self.biases)
+        classes = np.arange(len(self.weights))
+        words = LabelWords(self.weights[None], self.biases[None], classes, self.spellings)
+        return Head.of_words(self.space, words)
 
-    def divergence_with(self, reader: Reader, rows: Answers) -> float:
-        """From the teacher, when the same head stands on another model."""
-        logits = _vectors([reader], rows, False) @ self.rows.T + self.biases
-        return _divergence(logits, rows.probabilities, self.kind)
-
-
-def usual_models(teacher: Trained) -> list[str]:
-    """The sentence model first. A masked one pays only where the teacher is large and uses label words."""
-    encoders = [reader.encoder for reader in teacher.predictor.readers]
-    if any(encoder.tokenizer.get_vocab_size() > MULTILINGUAL_PIECES for encoder in encoders):
-        return [default_model(SMALL_MULTILINGUAL_MODEL)]
-    prompted = teacher.predictor.head.words and token_work(encoders[0].spec) > LARGE_WORK
-    names = [SMALL_SENTENCE_MODEL, SMALL_MASKED_MODEL] if prompted else [SMALL_SENTENCE_MODEL]
-    return list(map(default_model, names))
+    def divergence(self, rows: Dataset, tuned: Reader | None = None) -> float:
+        """The mean KL divergence from the teacher, on this model or with the same head on a `tuned` one."""
+        embedder = Embedder([tuned]) if tuned else Embedder([self.reader]).cached()
+        return divergence(_vectors(embedder, rows) @ self.weights.T + self.biases, rows)
 
 
-def pick_model(teacher: Trained, models: list[str], pool: Pool, options: DistillOptions) -> str:
+def candidate_models(hints: TeacherHints) -> list[str]:
+    """A sentence model, and also a masked one if the teacher is large and uses label words."""
+    if hints.multilingual:
+        return [default_model(MULTILINGUAL_SENTENCE_MODEL)]
+    masked = [SMALL_MASKED_MODEL] if hints.large and hints.label_words else []
+    return list(map(default_model, [SMALL_SENTENCE_MODEL, *masked]))
+
+
+def pick_model(teacher: Teacher, models: list[str], splits: Splits, options: DistillOptions) -> str:
     """The fastest of the models, unless a slower one is clearly closer to the teacher before tuning."""
     if len(models) == 1:
         return models[0]
-    sample = replace(pool, teaching=pool.teaching[:PICKING_ROWS])
-    fits = [fit_frozen(teacher, model, sample, options) for model in models]
-    best, *slower = sorted(fits, key=lambda fit: token_work(fit.reader.encoder.spec))
-    for fit in slower:
-        best = fit if fit.divergence < (1 - MIN_GAIN) * best.divergence else best
-    compared = ", ".join(f"{fit.model} {fit.divergence:.3f}" for fit in fits)
-    log.info("The student is %s. Divergence from the teacher before tuning: %s.", best.model, compared)
-    return best.model
+    sample = replace(splits, train=splits.train.take(slice(PICKING_ROWS)))
+    students = [fit_frozen(teacher, model, sample, options) for model in models]
+    students.sort(key=lambda student: token_work(student.reader.encoder.spec))
+    divergences = {student.model: student.divergence(splits.validation) for student in students}
+    best = students[0].model
+    for model, found in divergences.items():
+        best = model if found < (1 - MIN_GAIN) * divergences[best] else best
+    compared = ", ".join(f"{model} {found:.3f}" for model, found in divergences.items())
+    log.debug("The student is %s. KL divergence from the teacher before tuning: %s.", best, compared)
+    return best
 
 
-def fit_frozen(teacher: Trained, model: str, pool: Pool, options: DistillOptions) -> FrozenStudent:
-    """A masked model reads one prompt, and its head starts from the teacher's label words."""
-    location, kind = locate_encoder(model, options.precision, options.device), teacher.predictor.kind
-    encoder = open_encoder(location, options.device, options.threads)
-    templates = [_template(teacher)] if encoder.spec.masked else []
-    template = templates[0] if templates else sentence_template(teacher.predictor.pairs)
-    reader = student_reader(teacher, encoder, location, template)
-    first_rows, first_biases, spellings = _label_words(teacher, reader, templates)
+def fit_frozen(teacher: Teacher, model: str, splits: Splits, options: DistillOptions) -> FrozenStudent:
+    """Fit the head. A masked model reads one prompt, and its head starts from the teacher's label words."""
+    encoder, location = options.runtime.open(model)
+    templates = [_shortest_template(teacher)] if encoder.spec.masked else []
+    reader = student_reader(teacher, encoder, location, templates)
+    weights, biases, spellings = _initial_head(teacher, reader, templates)
 
-    cached = with_feature_cache([reader])
-    teaching, choosing = (_vectors(cached, rows, options.progress) for rows in (pool.teaching, pool.choosing))
-    centre = teaching.mean(axis=0)
-    spread = max(float(np.sqrt(((teaching - centre) ** 2).sum(axis=1).mean())), 1e-6)
-    block = np.column_stack([(teaching - centre) / spread, np.ones(len(teaching), np.float32)])
-    offsets = (teaching @ first_rows.T + first_biases) / TEMPERATURE
-    targets, expected = softened(pool.teaching.probabilities, kind), pool.choosing.probabilities
+    embedder = Embedder([reader], teacher.pairs).cached()
+    train, validation = (
+        _vectors(embedder, rows, options.progress) for rows in (splits.train, splits.validation)
+    )
+    mean = train.mean(axis=0)
+    scale = max(float(np.sqrt(((train - mean) ** 2).sum(axis=1).mean())), 1e-6)
 
-    def fit(freedom: float) -> tuple[float, FrozenStudent]:
-        matrix = TEMPERATURE * freedom * fit_logistic([freedom * block], targets, kind, offsets)[0]
-        change = matrix[:-1].T / spread
-        rows, biases = first_rows + change, first_biases + matrix[-1] - change @ centre
-        divergence = _divergence(choosing @ rows.T + biases, expected, kind)
-        return divergence, FrozenStudent(model, reader, templates, kind, rows, biases, spellings, divergence)
+    def blocks(vectors: np.ndarray) -> list[np.ndarray]:
+        return [np.column_stack([(vectors - mean) / scale, np.ones(len(vectors), np.float32)])]
 
-    return least_loss(fit)
+    offsets = train @ weights.T + biases, validation @ weights.T + biases
+    fitted = fit_to_teacher(splits.train, splits.validation, (blocks(train), blocks(validation)), offsets)
+    change = fitted[:-1].T / scale
+    weights, biases = weights + change, biases + fitted[-1] - change @ mean
+    return FrozenStudent(model, reader, templates, teacher.space, weights, biases, spellings)
 
 
-def token_work(spec: EncoderSpec) -> int:
-    """What a token costs a model, up to a constant."""
-    return spec.depth * spec.width**2
+def _shortest_template(teacher: Teacher) -> str:
+    """Of the teacher's templates or, if it has none, of the built-in ones."""
+    task = Task(teacher.hints.templates, regression=teacher.space.kind == "regression")
+    return min(template_sets(task, teacher.space.classes, teacher.pairs)[0], key=len)
 
 
-def _template(teacher: Trained) -> str:
-    """The shortest of the teacher's, or of the built-in ones."""
-    taught = teacher.predictor
-    built_in = template_sets(taught.classes, taught.pairs, teacher.task.regression)[0]
-    return min(teacher.task.templates or built_in, key=len)
-
-
-def _label_words(
-    teacher: Trained, reader: Reader, templates: list[str]
+def _initial_head(
+    teacher: Teacher, reader: Reader, templates: list[str]
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Rows `[C, H]`, biases and a spelling for each class. Without label words, the rows are zeros."""
-    classes, words = teacher.predictor.classes, teacher.predictor.head.words
+    """Weights `[C, H]`, biases and spellings from the label words. Without any, the weights are zeros."""
+    classes, words = teacher.space.classes, teacher.hints.label_words
     if templates and words:
-        by_class = [np.array(words.spellings)[words.classes == at].tolist() for at in range(len(classes))]
-        blank = read_features([reader], [("", "") if teacher.predictor.pairs else ""], 1, False)
+        empty = Embedder([reader], teacher.pairs).embed([("", "") if teacher.pairs else ""])["transformed"][0]
         try:
-            verbalizer = Verbalizer(reader.encoder, templates, by_class, blank["transformed"][0])
+            matrix, biases = verbalize(reader.encoder, templates, words, empty, expand=False).as_linear()
         except MPDError as error:
             log.warning("The student starts without label words. %s", error)
         else:
-            matrix, biases = verbalizer.in_slot(False).as_linear()
-            return matrix.T, biases, [" / ".join(spellings) for spellings in by_class]
+            return matrix.T, biases, [" / ".join(of_class) for of_class in words]
     zeros = np.zeros((len(classes), reader.encoder.spec.width), np.float32)
     return zeros, zeros[:, 0], list(map(str, classes))
 
 
-def _vectors(readers: list[Reader], rows: Answers, progress: bool) -> np.ndarray:
-    features = read_features(readers, rows.texts, 1, progress)
+def _vectors(embedder: Embedder, rows: Dataset, progress: bool = False) -> np.ndarray:
+    features = embedder.embed(rows.texts, progress)
     return (features["pooled"] if "pooled" in features else features["transformed"][:, 0]).astype(np.float32)
-
-
-def _divergence(logits: np.ndarray, probabilities: np.ndarray, kind: str) -> float:
-    """Kullback and Leibler's, as a mean over the rows."""
-    outcomes = np.hstack([probabilities, 1 - probabilities]) if kind == "multi" else probabilities
-    entropy = -(outcomes * np.log(np.maximum(outcomes, 1e-12))).sum(axis=1)
-    return float((cross_entropy(logits, probabilities, kind) - entropy).mean())

@@ -1,15 +1,17 @@
 """Trying students as the stages of a cascade, and joining those that were chosen."""
 
 import logging
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mpd.dataset import Dataset
 from mpd.encoders.static import ARCHITECTURE
 from mpd.evaluation.bounds import allowed_misses
-from mpd.texts import Text
+from mpd.evaluation.timing import seconds_per_text
+from mpd.inference.model import Model
+from mpd.inference.stage import Stage
 from mpd.training.distillation.cascade import (
     SKIPPED,
     Point,
@@ -20,13 +22,13 @@ from mpd.training.distillation.cascade import (
     safest_first,
     threshold_within,
 )
-from mpd.training.distillation.frozen import token_work
-from mpd.training.distillation.pool import Answers, Pool, differing
+from mpd.training.distillation.pool import Splits
+from mpd.training.distillation.teacher import TIMED_SECONDS, Teacher, token_work
 
-FIRST_BATCH, TIMED_SECONDS = 8, 0.25  # a stage is timed on ever more texts, until they take this long
-SMALL_POOL = 0.6  # a pool is called small if its bound allows under this share of the misses that were asked
-SAVING = 15  # times less work than the teacher; about 10 times less time, as small models are less efficient
-FRONT_CHANGES = 0.01  # the share of a tuned student's answers that a static one in front of it may change
+SMALL_POOL = 0.6  # a pool is small if its bound allows under this share of the misses that were asked for
+# A small student gets no static stage if it needs this many times less time, or arithmetic, than its teacher.
+TIME_SAVING, WORK_SAVING = 10, 15
+STATIC_MISSES = 0.01  # the share of a small student's answers that a static stage before it may change
 
 log = logging.getLogger("mpd")
 
@@ -43,85 +45,73 @@ class Curve:
     rows: int
     costs: list[float]  # the seconds that a text took in each stage
 
+    def summary(self) -> dict[str, float]:
+        return {
+            "promised_agreement": float(self.promised),
+            "cascade_agreement": round(self.chosen.agreement, 4),
+            "held_out_rows": self.rows,
+            "times_as_fast": round(self.chosen.speed, 1),
+        }
+
 
 def build_cascade(
-    students: Sequence[Trained], teacher: Trained, pool: Pool, agreement: float
-) -> tuple[Trained, Curve]:
+    students: Sequence[Stage], teacher: Teacher, splits: Splits, agreement: float
+) -> tuple[Model, Curve]:
     """The fastest cascade that is proved to reach the agreement. `students` come fastest first."""
-    stages, rows = [*students, teacher.without_rows()], len(pool.checking)
-    costs = [_seconds_per_text(stage.predictor, pool.choosing.texts) for stage in stages]
-    order = safest_first(trials_on(students, pool.choosing), costs)
-    tests = [trials_on(students, test) for test in pool.tests]
+    assert teacher.hints.model
+    texts, rows = splits.validation.texts, len(splits.test)
+    costs = [*(seconds_per_text(student, texts, TIMED_SECONDS) for student in students), teacher.cost(texts)]
+    order = safest_first(trials_on(students, splits.validation), costs)
+    tests = [trials_on(students, test) for test in splits.tests]
     cascades = measure_worst(order, tests, costs)
     chosen = cascades[fastest_proved(order, tests, costs, agreement)]
     _warn_if_small(rows, agreement, chosen is cascades[0])
 
-    alone = np.where(np.eye(len(students), dtype=bool), -np.inf, SKIPPED).tolist()
-    plain = measure_worst(list(map(tuple, alone)), tests, costs)
-    names = [*map(_name, students), "teacher"]
-    facts = {
-        "promised_agreement": float(agreement),
-        "cascade_agreement": round(chosen.agreement, 4),
-        "held_out_rows": rows,
-        "times_as_fast": round(chosen.speed, 1),
-    }
-    cascade = _joined(stages, chosen.thresholds)
-    cascade = replace(cascade, choices=cascade.choices | facts)
-    return cascade, Curve(names, cascades, plain, chosen, agreement, rows, costs)
+    one_each = np.where(np.eye(len(students), dtype=bool), -np.inf, SKIPPED).tolist()
+    alone = measure_worst(list(map(tuple, one_each)), tests, costs)
+    curve = Curve([*map(_name, students), "teacher"], cascades, alone, chosen, agreement, rows, costs)
+    return _cascade(students, chosen.thresholds, teacher.hints.model.without_rows().first), curve
 
 
-def needs_front(small: Trained, teacher: Trained, pool: Pool) -> bool:
-    """Whether the student saves too little alone. Work is counted, not timed, so every machine agrees."""
+def needs_static_stage(small: Stage, teacher: Teacher, splits: Splits) -> bool:
+    """Whether the small student alone is too little faster than the teacher."""
+    texts = splits.validation.texts
 
-    def work(predictor: Predictor) -> int:
-        prompts = predictor.prepare(pool.choosing.texts).prompts
-        passes = zip(pass_encoders(predictor.readers), prompts, strict=True)
-        return sum(token_work(encoder.spec) * int(rows.lengths.sum()) for encoder, rows in passes)
+    def work(stage: Stage) -> int:
+        passes = zip(stage.embedder.pass_encoders, stage.embedder.tokenize(texts).prompts, strict=True)
+        return sum(token_work(encoder.spec) * int(prompts.lengths.sum()) for encoder, prompts in passes)
 
-    # A regression's margin says nothing of how far its number can be trusted.
-    return teacher.predictor.kind != "regression" and work(teacher.predictor) < SAVING * work(small.predictor)
-
-
-def with_front(static: Trained, small: Trained, pool: Pool) -> Trained:
-    """Put the static student in front of the small one, to answer where the two almost surely agree."""
-    texts = pool.choosing.texts
-    trials = trials_on([static], Answers(texts, small.predictor.score(texts).probabilities))
-    threshold = threshold_within(trials.margins[0], trials.misses[0], FRONT_CHANGES)
-    return _joined([static, small], (threshold,))
+    if teacher.space.kind == "regression":  # its margin does not say how far its number can be trusted
+        return False
+    if model := teacher.hints.model:  # counting, unlike timing, gives the same student on every machine
+        return work(model.first) < WORK_SAVING * work(small)
+    return teacher.cost(texts) < TIME_SAVING * seconds_per_text(small, texts, TIMED_SECONDS)
 
 
-def trials_on(students: Sequence[Trained], rows: Answers) -> Trials:
+def static_then_small(static: Stage, small: Stage, splits: Splits) -> Model:
+    """A cascade in which the static student answers where it almost surely agrees with the small one."""
+    rows = splits.validation
+    trials = trials_on([static], replace(rows, probabilities=small.score(rows.texts).probabilities))
+    return _cascade([static], (threshold_within(trials.margins[0], trials.misses[0], STATIC_MISSES),), small)
+
+
+def trials_on(students: Sequence[Stage], rows: Dataset) -> Trials:
     """Each student's margins on the rows, and where it differs from the teacher."""
-    scores = [student.predictor.score(rows.texts) for student in students]
-    misses = [differing(found.probabilities, rows.probabilities, found.kind) for found in scores]
-    margins = [student.predictor.margins(found) for student, found in zip(students, scores, strict=True)]
-    return Trials(np.array(margins), np.array(misses))
+    scores = [student.score(rows.texts) for student in students]
+    misses = [rows.space.disagree(found.probabilities, rows.probabilities) for found in scores]
+    return Trials(np.array([found.cascade_margin for found in scores]), np.array(misses))
 
 
-def _joined(stages: Sequence[Trained], thresholds: Thresholds) -> Trained:
-    """The cascade of the students that are not skipped. The last stage always stays, for strange texts."""
-    cascade = stages[-1]
-    for stage, threshold in reversed(list(zip(stages[:-1], thresholds, strict=True))):
-        if threshold != SKIPPED:
-            cascade = stage.handing_off(threshold, cascade)
-    return cascade
+def _cascade(students: Sequence[Stage], thresholds: Thresholds, last: Stage) -> Model:
+    """The students that are not skipped, and then `last`, which always stays for unfamiliar texts."""
+    stages = [
+        replace(one, min_margin=float(margin)) for one, margin in zip(students, thresholds, strict=True)
+    ]
+    return Model([*(stage for stage in stages if stage.min_margin != SKIPPED), last])
 
 
-def _seconds_per_text(predictor: Predictor, texts: Sequence[Text]) -> float:
-    # A first call is slower, and a static student's first on many texts builds its tables.
-    predictor.score(texts if predictor.short_cut() else texts[-1:])
-    count = FIRST_BATCH
-    while True:
-        start = time.perf_counter()
-        predictor.score(texts[:count])
-        seconds = time.perf_counter() - start
-        if seconds >= TIMED_SECONDS or count >= len(texts):
-            return seconds / len(texts[:count])
-        count *= 4
-
-
-def _name(student: Trained) -> str:
-    spec = student.predictor.readers[0].encoder.spec
+def _name(student: Stage) -> str:
+    spec = student.embedder.first.encoder.spec
     return ARCHITECTURE if spec.architecture == ARCHITECTURE else spec.model.rpartition("/")[2]
 
 

@@ -1,71 +1,103 @@
-"""Building a student's reader and its finished classifier, for every kind of student."""
+"""What every student shares: how it reads texts, how its linear layer is fitted, and its finished stage."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from mpd.dataset import Dataset
 from mpd.encoders import Encoder
 from mpd.heads.head import Head
-from mpd.inference.embedder import BLOCK
-from mpd.inference.novelty import Novelty
+from mpd.inference.embedder import BLOCK, Embedder
+from mpd.inference.model import Model
+from mpd.inference.novelty import Novelty, fit_novelty
 from mpd.inference.rarity import Rarity
 from mpd.inference.reader import Reader
+from mpd.inference.stage import Stage
+from mpd.prompts import sentence_template
 from mpd.tasks.task import Task
-from mpd.training.distillation.pool import Answers, Pool, differing
+from mpd.training.distillation.pool import Splits
+from mpd.training.distillation.teacher import Teacher
+from mpd.training.logistic import fit_logistic
+
+PRIOR_STDS = 1.0, 2.5, 6.0, 15.0, 40.0  # of the weights, for features of length 1
+TEMPERATURE = 3.0  # softens the targets, so that a student also learns how the unlikely classes rank
 
 
-def student_reader(teacher: Trained, encoder: Encoder, location: str, template: str) -> Reader:
-    """A reader that prepares texts as the teacher does, except for the template's final full stop."""
-    first = teacher.predictor.readers[0]
-    reader = Reader.of(encoder, location, [template], True, first.max_length)
-    preparation = replace(first.preparation, full_stops=reader.preparation.full_stops)
-    return replace(reader, preparation=preparation, tidy=first.tidy and encoder.spec.masked)
+def student_reader(
+    teacher: Teacher, encoder: Encoder, location: str, templates: Sequence[str] = ()
+) -> Reader:
+    """A reader that prepares texts as the teacher does, except for the full stop that a template may need."""
+    hints, templates = teacher.hints, templates or [sentence_template(teacher.pairs)]
+    reader = Reader.of(encoder, location, templates, True, hints.max_length)
+    preparation = replace(hints.preparation, full_stops=reader.preparation.full_stops)
+    return replace(reader, preparation=preparation, tidy=hints.tidy and encoder.spec.masked)
 
 
-def as_student(
-    teacher: Trained,
-    reader: Reader,
-    head: Head,
-    templates: Sequence[str],
-    pool: Pool,
-    checkpoints: Sequence[Path] = (),
-) -> Trained:
-    """The finished student, with its novelty. Its `choices` give its agreement on the checking rows."""
-    taught = teacher.predictor
-    predictor = Predictor([reader], head, taught.classes, taught.pairs, taught.windows)
-    predictor = with_novelty(predictor, pool.teaching.texts, pool.teaching.probabilities)
-    predictor = _with_rarity(predictor, taught, pool)
-    choices = {
-        "teacher": taught.readers[0].encoder.spec.model,
-        "taught_rows": len(pool.teaching),
-        "held_out_rows": len(pool.checking),
-        **closeness(predictor, pool.checking),
-    }
-    task = Task(templates, regression=teacher.task.regression)
-    return Trained(predictor, task, "auto", teacher.seed, None, choices, checkpoints, teacher.matrix)
+def fit_to_teacher(
+    train: Dataset,
+    validation: Dataset,
+    blocks: tuple[Sequence[Any], Sequence[Any]],
+    offsets: tuple[np.ndarray | float, np.ndarray | float] = (0.0, 0.0),
+) -> np.ndarray:
+    """Logistic regression on the teacher's probabilities. Returns weights `[D, C]` that give its logits.
+
+    `blocks` and `offsets` are as in `fit_logistic`, for the train rows and then the validation rows. The
+    prior is widened for as long as the validation loss falls.
+    """
+    space, edges = train.space, np.cumsum([block.shape[1] for block in blocks[0]])[:-1]
+    targets, prior = space.softened(train.probabilities, TEMPERATURE), offsets[0] / TEMPERATURE
+    least, best = math.inf, None
+    for std in PRIOR_STDS:
+        weights = fit_logistic(blocks[0], targets, space, penalty=std**-2, offsets=prior, start=best)
+        parts = zip(blocks[1], np.split(TEMPERATURE * weights, edges), strict=True)
+        loss = divergence(offsets[1] + sum(block @ part for block, part in parts), validation)
+        if best is not None and loss >= least:
+            break
+        least, best = loss, weights
+    assert best is not None
+    return TEMPERATURE * best
 
 
-def _with_rarity(student: Predictor, teacher: Predictor, pool: Pool) -> Predictor:
-    """Add the pool's token frequencies, and the teacher's scripts: it can't teach what it can't read."""
-    reader, texts = student.readers[0], [*pool.teaching.texts, *pool.unread]
-    blocks = (reader.prompts(texts[start : start + BLOCK])[0][0] for start in range(0, len(texts), BLOCK))
-    held_out, encoder = reader.prompts(pool.choosing.texts)[0][0], reader.encoder
-    rarity = Rarity.fit(blocks, held_out, encoder.tokenizer, encoder.spec.special.unknown)
-    assert student.novelty
-    familiar = replace(
-        student.novelty.profile,
-        scripts=teacher.learned_scripts,
+def divergence(logits: Any, rows: Dataset) -> float:
+    """The mean KL divergence of `logits[N, C]` from the teacher's probabilities for the rows."""
+    targets = rows.probabilities
+    outcomes = targets if rows.space.exclusive else np.hstack([targets, 1 - targets])
+    entropy = -(outcomes * np.log(np.maximum(outcomes, 1e-12))).sum(axis=1)
+    return float((rows.space.cross_entropy(logits, targets)[0] - entropy).mean())
+
+
+def student_stage(
+    teacher: Teacher, reader: Reader, head: Head, splits: Splits, templates: Sequence[str] = ()
+) -> Stage:
+    """The finished student, with its novelty. Its `choices` give its agreement on the test rows."""
+    embedder = Embedder([reader], teacher.pairs, teacher.hints.windows)
+    rarity = _rarity(reader, splits)
+    profile = replace(
+        fit_novelty(embedder, splits.train.texts, splits.train.probabilities).profile,
+        scripts=np.array(teacher.hints.scripts, np.int64),  # a teacher can't teach what it can't read
         token_costs=rarity.costs,
         rarity_limit=np.array([rarity.limit]),
     )
-    return replace(student, novelty=Novelty(familiar))
+    task = Task(templates, regression=teacher.space.kind == "regression")
+    stage = Stage(embedder, head, Novelty(profile), task=task)
+    sizes = {"taught_rows": len(splits.train), "held_out_rows": len(splits.test)}
+    return replace(stage, choices={"teacher": teacher.hints.name, **sizes, **fidelity(stage, splits.test)})
 
 
-def closeness(student: Predictor, rows: Answers) -> dict[str, float]:
+def fidelity(student: Stage | Model, rows: Dataset) -> dict[str, float]:
     """A dict with the `agreement` with the teacher or, for a regression, the `mean_difference`."""
+    space = rows.space
     found, expected = student.score(rows.texts).probabilities, rows.probabilities
-    if student.kind == "regression":
-        return {"mean_difference": round(float(np.abs((found - expected) @ student.classes).mean()), 4)}
-    return {"agreement": round(1 - float(differing(found, expected, student.kind).mean()), 4)}
+    if space.kind == "regression":
+        return {"mean_difference": round(float(np.abs((found - expected) @ space.classes).mean()), 4)}
+    return {"agreement": round(1 - float(space.disagree(found, expected).mean()), 4)}
+
+
+def _rarity(reader: Reader, splits: Splits) -> Rarity:
+    texts, encoder = splits.train_texts, reader.encoder
+    blocks = (reader.prompts(texts[start : start + BLOCK])[0][0] for start in range(0, len(texts), BLOCK))
+    held_out = reader.prompts(splits.validation.texts)[0][0]
+    return Rarity.fit(blocks, held_out, encoder.tokenizer, encoder.spec.special.unknown)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from mpd.dataset import Dataset
 from mpd.encoders.checkpoint import load_checkpoint
 from mpd.encoders.opening import training_device
 from mpd.encoders.reference import TorchEncoder
@@ -14,8 +15,7 @@ from mpd.inference.reader import Reader
 from mpd.tasks.task import Task
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.frozen import FrozenStudent
-from mpd.training.distillation.linear import TEMPERATURE, softened
-from mpd.training.distillation.pool import Answers
+from mpd.training.distillation.student import TEMPERATURE
 from mpd.training.tuning.loop import Schedule, exported, tune
 from mpd.training.tuning.snapshots import Progress
 from mpd.training.tuning.tunable_model import TunableModel, choose_parameters
@@ -26,9 +26,9 @@ WIDE = 768
 
 
 def tune_student(
-    frozen: FrozenStudent, teaching: Answers, options: DistillOptions, work: Path
+    frozen: FrozenStudent, train: Dataset, options: DistillOptions, work: Path
 ) -> tuple[Reader, Path]:
-    """The tuned model's reader and weights, which lie in `work`. So does the progress, which it resumes."""
+    """Returns the tuned model's reader and the path of its weights, in `work`. It resumes a stopped run."""
     spec = frozen.reader.encoder.spec
     checkpoint = load_checkpoint(find_model(frozen.model), pooled=not (spec.masked or spec.normalised))
     checkpoint.model.to(training_device(options.device))
@@ -37,15 +37,15 @@ def tune_student(
     choose_parameters(checkpoint.model, rank=0)
     encoder, device = TorchEncoder(checkpoint), checkpoint.model.device
     rows, biases = (
-        torch.tensor(one[None] / TEMPERATURE, device=device) for one in (frozen.rows, frozen.biases)
+        torch.tensor(one[None] / TEMPERATURE, device=device) for one in (frozen.weights, frozen.biases)
     )
     reader = replace(frozen.reader, encoder=encoder)
-    tunable = TunableModel(encoder, reader, Task(), frozen.kind, frozen.head().words, rows, biases)
+    tunable = TunableModel(encoder, reader, Task(), frozen.space, frozen.head.words, rows, biases)
 
-    steps = options.epochs * math.ceil(len(teaching) / BATCH)
+    steps = options.epochs * math.ceil(len(train) / BATCH)
     rate = WIDE_RATE if spec.width >= WIDE else NARROW_RATE
     # Dropout stays off: probabilities as targets regularise, and it is slow on a CPU.
     schedule = Schedule(steps, BATCH, rate, options.seed, WARM_UP, dropout=False)
     progress = Progress(work / "progress.safetensors", work.name)
-    tune(tunable, teaching.texts, softened(teaching.probabilities, frozen.kind), schedule, progress)
+    tune(tunable, train.texts, train.space.softened(train.probabilities, TEMPERATURE), schedule, progress)
     return exported(tunable, spec.precision, options.device, options.threads, work)

@@ -1,26 +1,19 @@
-"""Exporting a static encoder, and computing the token embeddings that it is initialised from.
+"""Writing a static table as an encoder folder, with its ONNX graph.
 
 It is an ordinary encoder folder whose graph has no transformer, so whatever runs an encoder runs this one.
 """
 
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto
-from safetensors.numpy import load_file, save_file
 
 from mpd.encoders import Encoder, stored
 from mpd.encoders.static import ARCHITECTURE, MULTIPLIER, SLOTS
-from mpd.export.cache import cache_folder
 from mpd.export.graph import FLOAT, INT64, Graph
 from mpd.files import staged
-from mpd.prompts import PADDING, TEXT, Prompts
-
-_BLOCK = 4096  # word pieces encoded at once
-
-log = logging.getLogger("mpd")
+from mpd.prompts import PADDING
 
 
 @dataclass(frozen=True)
@@ -30,27 +23,6 @@ class StaticTable:
     pieces: np.ndarray  # [V, H]
     pairs: np.ndarray  # [P, up to H], for the first coordinates
     pair_slots: np.ndarray  # [P], distinct, as `pair_slots` gives them
-
-
-def piece_vectors(encoder: Encoder) -> np.ndarray:
-    """`[V, H]`: the sentence model's vector for each word piece alone. It is cached on disk."""
-    path = cache_folder() / "word-pieces" / f"{encoder.spec.hash[:16]}.safetensors"
-    if not path.exists():
-        log.info("Reading every word piece with %s. This is done once.", encoder.spec.model)
-        pieces = np.arange(encoder.tokenizer.get_vocab_size())
-        blocks = np.split(pieces, range(_BLOCK, len(pieces), _BLOCK))
-        vectors = np.concatenate([encoder.encode(_alone(ids, encoder))["pooled"] for ids in blocks])
-        with staged(path) as new:
-            save_file({"vectors": vectors.astype(np.float16)}, new)
-    return load_file(path)["vectors"].astype(np.float32)
-
-
-def _alone(pieces: np.ndarray, encoder: Encoder) -> Prompts:
-    special = encoder.spec.special
-    ids = np.tile([*special.start, 0, *special.end], (len(pieces), 1))
-    ids[:, len(special.start)] = pieces
-    positions = np.tile(np.arange(ids.shape[1]), (len(ids), 1))
-    return Prompts(ids, positions, np.full_like(ids, TEXT), ids[:, :0])
 
 
 def export_static(table: StaticTable, source: Encoder, folder: Path) -> None:
