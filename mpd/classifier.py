@@ -127,7 +127,7 @@ class MPDClassifier:
     ) -> Task:
         """The best label words and templates found. `options` are `generator`, `templates` and `minutes`."""
         require("train", "torch", "transformers", "onnx")
-        from mpd.training.search.stages import search
+        from mpd.training.search.search import search
 
         *_, best = search(*self._training_sets(X, y, dev), self._settings, SearchOptions(**options))
         return best.task

@@ -13,6 +13,8 @@ from typing import IO, Any
 
 from mpd.errors import MPDError
 
+_WORK_LOCK, _WORK_MARKER = "_lock", "_mpd"  # readers of a folder of tables skip names that start with "_"
+
 _claims: set[tuple[Path, int, int]] = set()  # each with the process and the thread that holds it
 
 
@@ -60,6 +62,42 @@ def staged(target: Path, inputs: Iterable[Path | None] = ()) -> Iterator[Path]:
             new.replace(target)
         finally:
             _tidy(work, target)
+
+
+@contextmanager
+def work_folder(folder: Path, progress: str) -> Iterator[Path]:
+    """A locked, private folder for a run that can be resumed. It is removed when the run succeeds.
+
+    After an error or a kill it is kept for the next run, if it has a file that matches the glob `progress`.
+    """
+    with _writing(folder):
+        is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+        if not is_free and not (folder / _WORK_MARKER).exists():
+            raise MPDError(
+                f"{folder} is in the way: the run keeps its progress there. Move or delete it, or choose "
+                "another --out. If an earlier version of mpd left it, only that version can resume it."
+            )
+        make_private_folder(folder)
+        (folder / _WORK_MARKER).touch()
+        if not (lock := _try_lock(folder, _WORK_LOCK)):
+            raise MPDError(f"Another run is working in {folder}. Wait for it, or choose another --out.")
+    succeeded = False
+    try:
+        yield folder
+        succeeded = True
+    finally:
+        if not succeeded and any(folder.glob(progress)):
+            lock.release()
+        else:
+            # The progress goes first and the marker last, in case this process is killed in between.
+            _delete(
+                [
+                    *folder.glob(progress),
+                    *set(folder.iterdir()) - {folder / _WORK_LOCK, folder / _WORK_MARKER},
+                ]
+            )
+            _delete([folder / _WORK_MARKER])
+            _remove(folder, lock)
 
 
 def make_private_folder(folder: Path) -> None:
@@ -147,11 +185,11 @@ def _writing(target: Path) -> Iterator[None]:
         raise MPDError(f"Can't write {target}: {cause}. Check the free space and the permissions.") from error
 
 
-def _try_lock(folder: Path) -> Any:
+def _try_lock(folder: Path, name: str = "lock") -> Any:
     """Acquire and return the folder's lock, or return None if it is held."""
     from filelock import FileLock, Timeout  # slow to import, and only writers need it
 
-    lock = FileLock(folder / "lock", thread_local=False)
+    lock = FileLock(folder / name, thread_local=False)
     try:
         lock.acquire(timeout=0)
     except Timeout:
@@ -163,7 +201,11 @@ def _tidy(work: Path, target: Path, everything: bool = False) -> None:
     """Restore the old folder if it was never replaced. Delete what `staged` made, or all but the lock."""
     if (work / "old").exists() and not target.exists():
         (work / "old").rename(target)
-    for path in set(work.glob("*")) - {work / "lock"} if everything else (work / "old", work / "new"):
+    _delete(set(work.glob("*")) - {work / "lock"} if everything else (work / "old", work / "new"))
+
+
+def _delete(paths: Iterable[Path]) -> None:
+    for path in paths:
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)  # Windows can't delete a file that is mapped
         else:
@@ -176,7 +218,7 @@ def _remove(folder: Path, lock: Any, owner: int | None = None) -> None:
         return
     shutil.rmtree(folder / "files", ignore_errors=True)
     with suppress(OSError):
-        (folder / "lock").unlink()
+        os.unlink(lock.lock_file)
     lock.release()
     with suppress(OSError):
         folder.rmdir()

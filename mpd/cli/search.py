@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
             f"{out} exists. Choose another name" + ("." if out.is_dir() else ", or pass --overwrite.")
         )
     task, train, dev = read_training_sets(args)
-    from mpd.training.search.stages import search
+    from mpd.training.search.search import search
 
     text, start = "", time.monotonic()
     try:

@@ -17,9 +17,10 @@ from mpd import Task
 from mpd.cli import main
 from mpd.encoders.checkpoint import load_checkpoint
 from mpd.encoders.source import find_model
+from mpd.tasks.label_space import softmax
 from mpd.tasks.task import as_toml, load_task
-from mpd.training.search import stages
-from mpd.training.search.generator import BEAM, Generator
+from mpd.training.search import search
+from mpd.training.search.generator import BEAM, TemplateGenerator
 from mpd.training.search.words import rank_assignments, word_groups
 from tests import tiny
 
@@ -43,9 +44,7 @@ def test_the_beam_finds_the_assignment_that_trying_all_finds(seed):
     logits[np.arange(30), np.array([4, 0, 2])[labels]] += 1.5
 
     def loss(assignment):
-        return log_loss(
-            labels, to_probabilities((logits - logits.mean(axis=0))[:, list(assignment)], "single")
-        )
+        return log_loss(labels, softmax((logits - logits.mean(axis=0))[:, list(assignment)]))
 
     every = [a for a in itertools.permutations(range(6), 3) if not {4, 5} <= set(a)]
     found = [
@@ -67,25 +66,25 @@ def test_a_group_has_the_words_that_rise_in_its_class_and_each_only_once(seed):
 
 
 @pytest.mark.parametrize("pairs", [False, True])
-def test_a_guess_scores_its_mean_log_likelihood_over_all_rows(tiny_model, pairs):
-    generator = Generator(load_checkpoint(find_model(tiny_model("t5"))))
+def test_a_hypothesis_scores_its_mean_log_likelihood_over_all_rows(tiny_model, pairs):
+    generator = TemplateGenerator(load_checkpoint(find_model(tiny_model("t5"))))
     texts, _ = tiny.pair_examples(1) if pairs else tiny.examples(1)
     form = "{text}{gaps} {text2}" if pairs else "{gaps} {text}"
-    ids, present = generator.inputs(texts, ["great", "bad", "great"], form)
-    guesses = generator.beam_search(ids, present, time.monotonic() + 600)
-    assert len(guesses) == BEAM
-    for guess in guesses[0], guesses[-1]:
-        labels = torch.tensor(guess.tokens).repeat(len(ids), 1)
-        chances = generator.model(input_ids=ids, attention_mask=present, labels=labels).logits.log_softmax(-1)
-        assert chances.gather(2, labels[..., None])[:, 1:].sum().item() / len(ids) == pytest.approx(
-            guess.score, abs=1e-3
+    ids, mask = generator.inputs(texts, ["great", "bad", "great"], form)
+    hypotheses = generator.beam_search(ids, mask, time.monotonic() + 600)
+    assert len(hypotheses) == BEAM
+    for hypothesis in hypotheses[0], hypotheses[-1]:
+        labels = torch.tensor(hypothesis.tokens).repeat(len(ids), 1)
+        log_probs = generator.model(input_ids=ids, attention_mask=mask, labels=labels).logits.log_softmax(-1)
+        assert log_probs.gather(2, labels[..., None])[:, 1:].sum().item() / len(ids) == pytest.approx(
+            hypothesis.score, abs=1e-3
         )
 
 
 def test_a_generator_fond_of_punctuation_writes_no_runs_of_it(tiny_model):
-    generator = Generator(load_checkpoint(find_model(tiny_model("t5"))))
+    generator = TemplateGenerator(load_checkpoint(find_model(tiny_model("t5"))))
     fondness = torch.zeros(generator.model.config.vocab_size)
-    fondness[[generator.spellings.index(mark) for mark in "!?"]] = 20
+    fondness[[generator.pieces.index(mark) for mark in "!?"]] = 20
     generator.model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits + fondness)
     found = generator.templates(tiny.examples(1)[0], ["great"] * 3, "{text}{gaps}", time.monotonic() + 600)
     assert any(re.search("[!?]", template) for template in found)
@@ -107,9 +106,8 @@ def test_a_search_writes_a_task_that_trains(mpd, tiny_model, case):
     assert task.pairs == (case == "pairs") and len({words[0] for words in task.label_words.values()}) == len(
         set(labels)
     )
-    assert task.label_words["0"][0] in mpd(
-        "train", "codes.jsonl", "--task", "t.toml", *models[:2], "--out", "m"
-    )
+    trained = mpd("train", "codes.jsonl", "--task", "t.toml", *models[:2], "--out", "m", "--verbose")
+    assert task.label_words["0"][0] in trained
     assert "--overwrite" in mpd("search", "codes.jsonl", *models, "--out", "t.toml", fails=True)
 
 
@@ -117,7 +115,7 @@ def test_the_best_so_far_outlasts_the_budget_and_an_interrupt(mpd, tiny_model, m
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(stages, "_generate", interrupt)
+    monkeypatch.setattr(search, "_generate", interrupt)
     command = ["search", "train.jsonl", "--model", tiny_model(), "--generator", tiny_model("t5")]
     mpd(*command, "--minutes", 1e-9, "--out", "quick.toml")
     assert main([*command, "--out", "stopped.toml"]) == 130
@@ -135,9 +133,9 @@ def test_a_search_sees_nothing_of_what_is_stripped(mpd, tiny_model):
         written.append(texts)
         return templates(generator, texts, *arguments)[:2]
 
-    templates = Generator.templates
+    templates = TemplateGenerator.templates
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Generator, "templates", record)
+        patch.setattr(TemplateGenerator, "templates", record)
         for name in "plain", "marked":
             mpd("search", f"{name}.jsonl", *flags, "--out", f"{name}.toml")
     assert written[0] == written[-1] and Path("plain.toml").read_text() == Path("marked.toml").read_text()

@@ -16,20 +16,22 @@ from mpd.errors import MPDError
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN
 from mpd.texts import Text
 
-BEAM = 16  # guesses kept at each step, each of which costs a decoder pass over all rows
+BEAM = 16  # hypotheses kept at each step, each of which costs a decoder pass over all rows
 GAP_TOKENS = 6  # on either side of the label word; every prediction pays for a template's length
 TEXT_TOKENS = 80  # of each text, which bounds the decoder's keys and values
 SINGLE_FORMS, PAIR_FORMS = ("{text}{gaps}", "{gaps} {text}"), ("{text}{gaps} {text2}",)
 
 
 @dataclass(frozen=True)
-class Guess:
+class Hypothesis:
     tokens: tuple[int, ...]  # what the decoder has written, from the first sentinel on
     score: float  # the sum over tokens of the mean over rows of the log-probability
     cache: Any = None  # the decoder's own keys and values, up to the token before the last
 
 
-class Generator:
+class TemplateGenerator:
+    """Writes templates with a T5 model."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         if checkpoint.spec.architecture != "t5":
             raise MPDError(f"{checkpoint.spec.model} can't write templates. The generator is a T5.")
@@ -40,25 +42,30 @@ class Generator:
         self.cache_name = (
             "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         )
-        self.spellings = original.convert_ids_to_tokens(range(len(original)))
+        self.pieces = original.convert_ids_to_tokens(range(len(original)))
         # Braces and square brackets could spell a placeholder, and digits are particular to a row.
-        plain = [not any(c in "{}[]<>" or c.isdigit() for c in spelling) for spelling in self.spellings]
+        plain = [not any(c in "{}[]<>" or c.isdigit() for c in piece) for piece in self.pieces]
         self.allowed = torch.zeros(self.model.config.vocab_size, dtype=torch.bool, device=self.model.device)
         self.allowed[: len(plain)] = torch.tensor(plain)
-        self.marks = torch.zeros_like(self.allowed)
-        self.marks[: len(plain)] = torch.tensor([_is_mark(piece.lstrip("▁")[:1]) for piece in self.spellings])
+        self.punctuation = torch.zeros_like(self.allowed)
+        self.punctuation[: len(plain)] = torch.tensor(
+            [_is_punctuation(piece.lstrip("▁")[:1]) for piece in self.pieces]
+        )
 
     def templates(self, texts: Sequence[Text], words: Sequence[str], form: str, deadline: float) -> list[str]:
-        """The likeliest first. `words` has each text's label word, and `form` says where it stands."""
+        """Templates of this `form`, the likeliest first. `words` has each text's label word."""
         found = []
-        for guess in self.beam_search(*self.inputs(texts, words, form), deadline):
-            middle = guess.tokens.index(self.sentinels[1])
-            before, after = self._spell(guess.tokens[1:middle]), self._spell(guess.tokens[middle + 1 : -1])
+        for hypothesis in self.beam_search(*self.inputs(texts, words, form), deadline):
+            middle = hypothesis.tokens.index(self.sentinels[1])
+            before, after = (
+                self._decode(hypothesis.tokens[1:middle]),
+                self._decode(hypothesis.tokens[middle + 1 : -1]),
+            )
             found.append(form.replace("{gaps}", f"{before} {{mask}}{after}").strip())
         return list(dict.fromkeys(found))
 
     def inputs(self, texts: Sequence[Text], words: Sequence[str], form: str) -> tuple[Tensor, Tensor]:
-        """Token ids, and which of them are not padding."""
+        """T5's input ids and attention mask."""
 
         def ids(text: str) -> list[int]:
             return self.tokenizer.encode(
@@ -78,62 +85,73 @@ class Generator:
         return padded.clamp(min=0), padded >= 0
 
     @torch.inference_mode()
-    def beam_search(self, ids: Tensor, present: Tensor, deadline: float) -> list[Guess]:
-        """Finished guesses, the likeliest first. At the deadline it gives those that it has."""
+    def beam_search(self, ids: Tensor, attention_mask: Tensor, deadline: float) -> list[Hypothesis]:
+        """Finished hypotheses, the likeliest first. It stops early at the deadline."""
         inputs = {
-            "encoder_outputs": self.model.encoder(input_ids=ids, attention_mask=present),
-            "attention_mask": present,
+            "encoder_outputs": self.model.encoder(input_ids=ids, attention_mask=attention_mask),
+            "attention_mask": attention_mask,
         }
         start = ids.new_full((len(ids), 1), self.model.config.decoder_start_token_id)
-        opening = self.model(**inputs, decoder_input_ids=start, use_cache=True).past_key_values
-        live, finished = [Guess((self.sentinels[0],), 0.0, opening.self_attention_cache)], list[Guess]()
+        first_step = self.model(**inputs, decoder_input_ids=start, use_cache=True).past_key_values
+        live, finished = (
+            [Hypothesis((self.sentinels[0],), 0.0, first_step.self_attention_cache)],
+            list[Hypothesis](),
+        )
         while live and time.monotonic() < deadline:
-            longer = []
-            for guess in live:
-                # All guesses share the keys and values of the rows, which are most of the memory.
-                cache = EncoderDecoderCache(copy.deepcopy(guess.cache), opening.cross_attention_cache)
-                last = torch.full_like(start, guess.tokens[-1])
+            extended = []
+            for hypothesis in live:
+                # All hypotheses share the keys and values of the rows, which are most of the memory.
+                cache = EncoderDecoderCache(copy.deepcopy(hypothesis.cache), first_step.cross_attention_cache)
+                last = torch.full_like(start, hypothesis.tokens[-1])
                 logits = self.model(
                     **inputs, decoder_input_ids=last, use_cache=True, **{self.cache_name: cache}
                 ).logits
-                chances = (
+                log_probs = (
                     logits[:, -1]
                     .log_softmax(-1)
                     .mean(0)
-                    .masked_fill(~self._may_follow(guess.tokens), -torch.inf)
+                    .masked_fill(~self._may_follow(hypothesis.tokens), -torch.inf)
                 )
-                top = chances.topk(BEAM)
-                longer += [
-                    Guess((*guess.tokens, token), guess.score + chance, cache.self_attention_cache)
-                    for chance, token in zip(top.values.tolist(), top.indices.tolist(), strict=True)
-                    if chance > -torch.inf
+                top = log_probs.topk(BEAM)
+                extended += [
+                    Hypothesis(
+                        (*hypothesis.tokens, token), hypothesis.score + log_prob, cache.self_attention_cache
+                    )
+                    for log_prob, token in zip(top.values.tolist(), top.indices.tolist(), strict=True)
+                    if log_prob > -torch.inf
                 ]
-            longer = _likeliest(longer)
+            extended = _likeliest(extended)
             finished = _likeliest(
-                finished + [Guess(g.tokens, g.score) for g in longer if g.tokens[-1] == self.sentinels[2]]
+                finished
+                + [
+                    Hypothesis(one.tokens, one.score)
+                    for one in extended
+                    if one.tokens[-1] == self.sentinels[2]
+                ]
             )
             floor = finished[-1].score if len(finished) == BEAM else -torch.inf
-            live = [g for g in longer if g.tokens[-1] != self.sentinels[2] and g.score > floor]
+            live = [one for one in extended if one.tokens[-1] != self.sentinels[2] and one.score > floor]
         return finished
 
     def _may_follow(self, tokens: tuple[int, ...]) -> Tensor:
+        """A mask of the tokens that may come next."""
         gap = int(self.sentinels[1] in tokens)
         written = tokens[tokens.index(self.sentinels[gap]) + 1 :]
         allowed = self.allowed & (len(written) < GAP_TOKENS)
-        if _is_mark(self._spell(written)[-1:]):  # or "!", "! !" and "! ! !" would fill the beam
-            allowed &= ~self.marks
+        if _is_punctuation(self._decode(written)[-1:]):  # or "!", "! !" and "! ! !" would fill the beam
+            allowed &= ~self.punctuation
         allowed[self.sentinels[gap + 1]] = True
         return allowed
 
-    def _spell(self, tokens: Sequence[int]) -> str:
-        """With a space in front, unless it starts with punctuation."""
-        text = " ".join("".join(self.spellings[token] for token in tokens).replace("▁", " ").split())
+    def _decode(self, tokens: Sequence[int]) -> str:
+        """The tokens' text, with a space in front unless it starts with punctuation."""
+        text = " ".join("".join(self.pieces[token] for token in tokens).replace("▁", " ").split())
         return text if not text or text[0] in ".,;:!?'" else f" {text}"
 
 
-def _is_mark(character: str) -> bool:
+def _is_punctuation(character: str) -> bool:
     return bool(character) and not character.isalnum()
 
 
-def _likeliest(guesses: list[Guess]) -> list[Guess]:
-    return sorted(guesses, key=lambda guess: -guess.score)[:BEAM]
+def _likeliest(hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+    return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)[:BEAM]

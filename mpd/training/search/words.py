@@ -1,23 +1,26 @@
-"""Label-word search: one word a class, ranked as whole assignments, or a group of words a class."""
+"""Label-word search: one word a class, ranked as whole assignments, or a group of words a class.
+
+A word's rise in a class is its mean logit on that class's rows, minus the mean over the classes.
+"""
 
 import numpy as np
 
 from mpd.encoders import Encoder
 
 LIKELY = 200  # words that are likeliest at a class's masks; a rare word's rise is mostly noise
-SHORT_LIST = 30  # of those, the ones that rise most, which the beam tries
+SHORTLIST = 30  # of those, the ones with the highest rise, which the beam search tries
 BEAM = 50  # assignments kept from one class to the next
 GROUP = 5  # words for a broad class
 _BLOCK = 8192  # words scored at once
 
 
-class Vocabulary:
+class WholeWords:
     """The whole words that are one token where they follow a space."""
 
     def __init__(self, encoder: Encoder) -> None:
         tokenizer, self.encoder = encoder.tokenizer, encoder
-        spelt = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
-        words = sorted(word for word in {word.strip().lstrip("▁Ġ") for word in spelt} if word.isalpha())
+        decoded = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
+        words = sorted(word for word in {word.strip().lstrip("▁Ġ") for word in decoded} if word.isalpha())
         tokens = [
             found.ids
             for found in tokenizer.encode_batch_fast([f" {word}" for word in words], add_special_tokens=False)
@@ -38,17 +41,17 @@ class Vocabulary:
 
 
 def word_groups(logits: np.ndarray, targets: np.ndarray, words: list[str]) -> list[list[str]]:
-    """Several words for each class, as a broad class has no one word. They rise most, for their noise."""
+    """Several words for each class, which suits broad classes: those with the highest rise over noise."""
     labels, logits = targets.argmax(axis=1), logits - logits.mean(axis=1, keepdims=True)
     means = _class_means(logits, targets)
     rises = (means - means.mean(axis=0)) / ((logits - means[labels]).std(axis=0) + 1e-6)
-    stems = _stems(words)
-    size, free, groups = min(GROUP, (stems.max() + 1) // len(means)), np.arange(len(words)), []
+    spellings = _case_groups(words)
+    size, unused, groups = min(GROUP, (spellings.max() + 1) // len(means)), np.arange(len(words)), []
     for mean, rise in zip(means, rises, strict=True):
-        ranked = _likely_by_rise(free, mean, rise)
-        chosen = ranked[np.sort(np.unique(stems[ranked], return_index=True)[1])[:size]]
+        ranked = _likely_by_rise(unused, mean, rise)
+        chosen = ranked[np.sort(np.unique(spellings[ranked], return_index=True)[1])[:size]]
         groups.append([words[word] for word in chosen])
-        free = free[~np.isin(stems[free], stems[chosen])]
+        unused = unused[~np.isin(spellings[unused], spellings[chosen])]
     return groups
 
 
@@ -59,23 +62,23 @@ def rank_assignments(logits: np.ndarray, targets: np.ndarray, words: list[str]) 
     """
     labels, means = targets.argmax(axis=1), _class_means(logits, targets)
     centred, rises = logits - means.mean(axis=0), means - means.mean(axis=0)
-    stems = _stems(words)
+    spellings = _case_groups(words)
 
-    lists: list[np.ndarray] = []
+    shortlists: list[np.ndarray] = []
     for mean, rise in zip(means, rises, strict=True):
-        free = np.flatnonzero(~np.isin(stems, [stems[options[0]] for options in lists]))
-        lists.append(_likely_by_rise(free, mean, rise)[:SHORT_LIST])
+        unused = np.flatnonzero(~np.isin(spellings, [spellings[options[0]] for options in shortlists]))
+        shortlists.append(_likely_by_rise(unused, mean, rise)[:SHORTLIST])
 
-    # A beam goes through the classes, and tries each one's short list while the other words stand still.
-    beam = np.array([[options[0] for options in lists]])
-    for index, options in enumerate(lists):
+    # Beam search over the classes: each tries its shortlist while the other classes' words stay fixed.
+    beam = np.array([[options[0] for options in shortlists]])
+    for index, options in enumerate(shortlists):
         others = np.delete(beam, index, axis=1)
         rest = np.logaddexp.reduce(centred[:, others], axis=2)  # [N, beam]
         own = np.take_along_axis(centred, beam[:, labels].T, axis=1)
         tried = centred[:, None, options]
         right = np.where((labels == index)[:, None, None], tried, own[..., None])
         losses = (np.logaddexp(rest[..., None], tried) - right).mean(axis=0)  # [beam, options]
-        losses[(stems[others][..., None] == stems[options]).any(axis=1)] = np.inf
+        losses[(spellings[others][..., None] == spellings[options]).any(axis=1)] = np.inf
         best = np.argsort(losses, axis=None, kind="stable")[: min(BEAM, np.isfinite(losses).sum())]
         parents, chosen = np.unravel_index(best, losses.shape)
         beam = beam[parents]
@@ -88,12 +91,12 @@ def _class_means(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.stack([logits[labels == index].mean(axis=0) for index in range(targets.shape[1])])
 
 
-def _stems(words: list[str]) -> np.ndarray:
-    """A number for each word, shared by those that differ only in case."""
+def _case_groups(words: list[str]) -> np.ndarray:
+    """An id for each word. Words that differ only in letter case share one."""
     return np.unique([word.casefold() for word in words], return_inverse=True)[1]
 
 
-def _likely_by_rise(free: np.ndarray, mean: np.ndarray, rise: np.ndarray) -> np.ndarray:
-    """A class's likeliest words among `free`, those that rise most first."""
-    likely = free[np.argsort(-mean[free], kind="stable")[:LIKELY]]
+def _likely_by_rise(unused: np.ndarray, mean: np.ndarray, rise: np.ndarray) -> np.ndarray:
+    """A class's likeliest words among `unused`, those that rise most first."""
+    likely = unused[np.argsort(-mean[unused], kind="stable")[:LIKELY]]
     return likely[np.argsort(-rise[likely], kind="stable")]

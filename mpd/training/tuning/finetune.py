@@ -1,141 +1,233 @@
-"""From rows to a tuned, exported classifier."""
+"""From labelled rows to a fine-tuned classifier, or to the frozen one if tuning does not help."""
 
-from dataclasses import asdict, replace
+import logging
+import math
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from mpd.dataset import Dataset
+from mpd.encoders import EncoderSpec
 from mpd.encoders.checkpoint import load_checkpoint
-from mpd.encoders.opening import choose_precision, training_device
+from mpd.encoders.opening import training_device
 from mpd.encoders.source import ModelSource, find_model
-from mpd.errors import require
-from mpd.evaluation.metrics import evaluate
-from mpd.export.encoder import check_exportable
+from mpd.errors import MPDError, require
 from mpd.files import Scratch
+from mpd.heads.head import Head
+from mpd.inference.model import Model
+from mpd.inference.novelty import fit_novelty
+from mpd.inference.seen import SeenTexts, text_hashes
+from mpd.inference.stage import Stage
 from mpd.manifest import value_hash
+from mpd.tasks.task import Task
+from mpd.training.coverage import readable_rows
 from mpd.training.recipes.scaling import fit_weights
+from mpd.training.rows import require_one_label, required_words
+from mpd.training.selection import ModelSelection
 from mpd.training.settings import Settings
+from mpd.training.trainer import Trainer
 from mpd.training.tuning import FinetuneOptions, tunable_model
-from mpd.training.tuning.loop import Schedule, exported, tune
+from mpd.training.tuning.loop import Schedule, exported, main_metric, tune
 from mpd.training.tuning.snapshots import Progress
 
-# The logits' factor has a normal prior around 1, so that a few dev rows can't flatten them. Set by eye.
-SHARPNESS_DOUBT, MIN_SHARPNESS = 0.5, 0.05
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.25, 500  # of the training rows, if there are no dev rows
+NEGLIGIBLE_SHARE = 0.1  # if more of the rows were held out, the model is tuned again with them
+
+MIN_STEPS, EPOCHS, BATCH, RATE, LORA_RATE = 100, 3, 8, 2e-5, 3e-4
+# For a sentence model. Its batch grows with the rows, and its rate with the root of the batch.
+SENTENCE_EPOCHS, MAX_BATCH, STEPS_PER_EPOCH, WARM_UP = 4, 32, 100, 0.1
+SENTENCE_RATE, SENTENCE_WIDTH = 1e-4, 384  # at MAX_BATCH; a wider model gets a lower rate
+
+# The inverse temperature has a normal prior around 1, so that a few rows can't flatten the probabilities.
+SCALE_STD, MIN_SCALE = 0.5, 0.05
+
+log = logging.getLogger("mpd")
 
 
 def finetune(
-    train: TrainingSet,
-    dev: TrainingSet | None,
+    task: Task,
+    train: Dataset,
+    dev: Dataset | None,
     settings: Settings,
     options: FinetuneOptions,
     work: Path | None = None,
-) -> Trained:
-    """Given `work`, the classifier's files lie there until it is saved. So does the progress, to resume."""
+) -> Model:
+    """Fit the frozen classifier, tune its model, and return whichever is better on validation rows.
+
+    The tuned model's files stay in `work` until it is saved. So does the progress, which a new run resumes.
+    """
     if work is None:
         scratch = Scratch()
-        return replace(finetune(train, dev, settings, options, scratch.path), scratch=scratch)
+        model = finetune(task, train, dev, settings, options, scratch.path)
+        return model.map_stages(lambda stage: replace(stage, scratch=scratch))
     require("train", "peft")
-    train.check_one_label("Fine-tuning")
-    if options.method == "prompt":
-        train.needed_words("Prompt-based fine-tuning")
-    templates, source = train.template_sets[0], find_model(str(settings.model))
+    require_one_label(train, "Fine-tuning")
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    members = []
-    for index, share in enumerate(
-        [[template] for template in templates] if options.ensemble else [templates]
-    ):
-        training_set = replace(train, task=replace(train.task, templates=share))
-        members.append(_tune_one(source, training_set, dev, settings, options, work / f"model-{index}"))
-    trained = _averaged(members) if members[1:] else members[0]
-    if options.head == "mpd":
-        return _with_transport(trained, train, dev, settings.progress)
-    familiar = [rows for rows in (dev, train) if rows]
-    texts = [text for rows in familiar for text in rows.texts]
-    predictor = with_novelty(trained.predictor, texts, np.vstack([rows.targets for rows in familiar]))
-    trained = replace(trained, predictor=predictor)
-    return _calibrated(trained, dev) if dev else trained
+    if options.method != "auto" or options.ensemble:  # these rule out a change to a sentence model
+        settings = replace(settings, model=str(settings.model))
+    named = None if settings.default_model else find_model(str(settings.model))
+    frozen = ModelSelection(train, [], {}, replace(settings, task=task), task).choose()
+    main = replace(frozen.embedder, readers=frozen.embedder.readers[:1])
+    if (readable := readable_rows(main, frozen.examples)) is not frozen.examples:
+        frozen = replace(frozen, examples=readable)
+    dev = readable_rows(main, dev or Dataset(space=train.space))
+    options = replace(options, method=_method(frozen, options))
+
+    tuner = _Tuner(named or find_model(main.first.encoder.spec.model), settings, options, work)
+    stage = tuner.better_stage(frozen, dev)
+    return Model([stage], hashes=SeenTexts.of([*frozen.examples.texts, *dev.texts]))
 
 
-def _tune_one(
-    source: ModelSource,
-    train: TrainingSet,
-    dev: TrainingSet | None,
-    settings: Settings,
-    options: FinetuneOptions,
-    folder: Path,
-) -> Trained:
-    standard = options.method == "standard"
-    checkpoint = load_checkpoint(source, pooled=standard)
-    precision = choose_precision(settings.precision, settings.device, checkpoint.spec.architecture)
-    check_exportable(checkpoint.spec, precision)
-    checkpoint.model.to(training_device(settings.device))
-    torch.manual_seed(settings.seed)
-    tunable = (tunable_model.standard if standard else tunable_model.prompted)(checkpoint, train, settings)
-    torch.manual_seed(settings.seed)  # building a sentence encoder may have drawn numbers
-    adapted = tunable_model.choose_parameters(checkpoint.model, options.lora)
-
-    rows = [(training_set.texts, training_set.labels) for training_set in (train, dev) if training_set]
-    chosen = (
-        settings.seed,
-        settings.passes,
-        settings.max_length,
-        settings.demonstrations,
-        settings.sentence_model,
-        asdict(tunable.reader.preparation),
-    )
-    key = value_hash([source.revision, asdict(train.task), rows, asdict(options), chosen])
-    progress = Progress(folder.with_suffix(".safetensors"), key)
-    schedule = Schedule(options.steps_for(len(train.texts)), options.batch, options.peak_rate, settings.seed)
-    tune(tunable, train.texts, train.targets, schedule, progress, dev)
-    if adapted:
-        adapted.merge_and_unload()
-
-    reader, tuned = exported(tunable, precision, settings.device, settings.threads, folder)
-    predictor = Predictor([reader], tunable.head(), train.classes, train.pairs)
-    choices = {
-        "method": options.method,
-        "steps": progress.step,
-        "chosen_step": progress.best_step or progress.step,
-    }
-    return Trained(predictor, tunable.task, "auto", settings.seed, None, choices, [tuned])
+def hold_out(rows: Dataset, seed: int) -> np.ndarray:
+    """`[N]`: a stratified sample for validation. Copies of a text stay together, and no class is emptied."""
+    rng, hashes = np.random.default_rng(seed), text_hashes(rows.texts)
+    distinct = rng.permutation(np.unique(hashes, return_index=True)[1])
+    classes = rows.targets.argmax(axis=1)
+    distinct = distinct[np.argsort(classes[distinct], kind="stable")]
+    spare = distinct[np.diff(classes[distinct], prepend=-1) == 0]  # all but the first of each class
+    count = min(len(spare), math.ceil(HELD_OUT_SHARE * len(distinct)), MAX_HELD_OUT)
+    return np.isin(hashes, hashes[spare[np.arange(count) * len(spare) // max(count, 1)]])
 
 
-def _averaged(members: list[Trained]) -> Trained:
-    """One classifier that runs every member's model, and takes the mean of their logits."""
-    first, parts = members[0], [words for member in members if (words := member.predictor.head.words)]
-    rows, biases = (
-        np.concatenate([getattr(p, name) for p in parts]) / len(parts) for name in ("rows", "biases")
-    )
-    head = replace(first.predictor.head, words=Words(rows, biases, parts[0].classes, parts[0].spellings))
+def choose_schedule(spec: EncoderSpec, rows: int, options: FinetuneOptions, seed: int) -> Schedule:
+    """The schedule for tuning a model on so many rows. What the user chose is kept."""
+    batch, epochs, rate, warm_up = options.batch or BATCH, EPOCHS, RATE, 0.0
+    if not spec.masked:
+        batch = options.batch or min(max(rows // STEPS_PER_EPOCH, BATCH), MAX_BATCH)
+        epochs, warm_up = SENTENCE_EPOCHS, WARM_UP
+        rate = SENTENCE_RATE * math.sqrt(batch / MAX_BATCH) * min(1, SENTENCE_WIDTH / spec.width)
+    steps = options.steps or max(MIN_STEPS, math.ceil(epochs * rows / batch))
+    return Schedule(steps, batch, options.rate or (LORA_RATE if options.lora else rate), seed, warm_up)
+
+
+def _method(frozen: Trainer, options: FinetuneOptions) -> str:
+    """The method for the frozen classifier's main model. One that can't work with it is refused."""
+    spec = frozen.embedder.first.encoder.spec
+    if not spec.masked and (options.method == "prompt" or options.ensemble):
+        flag = "--ensemble" if options.ensemble else "--method prompt"
+        raise MPDError(f"{spec.model} has no LM head, so it takes no prompts. Leave out {flag}.")
+    if not spec.masked or options.method == "standard":
+        return "standard"
+    required_words(frozen.task, frozen.examples, "Prompt-based fine-tuning")
+    return "prompt"
+
+
+@dataclass(frozen=True)
+class _Tuner:
+    source: ModelSource
+    settings: Settings
+    options: FinetuneOptions
+    work: Path
+
+    def better_stage(self, frozen: Trainer, dev: Dataset) -> Stage:
+        """The tuned classifier, unless the frozen one is better on the dev rows or on held-out rows."""
+        rows, options, progress = frozen.examples, self.options, self.settings.progress
+        is_held = np.zeros(len(rows), bool) if dev or options.keep_tuned else hold_out(rows, frozen.seed)
+        validation = dev or rows.take(np.flatnonzero(is_held))
+        trial = replace(frozen, examples=rows.take(np.flatnonzero(~is_held))) if is_held.any() else frozen
+        tuned = self._tune(trial, dev, "model")
+        if validation:
+            scores, prefix = tuned.score(validation.texts), "dev" if dev else "held_out"
+            name, tuned_value = main_metric(validation, scores)
+            _, frozen_value = main_metric(validation, trial.stage().score(validation.texts))
+            where = f"{len(validation):,} {'dev' if dev else 'held-out training'} rows"
+            log.info("%s on %s: %.3f tuned, %.3f frozen.", name.title(), where, tuned_value, frozen_value)
+            metrics = {f"{prefix}_{name}": round(tuned_value, 4), f"frozen_{name}": round(frozen_value, 4)}
+            if tuned_value < frozen_value and not options.keep_tuned:
+                log.warning("Tuning did not help, so the model stays frozen. --keep-tuned overrules this.")
+                stage = (frozen.with_rows(dev, progress) if dev else frozen).stage()
+                return replace(stage, choices={"method": "frozen"} | stage.choices)
+            if is_held.mean() > NEGLIGIBLE_SHARE:
+                log.info("Tuning again, with the held-out rows too.")
+                tuned = self._tune(frozen, dev, "final")
+            head = replace(tuned.head, temperature=_temperature(scores.fused, validation))
+            tuned = replace(tuned, head=head, choices=tuned.choices | metrics)
+        elif not options.keep_tuned:
+            log.warning(
+                "With no row to spare, the tuned model can't be compared with the frozen. Pass --dev."
+            )
+
+        rows = replace(rows, features={}).concat(dev)
+        if options.head == "mpd":
+            return _with_fitted_head(tuned, rows, progress)
+        return replace(tuned, novelty=fit_novelty(tuned.embedder, rows.texts, rows.targets))
+
+    def _tune(self, frozen: Trainer, dev: Dataset, name: str) -> Stage:
+        """Tune on the frozen trainer's rows: one model, or one for each template."""
+        task, work = frozen.task, self.work
+        if not self.options.ensemble:
+            return self._tune_one(frozen, task, dev, work / f"{name}-0")
+        members = [
+            self._tune_one(frozen, replace(task, templates=[template]), dev, work / f"{name}-{index}")
+            for index, template in enumerate(task.templates)
+        ]
+        return _ensemble(members) if members[1:] else members[0]
+
+    def _tune_one(self, frozen: Trainer, task: Task, dev: Dataset, folder: Path) -> Stage:
+        settings, options, train = self.settings, self.options, frozen.examples
+        spec = frozen.embedder.first.encoder.spec
+        checkpoint = load_checkpoint(self.source, pooled=spec.masked and options.method == "standard")
+        checkpoint.model.to(training_device(settings.device))
+        torch.manual_seed(settings.seed)
+        if not spec.masked:
+            tunable = tunable_model.from_frozen_head(checkpoint, frozen)
+        elif options.method == "standard":
+            tunable = tunable_model.standard(checkpoint, task, train, settings)
+        else:
+            tunable = tunable_model.prompted(checkpoint, task, train, settings)
+        torch.manual_seed(settings.seed)  # building a sentence encoder may have drawn random numbers
+        adapted = tunable_model.choose_parameters(checkpoint.model, options.lora)
+
+        schedule = choose_schedule(spec, len(train), options, settings.seed)
+        log.debug("%s", schedule)
+        reading = settings.passes, settings.max_length, settings.demonstrations, settings.sentence_model
+        inputs = [self.source.revision, asdict(task), [(rows.texts, rows.labels) for rows in (train, dev)]]
+        recipe = [options.method, options.lora, asdict(schedule), reading, asdict(tunable.reader.preparation)]
+        progress = Progress(folder.with_suffix(".safetensors"), value_hash([inputs, recipe]))
+        tune(tunable, train.texts, train.targets, schedule, progress, dev)
+        if adapted:
+            adapted.merge_and_unload()
+
+        reader, weights = exported(tunable, spec.precision, settings.device, settings.threads, folder)
+        chosen = progress.best_step or progress.step
+        return Stage(
+            replace(frozen.embedder, readers=[reader]),
+            tunable.head(),
+            task=tunable.task,
+            seed=settings.seed,
+            choices={"method": options.method, "steps": progress.step, "chosen_step": chosen},
+            checkpoints=[weights],
+        )
+
+
+def _ensemble(members: list[Stage]) -> Stage:
+    """One stage that runs every member's model, and averages their logits."""
+    first, words = members[0], [member.head.words for member in members if member.head.words]
+    rows = np.concatenate([one.rows for one in words]) / len(words)
+    biases = np.concatenate([one.biases for one in words]) / len(words)
     return replace(
         first,
-        predictor=replace(
-            first.predictor, readers=[member.predictor.readers[0] for member in members], head=head
-        ),
+        embedder=replace(first.embedder, readers=[member.embedder.first for member in members]),
+        head=Head.of_words(first.head.space, replace(words[0], rows=rows, biases=biases)),
         task=replace(first.task, templates=[member.task.templates[0] for member in members]),
         choices=first.choices | {"chosen_step": [member.choices["chosen_step"] for member in members]},
         checkpoints=[member.checkpoints[0] for member in members],
     )
 
 
-def _calibrated(trained: Trained, dev: TrainingSet) -> Trained:
-    """A tuned model is too sure of itself. The temperature comes from dev, through the exported encoder."""
-    predictor, head = trained.predictor, trained.predictor.head
-    scores = predictor.score(dev.texts)
-    logits = scores.fused[..., None].astype(np.float64) / head.temperature
-    (sharpness,) = fit_weights(logits, dev.targets, head.kind, np.ones(1), np.array([SHARPNESS_DOUBT]))
-    head = replace(head, temperature=head.temperature / max(float(sharpness), MIN_SHARPNESS))
-    name = "pearson" if dev.task.regression else "accuracy"
-    facts = {f"dev_{name}": round(evaluate(dev.labels or [], scores)[name], 4)}
-    return replace(trained, predictor=replace(predictor, head=head), choices=trained.choices | facts)
+def _temperature(logits: np.ndarray, rows: Dataset) -> float:
+    """The temperature that calibrates the rows' logits, as a tuned model is overconfident."""
+    terms = logits[..., None].astype(np.float64)
+    (scale,) = fit_weights(terms, rows.targets, rows.space, np.ones(1), np.array([SCALE_STD]))
+    return 1 / max(float(scale), MIN_SCALE)
 
 
-def _with_transport(trained: Trained, train: TrainingSet, dev: TrainingSet | None, progress: bool) -> Trained:
-    """The automatic recipe's head. Dev rows count too: the model knows the training rows by heart."""
-    trainer = HeadTrainer.of(replace(trained, examples=NO_ROWS))
-    for training_set in filter(None, (train, dev)):
-        trainer = trainer.with_rows(training_set.texts, training_set.labels or [], progress)
-    refitted = trainer.trained(trainer.fit())
-    return replace(refitted, choices=trained.choices | refitted.choices, checkpoints=trained.checkpoints)
+def _with_fitted_head(tuned: Stage, rows: Dataset, progress: bool) -> Stage:
+    """The tuned model under the automatic recipe's head, which is fitted to `rows`."""
+    trainer = Trainer(tuned.embedder, tuned.task, Dataset(space=rows.space), seed=tuned.seed)
+    stage = trainer.with_rows(rows, progress).refitted(tuned)
+    # The model has memorised the training rows, so the head's cross-validation overstates its accuracy.
+    return replace(stage, choices=tuned.choices | stage.choices, validation=Dataset())

@@ -1,6 +1,6 @@
-"""The steps of fine-tuning and of distillation.
+"""The training loop of fine-tuning and of distillation.
 
-Each depends only on the seed and its number, so a resumed run ends the same.
+A step's rows and random numbers depend only on the seed and its index, so a resumed run ends the same.
 """
 
 import logging
@@ -23,6 +23,7 @@ from mpd.evaluation.metrics import evaluate
 from mpd.export.encoder import export_tuned
 from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
+from mpd.inference.scores import Scores
 from mpd.inference.stage import Stage
 from mpd.machine import free_memory
 from mpd.texts import Text
@@ -30,8 +31,8 @@ from mpd.training.memory import check_tuning_memory
 from mpd.training.tuning.snapshots import Progress
 from mpd.training.tuning.tunable_model import TunableModel
 
-CHECKS, MIN_BETWEEN, MAX_BETWEEN = 10, 20, 500  # looks at dev in a run, and the steps between two
-TOKENS = {"cpu": 256, "cuda": 4096}  # in one backward pass; a step adds up as many as its batch needs
+CHECKS, MIN_BETWEEN, MAX_BETWEEN = 10, 20, 500  # evaluations in a run, and the steps between two
+TOKENS = {"cpu": 256, "cuda": 4096}  # in one backward pass; a larger batch accumulates gradients
 
 log = logging.getLogger("mpd")
 
@@ -49,7 +50,7 @@ class Schedule:
         return self.peak_rate * min((step + 1) / (self.warm_up * self.steps + 1), 1 - step / self.steps)
 
     def rows(self, count: int, step: int) -> np.ndarray:
-        """Each epoch goes through all `count` rows in an order of its own."""
+        """The indices of a step's batch. Each epoch shuffles all `count` rows anew."""
         per_epoch = math.ceil(count / self.batch)
         epoch, index = divmod(step, per_epoch)
         order = np.random.default_rng([self.seed, epoch, 0, 1]).permutation(count)
@@ -64,13 +65,13 @@ def tune(
     progress: Progress,
     dev: Dataset | None = None,
 ) -> None:
-    """Teach the probabilities `targets[N, C]`. Leaves the weights that did best on dev, or else the last."""
+    """Train on the probabilities `targets[N, C]`. Keeps the weights that did best on dev, or the last."""
     model, parameters, steps = tunable.encoder.model, tunable.parameters(), schedule.steps
     _check_memory(tunable, texts)
     optimiser = torch.optim.AdamW(parameters.values(), weight_decay=0, fused=True)
     progress.restore(parameters, optimiser)
     if progress.step:
-        log.info("Going on from step %d of %d.", progress.step, steps)
+        log.info("Resuming at step %d of %d.", progress.step, steps)
     between = min(max(steps // CHECKS, MIN_BETWEEN), MAX_BETWEEN)
     for step in tqdm(range(progress.step, steps), "Tuning", unit="step", delay=2, leave=False, disable=None):
         rows = schedule.rows(len(texts), step)
@@ -85,7 +86,7 @@ def tune(
         progress.step = step + 1
         if progress.step % between == 0 or progress.step == steps:
             if dev:
-                progress.keep_if_best(_marks(tunable, dev), parameters)
+                progress.keep_if_best(_validate(tunable, dev), parameters)
             progress.save(parameters, optimiser)
     with torch.no_grad():
         for name in list(progress.best):
@@ -100,6 +101,12 @@ def exported(
     tuned, built = export_tuned(tunable.encoder.checkpoint, precision, folder)
     encoder = open_encoder(str(built), device, threads)
     return replace(tunable.reader, encoder=encoder, location=str(built)), tuned
+
+
+def main_metric(rows: Dataset, scores: Scores) -> tuple[str, float]:
+    """The name and value of the metric by which models are compared. Higher is better."""
+    name = "pearson" if rows.space.kind == "regression" else "accuracy"
+    return name, evaluate(rows.labels, scores)[name]
 
 
 def _check_memory(tunable: TunableModel, texts: Sequence[Text]) -> None:
@@ -117,7 +124,7 @@ def _check_memory(tunable: TunableModel, texts: Sequence[Text]) -> None:
 
 
 def _add_gradients(tunable: TunableModel, texts: list[Text], targets: np.ndarray, seed: int) -> None:
-    """Of the cross-entropy, averaged over rows and templates. Each step draws its own demonstrations."""
+    """Backpropagate the mean cross-entropy over rows and templates, with newly drawn demonstrations."""
     reader, first = tunable.reader, 0
     torch.manual_seed(seed)
     if reader.demonstrations:
@@ -125,20 +132,19 @@ def _add_gradients(tunable: TunableModel, texts: list[Text], targets: np.ndarray
     for prompts in reader.prompts(texts)[0]:
         for rows in token_batches(prompts.lengths, TOKENS[tunable.encoder.model.device.type]):
             logits = tunable.logits(prompts.take(rows), first)
-            wanted = torch.from_numpy(targets[rows]).to(logits)[:, None].expand_as(logits)
+            expected = torch.from_numpy(targets[rows]).to(logits)[:, None].expand_as(logits)
             if tunable.space.exclusive:
-                loss = -(wanted * logits.log_softmax(-1)).sum()
+                loss = -(expected * logits.log_softmax(-1)).sum()
             else:
-                loss = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
+                loss = functional.binary_cross_entropy_with_logits(logits, expected, reduction="sum")
             (loss / (len(targets) * len(tunable.rows))).backward()
         first += prompts.mask_positions.shape[1]
 
 
-def _marks(tunable: TunableModel, dev: Dataset) -> list[float]:
-    """The accuracy or correlation, and then the log-likelihood to break ties."""
+def _validate(tunable: TunableModel, dev: Dataset) -> list[float]:
+    """The main metric on the dev rows, and their log-likelihood to break ties."""
     tunable.encoder.model.eval()
     with fast_products(tunable.encoder.model.device):
         scores = Stage(Embedder([tunable.reader], dev.pairs), tunable.head()).score(dev.texts)
-    found = evaluate(dev.labels, scores)
     likelihood = (dev.targets * np.log(np.maximum(scores.probabilities, 1e-12))).sum(axis=1).mean()
-    return [found["pearson" if dev.space.kind == "regression" else "accuracy"], float(likelihood)]
+    return [main_metric(dev, scores)[1], float(likelihood)]

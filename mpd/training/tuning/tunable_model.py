@@ -17,8 +17,11 @@ from mpd.prompts import TEXT, Prompts
 from mpd.prompts.layout import Layout
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import Task
+from mpd.training.logistic import fit_logistic
 from mpd.training.settings import Settings
 from mpd.training.trainer import Trainer
+
+PENALTY = 0.01  # on the linear layer that imitates a frozen head
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,12 @@ class TunableModel:
         return torch.einsum("bph,pch->bpc", states.float(), self.rows[used]) + self.biases[used]
 
     def parameters(self) -> dict[str, Tensor]:
-        """Those that are tuned."""
+        """The parameters that are trained, by name."""
         every = {**dict(self.encoder.model.named_parameters()), "rows": self.rows, "biases": self.biases}
         return {name: values for name, values in every.items() if values.requires_grad}
 
     def head(self) -> Head:
-        """The same map, as a head that a folder can hold. Templates' logits are averaged."""
+        """A head that gives the mean of these logits over the templates."""
         if self.words:
             return Head.of_words(self.space, self.words)
         rows, biases = (tensor[0].detach().cpu().numpy() for tensor in (self.rows, self.biases))
@@ -53,9 +56,7 @@ class TunableModel:
 
 
 def prompted(checkpoint: Checkpoint, task: Task, train: Dataset, settings: Settings) -> TunableModel:
-    """Logits come from the label words, so nothing new has to be learnt."""
-    if not checkpoint.spec.masked:
-        raise MPDError(f"{checkpoint.spec.model} has no LM head. Tune it with --method standard.")
+    """A masked model whose logits are those of the label words, so it has no new parameters."""
     encoder = TorchEncoder(checkpoint)
     trainer = Trainer.new(encoder, "", task, train, settings)
     expand = bool(task.expand)
@@ -70,8 +71,29 @@ def prompted(checkpoint: Checkpoint, task: Task, train: Dataset, settings: Setti
     return TunableModel(encoder, trainer.embedder.first, trainer.task, train.space, words, rows, biases)
 
 
+def from_frozen_head(checkpoint: Checkpoint, frozen: Trainer) -> TunableModel:
+    """A sentence model under a linear layer that starts by giving the frozen head's probabilities.
+
+    A random layer would learn slowly at the encoder's rate, and its gradients would damage the encoder.
+    """
+    encoder, train = TorchEncoder(checkpoint), frozen.examples
+    vectors = train.features["pooled"].astype(np.float32)
+    mean = vectors.mean(axis=0)
+    scale = max(float(np.sqrt(((vectors - mean) ** 2).sum(axis=1).mean())), 1e-6)
+    inputs = [(vectors - mean) / scale, np.ones((len(train), 1), np.float32)]
+    weights = fit_logistic(
+        inputs, frozen.fit.head.predict_proba(train.features), train.space, penalty=PENALTY
+    )
+    rows = weights[:-1].T / np.float32(scale)
+    layer = (
+        torch.tensor(one[None], device=encoder.model.device) for one in (rows, weights[-1] - rows @ mean)
+    )
+    reader = replace(frozen.embedder.first, encoder=encoder)
+    return TunableModel(encoder, reader, frozen.task, train.space, None, *layer)
+
+
 def standard(checkpoint: Checkpoint, task: Task, train: Dataset, settings: Settings) -> TunableModel:
-    """A new linear layer on the first token's state. A pair is framed as the model's tokenizer frames it."""
+    """The usual baseline: a random linear layer on the first token's state, with no prompt."""
     encoder = TorchEncoder(replace(checkpoint, spec=replace(checkpoint.spec, pooling="first")))
     reader = Trainer.new(encoder, "", task, train, settings).embedder.first
     if train.pairs:
@@ -91,6 +113,7 @@ def standard(checkpoint: Checkpoint, task: Task, train: Dataset, settings: Setti
 
 
 def _pair_layout(checkpoint: Checkpoint) -> Layout:
+    """Two texts with the special tokens that the model's tokenizer puts round a pair."""
     framed = checkpoint.original_tokenizer.backend_tokenizer.encode("a", "a")
     ids, gaps, gap = [], [], 0
     for token, text in zip(framed.ids, framed.sequence_ids, strict=True):
@@ -106,10 +129,10 @@ def _pair_layout(checkpoint: Checkpoint) -> Layout:
 
 
 def choose_parameters(model: Any, rank: int) -> Any:
-    """Leave gradients on for what is tuned. With a `rank`, gives the peft model that holds the adapters."""
+    """Freeze what is not tuned. With a `rank`, add LoRA adapters and return the peft model that has them."""
     output = model.get_output_embeddings()
     if not rank:
-        # The tables are a large part of a model, few of their rows are seen, and the head copies some.
+        # The embeddings are a large part of a model, few of them are seen, and the head copies some.
         for table in filter(None, (model.get_input_embeddings(), output)):
             table.requires_grad_(False)
         return None
