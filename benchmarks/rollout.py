@@ -1,4 +1,4 @@
-"""Whether check, calibrate, suggest and novelty do what docs/rollout.md says.
+"""Whether check, calibrate, suggest and novelty do what the docs say.
 
 python -m benchmarks.rollout DATA check suspects calibrate suggest novelty [--model NAME] [--tasks sst2 ...]
 python -m benchmarks.rollout DATA check --model default    # the models that mpd chooses by itself

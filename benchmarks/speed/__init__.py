@@ -1,1 +1,1 @@
-"""CPU speed beside the best peers. docs/speed.md gives the method."""
+"""CPU speed beside the best peers. docs/benchmarks.md gives the method."""

@@ -24,7 +24,7 @@ RESAMPLES = 1000
 
 
 def compare(old: Model, new: Model, examples: Dataset, progress: bool = False) -> dict[str, Any]:
-    """What `mpd compare --json` prints. docs/rollout.md describes it.
+    """What `mpd compare --json` prints. docs/evaluation.md describes it.
 
     The changes and the table by class are what a caller would see, refusals included. Accuracy is that of
     the predictions, as in `evaluate`. With labels, the training rows of either classifier are left out.

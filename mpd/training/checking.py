@@ -25,7 +25,7 @@ LARGE_ERROR = 2.0  # in mean errors: a regression's label that is further from i
 
 
 def check(model: Model) -> dict[str, Any]:
-    """What `mpd check --json` prints. docs/rollout.md describes it."""
+    """What `mpd check --json` prints. docs/evaluation.md describes it."""
     held = cross_validate(model, "Measure it on labelled rows, with mpd eval.")
     metrics = evaluate(held.labels, Scores.of(held))
     if held.space.kind == "regression":

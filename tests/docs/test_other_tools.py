@@ -1,4 +1,4 @@
-"""Each command on the page of other tools trains on a file like the sample that stands above it."""
+"""Each command for another tool's export, in docs/tables.md, trains on a file like the sample that stands above it."""
 
 import json
 import re
@@ -12,7 +12,7 @@ import pytest
 from mpd import MPDClassifier
 from tests import tiny
 
-PAGE = (Path(__file__).parents[2] / "docs/other-tools.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/tables.md").read_text("utf-8").split("## Files from other tools")[1]
 EXAMPLES = re.findall(r"```(?:json|text|csv)\n([^`]*)\n```\n\n```sh\nmpd (.*)\n```", PAGE)
 CLASSES = ["billing", "delivery", "login"]
 TEXTS, TOPICS = tiny.examples(3)

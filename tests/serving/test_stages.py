@@ -204,7 +204,7 @@ def test_drift_adds_up_the_answers(folders):
         assert server.metric("mpd_novelty_bucket", le="0.95") == (scores.novelty <= 0.95).sum()
         assert server.metric("mpd_stage_texts_total", stage="2") == (scores.stage == 2).sum()
 
-        page = (Path(__file__).parents[2] / "docs" / "serving-operations.md").read_text()
+        page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
         served = set(re.findall(r"(?m)^(?:# TYPE )?(mpd_\w+)", server.http.get("/metrics").text))
         assert set(re.findall(r"\bmpd_\w+", page)) <= served
 

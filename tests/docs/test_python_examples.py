@@ -1,4 +1,4 @@
-"""The code on the page of recipes runs as it stands."""
+"""The examples for other tools in docs/python.md run as they stand."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 from mpd import MPDClassifier
 from tests import tiny
 
-PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8").split("## With other tools")[1]
 PANDAS, DATASETS, JOBLIB, SERVICE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 TEXTS = [*tiny.examples(2, seed=1)[0], "NA"]
 
