@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 
 import pytest
 
-from mpd.cli import main
+from mpd.cli import COMMANDS, main
 from mpd.serving.server.admission import ServerLimits
 from mpd.serving.server.app import App
 from mpd.serving.server.registry import LoadOptions, ModelRegistry
@@ -38,3 +38,13 @@ def test_a_command_keeps_its_flags(command, flags, capsys):
 def test_the_server_keeps_its_routes():
     paths = App(ModelRegistry({}, LoadOptions(), ServerLimits()), None).openapi()["paths"]
     assert set(RELEASED["routes"]) <= {f"{method.upper()} {path}" for path in paths for method in paths[path]}
+
+
+def test_every_flag_in_the_docs_commands_is_pinned():
+    root = Path(__file__).parents[1]
+    text = "\n".join(page.read_text("utf-8") for page in (root / "README.md", *root.glob("docs/*.md")))
+    commands = re.findall(r"(?m)(?:^|`|\$ )mpd (\w+) ([^`\n&#]*)", text.replace("\\\n", ""))
+    used = {(command, flag) for command, rest in commands for flag in re.findall(r"--[a-z][\w-]*", rest)}
+    pinned = {(command, flag) for command, flags in RELEASED["flags"].items() for flag in flags}
+    assert len(used) > 50 and used - pinned == set()
+    assert set(RELEASED["flags"]) == set(COMMANDS)

@@ -11,6 +11,7 @@ import shlex
 import subprocess
 from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
 from io import StringIO
+from itertools import zip_longest
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,8 @@ STEP = re.compile(r"^\$ (?P<command>(?:.*\\\n)*.*)\n(?P<output>(?:(?!\$ |```).*\
 CLASSES = "billing", "delivery", "account", "defect"  # the demo's pool takes them in turn
 LABEL_OF = {text: CLASSES[row % 4] for row, text in enumerate(demo.pool())}
 REFUSED = "mpd calibrate router sample.jsonl --accuracy 0.95"
+NUMBER = re.compile(r"([-+]?\d+(?:\.\d+)?%?)")
+VARYING = re.compile(r'[\d,.]+(?= texts a second)|\d+(?= CPU thread)|(?<="fingerprint":")\w+')
 
 
 class Reader:
@@ -75,17 +78,52 @@ def session(tmp_path_factory):
     return printed, reader.mistake
 
 
-def wording(output):
-    """The first line's opening words, which unlike numbers and hashes are the same on every CPU."""
-    return re.sub(r"\b[0-9a-f]{12}\b|[-+]?\d[\d.]*", "N", output.partition("\n")[0]).split()[:3]
+def agrees(shown, printed):
+    """Whether two lines are the same, apart from timings, fingerprints and small differences in fractions."""
+    lines = [NUMBER.split(" ".join(VARYING.sub("", line).split())) for line in (shown, printed)]
+    if lines[0][::2] != lines[1][::2]:
+        return False
+    return all(
+        float(one.rstrip("%")) == pytest.approx(float(other.rstrip("%")), abs=tolerance(one))
+        for one, other in zip(lines[0][1::2], lines[1][1::2], strict=True)
+    )
 
 
+def tolerance(number):
+    """Two points for a percentage or a probability, and nothing for a count."""
+    if number.endswith("%") or number.startswith(("+", "-")):
+        return 2
+    return 0.02 if "." in number else 0
+
+
+@pytest.mark.parametrize(
+    ("shown", "printed", "same"),
+    [
+        ("delivery\t0.999\tWhere?", "delivery\t1.000\tWhere?", True),
+        ("delivery\t0.999\tWhere?", "delivery\t0.950\tWhere?", False),
+        ("delivery\t0.999\tWhere?", "delivery\t0.999\tWhen?", False),
+        ("Saved start, with 4 classes.", "Saved start, with 5 classes.", False),
+        ("80.1%, likely from 62% to 91%", "79.4%, likely from 61% to 91%", True),
+        ("80.1%, likely from 62% to 91%", "75.0%, likely from 62% to 91%", False),
+        ("about 1,200 texts a second on 2 CPU threads", "about 90 texts a second on 16 CPU threads", True),
+    ],
+)
+def test_lines_agree_only_where_cpus_may_differ(shown, printed, same):
+    assert agrees(shown, printed) == same
+
+
+@pytest.mark.slow
 def test_each_command_prints_what_the_page_shows(session):
-    shown = {step["command"]: wording(step["output"]) for step in STEP.finditer(PAGE.read_text("utf-8"))}
-    assert shown == {command: wording(output) for command, output in session[0].items()}
-    assert sum(command.startswith("mpd ") for command in shown) >= 14
+    steps = list(STEP.finditer(PAGE.read_text("utf-8")))
+    assert sum(step["command"].startswith("mpd ") for step in steps) >= 14
+    for step in steps:
+        lines = zip_longest(
+            step["output"].splitlines(), session[0][step["command"]].splitlines(), fillvalue=""
+        )
+        assert [pair for pair in lines if not agrees(*pair)] == [], step["command"]
 
 
+@pytest.mark.slow
 def test_the_story_holds(session):
     def printed(start):
         return next(output for command, output in session[0].items() if command.startswith(start))
