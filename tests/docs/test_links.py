@@ -1,6 +1,7 @@
-"""Every link in the docs leads to a file or heading that exists, and so does every page that the code names."""
+"""Every link in the docs leads somewhere, and the pages and the code name only files that exist."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@cache
 def tokens(page):
     return MarkdownIt().enable("table").parse(page.read_text("utf-8"))
 

@@ -1,4 +1,4 @@
-"""Each command for another tool's export, in docs/tables.md, trains on a file like the sample that stands above it."""
+"""Each command for another tool's export trains on a file like the sample above it in docs/tables.md."""
 
 import json
 import re
@@ -49,6 +49,7 @@ def test_every_command_has_a_sample():
     assert len(EXAMPLES) == PAGE.count("```sh")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sample", "command"), EXAMPLES, ids=[command.split()[1] for _, command in EXAMPLES])
 def test_the_command_learns_the_rows_that_were_meant(mpd, tiny_model, sample, command):
     arguments = shlex.split(command)

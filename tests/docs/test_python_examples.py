@@ -37,11 +37,13 @@ def test_pandas(classifier):
     assert pd.isna(frame["prediction"][0]) and set(frame["id"]) == {"007"}
 
 
+@pytest.mark.slow
 def test_datasets(classifier, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     assert list(run(DATASETS)["dataset"]["prediction"]) == classifier.predict(TEXTS).tolist()
 
 
+@pytest.mark.slow
 def test_joblib(classifier):
     names = run(JOBLIB)
     assert list(map(list, names["labels"])) == [list(classifier.predict(half)) for half in names["halves"]]
