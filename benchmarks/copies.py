@@ -17,8 +17,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from benchmarks.data import RESULTS, add_results, read_rows
 from mpd import MPDClassifier
+from mpd.evaluation.bounds import proved_threshold
 from mpd.evaluation.copies import Sample
-from mpd.evaluation.thresholds import proved_threshold
 from mpd.training.distillation.cascade import Trials, fastest_proved, safest_first
 from mpd.training.distillation.pool import split_rows
 from mpd.training.settings import SMALL_SENTENCE_MODEL

@@ -24,8 +24,8 @@ from mpd.encoders.opening import open_encoder
 from mpd.errors import MPDError
 from mpd.export.cache import cache_folder
 from mpd.tables.examples import read_examples
-from mpd.tasks.defaults import template_sets
 from mpd.tasks.task import Task
+from mpd.tasks.templates import template_sets
 from mpd.training.calibration import calibrate
 from mpd.training.checking import check
 from mpd.training.selection import MANY_CLASSES

@@ -1,4 +1,4 @@
-"""Exact binomial (Clopper-Pearson) bounds on a true rate, from a count of right answers."""
+"""Exact binomial (Clopper-Pearson) bounds on a true rate, and the confidence threshold that they prove."""
 
 import math
 
@@ -6,6 +6,9 @@ import numpy as np
 
 CONFIDENCE = 0.95
 _HALVINGS = 40
+STEPS = 100  # thresholds that are tried, at most
+# The first threshold answers this share of the rows, up to this multiple of the fewest that prove anything.
+FIRST_SHARE, FIRST_MULTIPLE = 0.25, 8
 
 
 def allowed_misses(trials: int, rate: float, confidence: float = CONFIDENCE) -> int:
@@ -38,6 +41,44 @@ def interval(hits: int, trials: int, confidence: float = CONFIDENCE) -> tuple[fl
     """The two-sided interval of the true rate."""
     each_side = (1 + confidence) / 2
     return lower_bound(hits, trials, each_side), 1 - lower_bound(trials - hits, trials, each_side)
+
+
+def proved_threshold(
+    confidences: np.ndarray,
+    right: np.ndarray,
+    accuracy: float,
+    confidence: float = CONFIDENCE,
+    distinct: np.ndarray | None = None,
+) -> float | None:
+    """The lowest threshold at which these rows `[N]` prove `accuracy` for the texts that reach it, if any.
+
+    If the mask `distinct` marks one row of each message, those rows must also prove it by themselves.
+    Thresholds are tested from high to low, and the first failure ends the search, so trying many costs no
+    confidence. The highest are skipped, since one error among so few rows would end the search.
+    """
+    distinct = np.ones(len(right), bool) if distinct is None else distinct
+    fewest, rows = trials_needed(accuracy, confidence), int(distinct.sum())
+    first = min(max(int(FIRST_SHARE * rows), fewest), FIRST_MULTIPLE * fewest)
+    if first > rows:
+        return None
+
+    def passes(answers: np.ndarray) -> bool:
+        return bool((~answers).sum() <= allowed_misses(len(answers), accuracy, confidence))
+
+    counts = np.unique(np.linspace(first, rows, STEPS).astype(int))
+    proved = None
+    for threshold in map(_rounded_down, np.sort(confidences[distinct])[::-1][counts - 1].tolist()):
+        answered = confidences >= threshold
+        if not (passes(right[answered]) and passes(right[answered & distinct])):
+            break
+        proved = threshold
+    return proved
+
+
+def _rounded_down(threshold: float) -> float:
+    """Round down to a short number, keeping three significant digits of its distance from 1."""
+    scale = 10 ** (2 - math.floor(math.log10(max(1 - threshold, 1e-7))))
+    return math.floor(threshold * scale) / scale
 
 
 def _at_most(trials: int, rate: float) -> np.ndarray:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from mpd.evaluation.bounds import CONFIDENCE, interval, trials_needed
+from mpd.evaluation.bounds import CONFIDENCE, interval, proved_threshold, trials_needed
 from mpd.evaluation.copies import Sample
 from mpd.evaluation.labelled import Evaluation, training_rows_note
 from mpd.evaluation.metrics import are_right, decisions, reliability
-from mpd.evaluation.thresholds import proved_threshold
 
 ACCURACIES = 0.9, 0.95, 0.99  # for which a threshold is sought
 MAX_MATRIX = 30  # classes; with more, there is no confusion matrix

@@ -6,7 +6,6 @@ percentile is taken among the training texts, each measured against centroids th
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -114,17 +113,6 @@ class Novelty:
 
     def __init__(self, profile: TrainingProfile | Callable[[], TrainingProfile]) -> None:
         self._profile = profile
-
-    @classmethod
-    def fit(
-        cls,
-        features: Features,
-        targets: np.ndarray,
-        texts: Sequence[Text] = (),
-        encoder: Encoder | None = None,
-    ) -> "Novelty":
-        """As `TrainingProfile.fit`."""
-        return cls(partial(TrainingProfile.fit, features, targets, texts, encoder))
 
     @property
     def profile(self) -> TrainingProfile:

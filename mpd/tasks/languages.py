@@ -4,15 +4,11 @@ import random
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
 
 from tokenizers import Tokenizer
 
 from mpd.errors import require
 from mpd.prompts.preparation import without_html
-from mpd.tasks.label_words import choose_words, is_opinion
-from mpd.tasks.task import Task
 from mpd.texts import Text
 
 UNKNOWN_LANGUAGE = "und"
@@ -23,17 +19,6 @@ MAX_ENGLISH_TOKENS_PER_WORD = 1.3  # RoBERTa needs about 1.1 for English, and ab
 MAX_FOREIGN_TOKEN_RATIO = 0.85  # XLM-R's tokens over RoBERTa's: about 1.1 for English, and 0.7 for German
 
 _ADDRESS = re.compile(r"[@#_]|://|^www\.")  # in a handle, hashtag, identifier, e-mail address or URL
-
-# Each language's "It was", "All in all" and "Topic", and its terrible, bad, okay, great and amazing.
-_PHRASES = {
-    "de": ("Das ist", "Ich finde das", "Thema", "schrecklich schlecht normal toll super"),
-    "es": ("Esto es", "Me parece", "Tema", "horrible malo normal genial excelente"),
-    "fr": ("C'est", "Je trouve ça", "Sujet", "horrible mauvais normal super excellent"),
-    "it": ("Questo è", "Mi sembra", "Tema", "terribile brutto normale bello fantastico"),
-    "nl": ("Dat is", "Ik vind het", "Onderwerp", "vreselijk slecht normaal leuk geweldig"),
-    "pt": ("Isso é", "Eu acho", "Tema", "horrível ruim normal ótimo excelente"),
-}
-_GRADES = {"terrible": 0, "bad": 1, "okay": 2, "good": 3, "great": 3, "amazing": 4}
 
 
 def detect_language(texts: Sequence[Text], english: Tokenizer, multilingual: Callable[[], Tokenizer]) -> str:
@@ -95,24 +80,3 @@ def _name_language(texts: list[str]) -> str:
         return detector.detect().partition("-")[0]
     except LangDetectException:  # it knows none of the letters
         return UNKNOWN_LANGUAGE
-
-
-def task_in(language: str, task: Task, classes: Sequence[Any], pairs: bool) -> Task:
-    """`task` with built-in templates in that language, or of punctuation alone, unless it has its own."""
-    if task.templates:
-        return task
-    if pairs:
-        return replace(task, templates=["{text}? {mask}, {text2}"])
-    if language not in _PHRASES:
-        return replace(task, templates=["{mask} : {text}", "{text} ( {mask} )"])
-    it_is, i_find, topic, grades = _PHRASES[language]
-    if not (task.regression or is_opinion(classes)):
-        return replace(task, templates=[f"[ {topic} : {{mask}} ] {{text}}", f"{{text}} {topic} : {{mask}}."])
-    english = choose_words(task, classes, pairs=False) or []
-    translated = {word: grades.split()[grade] for word, grade in _GRADES.items()}
-    words = {
-        label: [translated.get(word, word) for word in found]
-        for label, found in zip(classes, english, strict=True)
-    }
-    templates = [f"{{text}} {it_is} {{mask}}.", f"{{text}} {i_find} {{mask}}."]
-    return replace(task, templates=templates, label_words=words)

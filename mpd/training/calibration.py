@@ -10,11 +10,10 @@ import numpy as np
 
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.evaluation.bounds import CONFIDENCE, trials_needed
+from mpd.evaluation.bounds import CONFIDENCE, proved_threshold, trials_needed
 from mpd.evaluation.copies import Sample
 from mpd.evaluation.labelled import checked_rows
 from mpd.evaluation.metrics import are_right, refusals
-from mpd.evaluation.thresholds import proved_threshold
 from mpd.inference.model import Model
 from mpd.inference.scores import Limits, Scores
 from mpd.texts import Text

@@ -12,10 +12,10 @@ import numpy as np
 from mpd.dataset import Dataset, first_shots
 from mpd.encoders.opening import is_url
 from mpd.errors import MPDError
-from mpd.tasks.defaults import template_sets
 from mpd.tasks.label_words import is_opinion
-from mpd.tasks.languages import UNKNOWN_LANGUAGE, task_in
+from mpd.tasks.languages import UNKNOWN_LANGUAGE
 from mpd.tasks.task import Task
+from mpd.tasks.templates import task_in, template_sets
 from mpd.texts import Text
 from mpd.training.coverage import UnreadableError, check_readable, language_of, readable_rows, remedy
 from mpd.training.memory import check_fitting_memory

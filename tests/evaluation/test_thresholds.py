@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mpd.evaluation.thresholds import proved_threshold
+from mpd.evaluation.bounds import proved_threshold
 
 
 @pytest.mark.parametrize("rows", [150, 1000])

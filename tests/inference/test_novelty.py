@@ -19,7 +19,7 @@ def draw(centres, seed):
 
 
 def fitted(centres, targets):
-    return Novelty.fit({"pooled": draw(centres, 1)}, targets)
+    return Novelty(TrainingProfile.fit({"pooled": draw(centres, 1)}, targets))
 
 
 @pytest.mark.parametrize("shots", [8, 16, 150])
@@ -55,7 +55,7 @@ def test_distances_are_exact_so_no_batch_can_change_them():
 
 def test_identical_and_zero_vectors_do_no_harm():
     for vectors in (np.ones((40, 8), np.float32), np.zeros((2, 8), np.float32)):
-        measure = Novelty.fit({"pooled": vectors}, np.ones((len(vectors), 1), bool))
+        measure = Novelty(TrainingProfile.fit({"pooled": vectors}, np.ones((len(vectors), 1), bool)))
         assert measure(vectors[:1]).tolist() == [0]
 
 

@@ -194,7 +194,8 @@ def test_a_wide_table_is_read_in_limited_address_space(tmp_path, monkeypatch):
     header = ",".join(["text", *map(str, range(2000))])
     path = save(tmp_path, "a.csv", header + "\n" + ("soup" + ",0.123456789" * 2000 + "\n") * 400)
     code = (
-        "import resource, sys, mpd.tables.examples; resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30));"
+        "import resource, sys, mpd.tables.examples;"
+        "resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30));"
         "print(len(mpd.tables.examples.read_texts(sys.argv[1]).texts))"
     )
     done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mpd import MPDClassifier
-from mpd.tasks.defaults import OPINION, REQUEST, TOPIC
+from mpd.tasks.templates import OPINION, REQUEST, TOPIC
 from mpd.training import selection
 from mpd.training.selection import ModelSelection
 from tests import tiny

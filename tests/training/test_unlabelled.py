@@ -9,7 +9,7 @@ import pytest
 from mpd import MPDClassifier, MPDError, Task
 from mpd.encoders import EncoderSpec
 from mpd.storage.loading import load_classifier
-from mpd.tasks.languages import task_in
+from mpd.tasks.templates import task_in
 from mpd.training import train
 from tests import tiny
 

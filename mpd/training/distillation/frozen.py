@@ -10,9 +10,9 @@ from mpd.errors import MPDError
 from mpd.heads.head import Head, LabelWords
 from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
-from mpd.tasks.defaults import template_sets
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import Task
+from mpd.tasks.templates import template_sets
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.pool import Splits
 from mpd.training.distillation.student import divergence, fit_to_teacher, student_reader

@@ -18,9 +18,9 @@ from mpd.encoders.opening import training_device
 from mpd.encoders.source import ModelSource, find_model
 from mpd.errors import MPDError
 from mpd.prompts.preparation import Preparation
-from mpd.tasks.defaults import template_sets
 from mpd.tasks.label_words import choose_words
 from mpd.tasks.task import Task
+from mpd.tasks.templates import template_sets
 from mpd.texts import tidied
 from mpd.training.coverage import check_readable, readable_rows
 from mpd.training.recipes import clearly_better
