@@ -98,11 +98,15 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
 
     for number, layer in enumerate(bert.layers, 1):
         name, last = f"layer{number}", number == spec.depth
-        to_qkv, to_out, to_up = dense.entry(layer.qkv), dense.entry(layer.out), dense.entry(layer.up)
-        entering = packed.layer_norm(g, f"{name}.qkv.entry", x, norm.then(to_qkv))
+        to_qkv, to_out, to_up = (
+            dense.input_scaling(layer.qkv),
+            dense.input_scaling(layer.out),
+            dense.input_scaling(layer.up),
+        )
+        scaled = packed.layer_norm(g, f"{name}.qkv.entry", x, norm.then(to_qkv))
         # Attention averages the values, so scaling them scales its output.
         qkv = layer.qkv.then(to_out, start=2 * spec.width)
-        query, key, value = packing.split(dense.bounded(f"{name}.qkv", entering, qkv, to_qkv))
+        query, key, value = packing.split(dense.fixed_scale(f"{name}.qkv", scaled, qkv, to_qkv))
         context = packing.merge(
             packed.attend(g, query, key, value, bias, head_width**-0.5), masks if last else None
         )
@@ -110,12 +114,12 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
             x = g("Gather", x, masks)
         residual = packed.layer_norm(g, f"{name}.input", x, norm)
         x, norm = (
-            g("Add", dense.bounded(f"{name}.out", context, layer.out, to_out), residual),
+            g("Add", dense.fixed_scale(f"{name}.out", context, layer.out, to_out), residual),
             layer.attention_norm,
         )
 
-        entering = packed.layer_norm(g, f"{name}.up.entry", x, norm.then(to_up))
-        wide = g("Gelu", dense.bounded(f"{name}.up", entering, layer.up, to_up))
+        scaled = packed.layer_norm(g, f"{name}.up.entry", x, norm.then(to_up))
+        wide = g("Gelu", dense.fixed_scale(f"{name}.up", scaled, layer.up, to_up))
         down, down_bias = dense.after_gelu(f"{name}.down", wide, layer.down)
         residual = packed.layer_norm(g, f"{name}.attended", x, replace(norm, bias=norm.bias + down_bias))
         x, norm = g("Add", down, residual), layer.norm

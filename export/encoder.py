@@ -20,7 +20,7 @@ from mpd.export.int8 import InputRange, Int8Dense, measure
 from mpd.export.packed import FloatDense
 from mpd.files import keep_others, staged
 
-# Each calibration text is read through one of these sets, in turn.
+# Each calibration text uses one of these sets of templates, in rotation.
 _CALIBRATION_TEMPLATES = [
     ["{text} It was {mask}."],
     ["[ Topic : {mask} ] {text}", "{text} This is about {mask}."],

@@ -106,8 +106,8 @@ class Int8Dense:
     def __init__(self, graph: Graph, ranges: dict[Any, InputRange]) -> None:
         self.g, self.ranges = graph, ranges
 
-    def entry(self, linear: LinearWeights, alpha: float = FIXED_ALPHA) -> Affine:
-        """The map that the previous layer must apply for `bounded`: centre, smooth, and scale to ±127."""
+    def input_scaling(self, linear: LinearWeights, alpha: float = FIXED_ALPHA) -> Affine:
+        """The map that the previous layer must apply for `fixed_scale`: centre, smooth, and scale to ±127."""
         inputs = self.ranges[linear.module]
         radius = np.maximum(inputs.radius, 0.01 * np.median(inputs.radius) + 1e-12)
         largest_weight = np.maximum(np.abs(linear.weight).max(axis=0).astype(np.float64), 1e-8)
@@ -115,9 +115,9 @@ class Int8Dense:
         scale = smooth * (127 / (radius * smooth).max())
         return Affine(scale.astype(np.float32), (-inputs.mean * scale).astype(np.float32))
 
-    def bounded(self, name: str, x: str, linear: LinearWeights, entry: Affine) -> str:
+    def fixed_scale(self, name: str, x: str, linear: LinearWeights, scaling: Affine) -> str:
         """A layer with a fixed input scale, for the output of a norm or of attention, which varies little."""
-        weights, scales, bias = self._weights(name, linear, entry)
+        weights, scales, bias = self._weights(name, linear, scaling)
         steps = self.g("QuantizeLinear", x, 1.0, MIDDLE)
         return self._product(steps, weights, scales, MIDDLE, self.g.weight(f"{name}.bias", bias))
 
@@ -129,23 +129,23 @@ class Int8Dense:
         step = self.g("Max", top, -GELU_FLOOR / int(GELU_ZERO))
         return self._per_token(x, step, weights, scales, GELU_ZERO), bias
 
-    def unbounded(self, name: str, x: str, linear: LinearWeights) -> str:
+    def per_token_scale(self, name: str, x: str, linear: LinearWeights) -> str:
         """A layer with a scale for each token. It suits any input, but takes more passes over memory.
 
         The input is smoothed but not centred: an activation's output is mostly zeros, which then stay exact.
         """
-        g, smooth = self.g, self.entry(linear, TOKEN_ALPHA).scale
-        entry = Affine(smooth, np.zeros_like(smooth))
-        weights, scales, bias = self._weights(name, linear, entry)
-        x = g("Mul", x, g.weight(f"{name}.entry_scale", entry.scale))
+        g, smooth = self.g, self.input_scaling(linear, TOKEN_ALPHA).scale
+        scaling = Affine(smooth, np.zeros_like(smooth))
+        weights, scales, bias = self._weights(name, linear, scaling)
+        x = g("Mul", x, g.weight(f"{name}.entry_scale", scaling.scale))
         step = g("Max", g("Mul", g("ReduceMax", g("Abs", x), [1], keepdims=0), 1 / 127), 1e-12)
         return g("Add", self._per_token(x, step, weights, scales, MIDDLE), g.weight(f"{name}.bias", bias))
 
-    def _weights(self, name: str, linear: LinearWeights, entry: Affine) -> tuple[str, str, np.ndarray]:
-        steps, scales = quantise_weights(linear.weight / entry.scale)
+    def _weights(self, name: str, linear: LinearWeights, scaling: Affine) -> tuple[str, str, np.ndarray]:
+        steps, scales = quantise_weights(linear.weight / scaling.scale)
         # The bias makes the layer exact at the mean input, which removes the rounding error's mean.
         mean = self.ranges[linear.module].mean
-        error = _dot(linear.weight, mean) - scales * _dot(steps, mean * entry.scale + entry.shift)
+        error = _dot(linear.weight, mean) - scales * _dot(steps, mean * scaling.scale + scaling.shift)
         bias = (linear.bias + error).astype(np.float32)
         return self.g.weight(f"{name}.weight", steps.T), self.g.weight(f"{name}.scale", scales), bias
 

@@ -33,19 +33,21 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
             x if number == 1 else packed.layer_norm(g, f"{name}.input", x, NormWeights.of(layer.attn_norm))
         )
         query, key, value = packing.split(
-            dense.unbounded(f"{name}.qkv", normed, LinearWeights.of(layer.attn.Wqkv))
+            dense.per_token_scale(f"{name}.qkv", normed, LinearWeights.of(layer.attn.Wqkv))
         )
         query, key = _rotate(g, query, *rotary[kind]), _rotate(g, key, *rotary[kind])
         context = packing.merge(packed.attend(g, query, key, value, biases[kind], head_width**-0.5))
-        x = g("Add", x, dense.unbounded(f"{name}.out", context, LinearWeights.of(layer.attn.Wo)))
+        x = g("Add", x, dense.per_token_scale(f"{name}.out", context, LinearWeights.of(layer.attn.Wo)))
 
         normed = packed.layer_norm(g, f"{name}.attended", x, NormWeights.of(layer.mlp_norm))
-        up = dense.unbounded(f"{name}.up", normed, LinearWeights.of(layer.mlp.Wi))
+        up = dense.per_token_scale(f"{name}.up", normed, LinearWeights.of(layer.mlp.Wi))
         wide, gate = g.several(2, "Split", up, axis=1, num_outputs=2)
         x = g(
             "Add",
             x,
-            dense.unbounded(f"{name}.down", g("Mul", g("Gelu", wide), gate), LinearWeights.of(layer.mlp.Wo)),
+            dense.per_token_scale(
+                f"{name}.down", g("Mul", g("Gelu", wide), gate), LinearWeights.of(layer.mlp.Wo)
+            ),
         )
         if number in spec.layers:
             states.append(packed.layer_norm(g, "last", g("Gather", x, masks), final))

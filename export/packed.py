@@ -17,13 +17,13 @@ class FloatDense:
     def __init__(self, graph: Graph) -> None:
         self.g = graph
 
-    def entry(self, linear: LinearWeights) -> Affine:
+    def input_scaling(self, linear: LinearWeights) -> Affine:
         return Affine(np.ones_like(linear.weight[0]), np.zeros_like(linear.weight[0]))
 
-    def bounded(self, name: str, x: str, linear: LinearWeights, entry: Affine) -> str:
-        return self.unbounded(name, x, linear)
+    def fixed_scale(self, name: str, x: str, linear: LinearWeights, scaling: Affine) -> str:
+        return self.per_token_scale(name, x, linear)
 
-    def unbounded(self, name: str, x: str, linear: LinearWeights) -> str:
+    def per_token_scale(self, name: str, x: str, linear: LinearWeights) -> str:
         g = self.g
         return g(
             "Gemm",
@@ -166,4 +166,6 @@ def mask_outputs(g: Graph, states: list[str], transformed: str, spec: EncoderSpe
 
 def transform(g: Graph, x: str, dense: LinearWeights, norm: NormWeights) -> str:
     """The LM head's transform. It sees only the masks, so it stays in fp32."""
-    return layer_norm(g, "transform.norm", g("Gelu", FloatDense(g).unbounded("transform", x, dense)), norm)
+    return layer_norm(
+        g, "transform.norm", g("Gelu", FloatDense(g).per_token_scale("transform", x, dense)), norm
+    )

@@ -35,13 +35,13 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
 
     def project(name: str, x: str, *modules: Any) -> list[str]:
         return [
-            heads(exact.unbounded(f"{name}{index}", x, LinearWeights.of(m)))
+            heads(exact.per_token_scale(f"{name}{index}", x, LinearWeights.of(m)))
             for index, m in enumerate(modules)
         ]
 
     def add_context(name: str, x: str, context: str, module: Any) -> str:
         rows = g("Reshape", g("Transpose", context, perm=[0, 2, 1, 3]), [-1, spec.heads * config.d_kv])
-        return g("Add", x, exact.unbounded(name, rows, LinearWeights.of(module)))
+        return g("Add", x, exact.per_token_scale(name, rows, LinearWeights.of(module)))
 
     opening = g("Expand", [[config.decoder_start_token_id, spec.special.mask]], g("Shape", "mask_positions"))
     x = packed.look_up(g, "words", array(model.shared.weight), g("Reshape", opening, [-1]), spec)
@@ -60,7 +60,9 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
         a, normed = cross.EncDecAttention, _norm(g, f"{name}.across", x, cross.layer_norm)
         (query,) = project(f"{name}.across", normed, a.q)
         both = g(
-            "Gather", dense.unbounded(f"{name}.across.kv", encoded, LinearWeights.of(a.k, a.v)), packing.rows
+            "Gather",
+            dense.per_token_scale(f"{name}.across.kv", encoded, LinearWeights.of(a.k, a.v)),
+            packing.rows,
         )
         both = g("Transpose", g("Reshape", both, [0, 0, 2 * spec.heads, config.d_kv]), perm=[0, 2, 1, 3])
         key, value = g.several(2, "Split", both, axis=1, num_outputs=2)
@@ -89,10 +91,10 @@ def _encode(packing: packed.Packing, dense: packed.Dense, model: Any) -> str:
         name, (own, feed) = f"layer{number}", block.layer
         a, normed = own.SelfAttention, _norm(g, f"{name}.input", x, own.layer_norm)
         query, key, value = packing.split(
-            dense.unbounded(f"{name}.qkv", normed, LinearWeights.of(a.q, a.k, a.v))
+            dense.per_token_scale(f"{name}.qkv", normed, LinearWeights.of(a.q, a.k, a.v))
         )
         context = packing.merge(packed.attend(g, query, key, value, bias, 1.0))
-        x = g("Add", x, dense.unbounded(f"{name}.out", context, LinearWeights.of(a.o)))
+        x = g("Add", x, dense.per_token_scale(f"{name}.out", context, LinearWeights.of(a.o)))
         x = _feed_forward(g, dense, name, x, feed, config)
     return _norm(g, "read", x, model.encoder.final_layer_norm)
 
@@ -101,10 +103,10 @@ def _feed_forward(g: Graph, dense: packed.Dense, name: str, x: str, layer: Any, 
     inner, normed = layer.DenseReluDense, _norm(g, f"{name}.attended", x, layer.layer_norm)
     operator, attributes = _ACTIVATIONS[config.dense_act_fn]
     up = inner.wi_0 if config.is_gated_act else inner.wi
-    wide = g(operator, dense.unbounded(f"{name}.up", normed, LinearWeights.of(up)), **attributes)
+    wide = g(operator, dense.per_token_scale(f"{name}.up", normed, LinearWeights.of(up)), **attributes)
     if config.is_gated_act:
-        wide = g("Mul", wide, dense.unbounded(f"{name}.gate", normed, LinearWeights.of(inner.wi_1)))
-    return g("Add", x, dense.unbounded(f"{name}.down", wide, LinearWeights.of(inner.wo)))
+        wide = g("Mul", wide, dense.per_token_scale(f"{name}.gate", normed, LinearWeights.of(inner.wi_1)))
+    return g("Add", x, dense.per_token_scale(f"{name}.down", wide, LinearWeights.of(inner.wo)))
 
 
 def _norm(g: Graph, name: str, x: str, module: Any) -> str:

@@ -110,13 +110,13 @@ def _repeat(value: tl.tensor, COUNT: tl.constexpr) -> Any:
 def _load_each(
     vectors: tl.tensor, index: tl.tensor, real: tl.tensor, dims: tl.tensor, squares: tl.tuple, D: tl.constexpr
 ) -> Any:
-    """A tile for each view (or prototype) of the texts (or classes) `index`, and their grown `squares`."""
-    tiles, grown = (), ()
+    """A tile for each view (or prototype) of the texts (or classes) `index`, and their updated `squares`."""
+    tiles, updated = (), ()
     for i in tl.static_range(len(squares)):
         tile = _load(vectors, index * len(squares) + i, real, dims, D)
         tiles += (tile,)
-        grown += (squares[i] + tl.sum(tile * tile, 1),)
-    return tiles, grown
+        updated += (squares[i] + tl.sum(tile * tile, 1),)
+    return tiles, updated
 
 
 @triton.jit(do_not_specialize=["texts", "classes"])
@@ -127,7 +127,7 @@ def _unrolled(
     scores: tl.tensor,
     texts: tl.tensor,
     classes: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_reg: tl.tensor,
     P: tl.constexpr,
     Q: tl.constexpr,
     D: tl.constexpr,
@@ -136,7 +136,10 @@ def _unrolled(
     BLOCK_C: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Small plans. Entry (p, q) is its own `[texts, classes]` tile, so a problem never leaves its thread."""
+    """Small plans. Entry (p, q) is its own `[texts, classes]` tile, so a problem never leaves its thread.
+
+    `inverse_reg` is log2(e) / reg, because the exponentials are in base 2.
+    """
     first_text, first_class = _block(classes, BLOCK_B, BLOCK_C)
     text, label = first_text + tl.arange(0, BLOCK_B), first_class + tl.arange(0, BLOCK_C)
 
@@ -147,17 +150,17 @@ def _unrolled(
         dims = start + tl.arange(0, BLOCK_D)
         left, left_squares = _load_each(views, text, text < texts, dims, left_squares, D)
         right, right_squares = _load_each(prototypes, label, label < classes, dims, right_squares, D)
-        grown = ()
+        updated = ()
         for i in tl.static_range(P * Q):
-            grown += (_dot(left[i // Q], right[i % Q], dots[i]),)
-        dots = grown
+            updated += (_dot(left[i // Q], right[i % Q], dots[i]),)
+        dots = updated
 
     cosines, gibbs = (), ()
     for i in tl.static_range(P * Q):
         cosine = dots[i] * _inverse_norm(left_squares[i // Q])[:, None]
         cosine *= _inverse_norm(right_squares[i % Q])[None, :]
         cosines += (cosine,)
-        gibbs += (tl.exp2(cosine * sharpness),)
+        gibbs += (tl.exp2(cosine * inverse_reg),)
 
     u = _rescale(gibbs, _repeat(tl.full((BLOCK_B, BLOCK_C), 1.0, tl.float32), Q), P, Q, 1)
     for _round in range(ROUNDS - 1):
@@ -184,7 +187,7 @@ def _log_sum_exp(terms: tl.tensor, AXIS: tl.constexpr) -> Any:
 def _rounds_on_logarithms(
     logits: tl.tensor, real_p: tl.tensor, real_q: tl.tensor, ROUNDS: tl.constexpr
 ) -> Any:
-    """The plan `[P, texts, Q, classes]`, but for the last scaling of its columns."""
+    """The plan `[P, texts, Q, classes]`, before the last scaling of its columns."""
     f = tl.where(real_p, -_log_sum_exp(tl.where(real_q, logits, _NEVER), 2), _NEVER)
     for _round in range(ROUNDS - 1):
         g = tl.where(real_q, -_log_sum_exp(logits + f, 0), _NEVER)
@@ -212,7 +215,7 @@ def _tiled(
     scores: tl.tensor,
     texts: tl.tensor,
     classes: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_reg: tl.tensor,
     P: tl.constexpr,
     Q: tl.constexpr,
     D: tl.constexpr,
@@ -248,7 +251,7 @@ def _tiled(
 
     real_p = tl.arange(0, BLOCK_P)[:, None, None, None] < P
     real_q = tl.arange(0, BLOCK_Q)[None, None, :, None] < Q
-    logits = cosines * sharpness
+    logits = cosines * inverse_reg
     # As above, the score is a mean of weighted means. Padding has cosines of 0, so it adds nothing.
     if ROUNDS == _RELAXED:
         logits = tl.where(real_q, logits, _NEVER)
@@ -295,7 +298,7 @@ def transport_scores(
 ) -> Tensor:
     """Float32 scores `[B, C]` of `views[B, P, D]` against `prototypes[C, Q, D]`, plus `extra[B, C]`.
 
-    The torch reference, with no gradient. Inputs of any float type are read as float32.
+    It matches `sinkhorn_torch`, but has no gradient. Inputs of any float type are read as float32.
     """
     (texts, p, width), (classes, q, _) = views.shape, prototypes.shape
     # The kernel trusts these shapes: a wrong one would read somebody else's memory.

@@ -11,7 +11,7 @@ from benchmarks.frontier.ours import OURS
 from benchmarks.frontier.peers import PEERS, TAUGHT, Predict, setfit_back_ends
 from benchmarks.frontier.tasks import Task
 from mpd.machine import cpu_name
-from mpd.prompts.words import spellings_of
+from mpd.prompts.words import word_cache
 from mpd.storage.loading import load_classifier
 
 FIRST_SAMPLE, SECONDS = 32, 5.0  # a sample of the test rows grows until it takes this long
@@ -62,7 +62,7 @@ def speed(task: Task, predict: Predict, stages: list[int] | None = None) -> dict
 def _from_cold(predictor: Predictor) -> Predict:
     """It forgets the words of the pass before, which would flatter it."""
     tokenizers = [reader.encoder.tokenizer for stage in predictor.stages for reader in stage.readers]
-    memories = [memory for memory in map(spellings_of, tokenizers) if memory is not None]
+    memories = [memory for memory in map(word_cache, tokenizers) if memory is not None]
     for memory in memories:
         _ = memory.table  # it is built once in a process, so it belongs to loading
 

@@ -13,25 +13,27 @@ from mpd.prompts import Prompts
 from mpd.prompts.layout import Layout, build_layouts
 from mpd.prompts.preparation import Preparation
 from mpd.prompts.readability import unreadable
-from mpd.prompts.tokens import CHARACTERS_PER_TOKEN, build_prompts, fit_texts, unpadded
-from mpd.prompts.words import spellings_of
+from mpd.prompts.tokens import CHARACTERS_PER_TOKEN, build_prompts, tokenize_slots, unpadded
+from mpd.prompts.words import word_cache
 from mpd.texts import Text, tidied
 
 DEFAULT_LENGTH = 512
-_MISREAD = "\v\f\x1b\x1c\x1d\x1e"  # all of ASCII that an uncased BERT reads otherwise once it is prepared
-_SLACK = 4  # a window, tokenised by itself, may come out a little longer
+_CONTROL_CHARACTERS = "\v\f\x1b\x1c\x1d\x1e"  # preparing these changes an uncased BERT's tokens
+_WINDOW_MARGIN = 4  # tokens; a window may have a few more when it is tokenised by itself
 
 
 @dataclass(frozen=True)
 class Reader:
+    """An encoder, with the templates and the preprocessing that turn a text into its input."""
+
     encoder: Encoder
     location: str  # the encoder's folder or URL
     layouts: Sequence[Layout]
     max_length: int
-    tidy: bool = False
+    tidy: bool = False  # whether `mpd.texts.tidied` is applied
     preparation: Preparation = field(default_factory=Preparation)
     demonstrations: Demonstrations | None = None
-    retriever: "Reader | None" = None  # finds the nearest demonstrations; int8 on the CPU, so alike anywhere
+    retriever: "Reader | None" = None  # finds similar demonstrations; int8 on the CPU, to be reproducible
 
     @classmethod
     def of(
@@ -46,14 +48,15 @@ class Reader:
 
     @property
     def draws(self) -> int:
+        """The number of prompts for each text, each with its own sample of demonstrations."""
         return self.demonstrations.draws if self.demonstrations else 1
 
     @property
-    def _prepares_only_odd_texts(self) -> bool:
-        """Whether most ASCII texts have the same tokens unprepared. That saves a static student time."""
-        spellings, steps = spellings_of(self.encoder.tokenizer), self.preparation
-        lowers = spellings is not None and spellings.lowers
-        return lowers and not (steps.strip or steps.full_stops[0] or self.retriever)
+    def _can_skip_ascii(self) -> bool:
+        """Whether preparing plain ASCII leaves its tokens unchanged. Skipping it speeds up a static model."""
+        cache, steps = word_cache(self.encoder.tokenizer), self.preparation
+        lowercase = cache is not None and cache.lowercase
+        return lowercase and not (steps.strip or steps.full_stops[0] or self.retriever)
 
     def prepared(self, texts: Sequence[Text]) -> list[Text]:
         """The texts as the tokenizer gets them."""
@@ -61,17 +64,19 @@ class Reader:
         return list(map(tidied, prepared) if self.tidy else prepared)
 
     def prompts(self, texts: Sequence[Text]) -> tuple[list[Prompts], np.ndarray]:
-        """For each pass, `draws` rows for each text; and for each row, whether its text was cut."""
-        texts = self._ready(texts)
+        """Return each pass's prompts, with `draws` rows for a text, and whether each row was truncated."""
+        texts = self._prepared_where_needed(texts)
         rows: Sequence[str | tuple[str, ...]] = texts
         if self.demonstrations and self.retriever:
             rows = self.demonstrations.extend(texts, self.retriever.unit_vectors(texts))
-        own = 1 if isinstance(texts[0], str) else 2
-        return build_prompts(rows, self.encoder.tokenizer, self.layouts, self.max_length, own)
+        own_texts = 1 if isinstance(texts[0], str) else 2
+        return build_prompts(rows, self.encoder.tokenizer, self.layouts, self.max_length, own_texts)
 
     def unpadded(self, texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For a reader of one pass: its ids, one row after another; the rows' lengths; and which were cut."""
-        (slots,), cut = fit_texts(self._ready(texts), self.encoder.tokenizer, self.layouts, self.max_length)
+        """For a single pass, return the prompts' concatenated ids, their lengths, and which were cut."""
+        (slots,), cut = tokenize_slots(
+            self._prepared_where_needed(texts), self.encoder.tokenizer, self.layouts, self.max_length
+        )
         return *unpadded(self.layouts[0], slots), cut
 
     def unreadable(self, texts: Sequence[Text], learned: Collection[int] = ()) -> np.ndarray:
@@ -82,38 +87,39 @@ class Reader:
             ]
         return unreadable(self.encoder.tokenizer, texts, learned)
 
-    def _ready(self, texts: Sequence[Text]) -> list[Text]:
-        """As `prepared`, but for what makes no difference to the tokens."""
+    def _prepared_where_needed(self, texts: Sequence[Text]) -> list[Text]:
+        """Like `prepared`, but skips the texts whose tokens would not change."""
         plain = cast(Sequence[str], texts)
-        quick = isinstance(texts[0], str) and self._prepares_only_odd_texts
-        if not quick or any(map((joined := "".join(plain)).__contains__, _MISREAD)):
+        skip_ascii = isinstance(texts[0], str) and self._can_skip_ascii
+        if not skip_ascii or any(map((joined := "".join(plain)).__contains__, _CONTROL_CHARACTERS)):
             return self.prepared(texts)
         if joined.isascii():
             return list(texts)
         return [text if text.isascii() else self.preparation(text) for text in plain]
 
     def unit_vectors(self, texts: Sequence[Text]) -> np.ndarray:
-        """`[N, H]`, from a sentence model."""
+        """A sentence model's embeddings `[N, H]`, scaled to unit length."""
         pooled = self.encoder.encode(self.prompts(texts)[0][0])["pooled"]
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
-    def windows(self, text: Text, most: int) -> list[Text]:
-        """The text in up to `most` even stretches that fit. Of a pair, the longer text is split."""
+    def windows(self, text: Text, max_windows: int) -> list[Text]:
+        """Split a long text into windows of equal length. In a pair, only the longer text is split."""
         parts = [text] if isinstance(text, str) else list(text)
-        room = (
-            min((self.max_length - layout.span) // layout.texts.count(0) for layout in self.layouts) - _SLACK
+        budget = (
+            min((self.max_length - layout.span) // layout.texts.count(0) for layout in self.layouts)
+            - _WINDOW_MARGIN
         )
-        limit = most * room * CHARACTERS_PER_TOKEN
+        limit = max_windows * budget * CHARACTERS_PER_TOKEN
         offsets = [
             self.encoder.tokenizer.encode(part[:limit], add_special_tokens=False).offsets for part in parts
         ]
         longer = max(range(len(parts)), key=lambda index: len(offsets[index]))
         tokens = offsets.pop(longer)
-        room = max(1, room - min(sum(map(len, offsets)), room // 2))
-        count = max(1, min(most, math.ceil(len(tokens) / room)))
-        size = min(room, len(tokens) / count)
+        budget = max(1, budget - min(sum(map(len, offsets)), budget // 2))
+        count = max(1, min(max_windows, math.ceil(len(tokens) / budget)))
+        size = min(budget, len(tokens) / count)
         starts = [0, *(tokens[round(size * index)][0] for index in range(1, count))]
-        stretches = [parts[longer][start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
+        windows = [parts[longer][start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
         if isinstance(text, str):
-            return list(stretches)
-        return [(text[0], stretch) if longer else (stretch, text[1]) for stretch in stretches]
+            return list(windows)
+        return [(text[0], window) if longer else (window, text[1]) for window in windows]

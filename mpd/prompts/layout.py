@@ -1,4 +1,8 @@
-"""Templates as tokens and positions: one layout for each pass through the model."""
+"""Tokenises templates into layouts, one for each forward pass through the model.
+
+A slot is the place of a text in a template, and a gap is the template's own text around or between slots:
+`Topic: {text} It was {mask}.` has one slot and two gaps.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,17 +26,20 @@ class SpecialTokens:
 
 @dataclass(frozen=True)
 class Layout:
-    """The tokens that one pass adds to every text. Positions count as if the texts were empty."""
+    """The template tokens of one forward pass. Positions are counted as if the texts were empty.
+
+    A classifier folder stores these fields by name.
+    """
 
     templates: Sequence[int]  # which of the task's templates this pass reads
-    texts: Sequence[int]  # for each slot, its text: 0, 1 for a pair's second, and then the demonstrations'
+    texts: Sequence[int]  # for each slot, which text fills it: 0, then a pair's second, then demonstrations
     spaces: Sequence[bool]  # for each slot, whether a space comes before it
     starts: Sequence[int]  # for each slot, its position
-    ids: Sequence[int]  # for each token of the templates, in the order of their gaps
-    gaps: Sequence[int]  # for each token, the number of slots before it
-    positions: Sequence[int]
-    owners: Sequence[int]
-    masks: Sequence[int]  # for each template, which token is its mask
+    ids: Sequence[int]  # for each template token, its id
+    gaps: Sequence[int]  # for each token, its gap, which is the number of slots before it
+    positions: Sequence[int]  # for each token, its position id
+    owners: Sequence[int]  # for each token, as in `Prompts.owners`
+    masks: Sequence[int]  # for each template, the index of its mask token
 
     @property
     def span(self) -> int:
@@ -43,11 +50,11 @@ class Layout:
 def build_layouts(
     templates: Sequence[str], tokenizer: Tokenizer, special: SpecialTokens, shared: bool, max_length: int
 ) -> list[Layout]:
-    """A pass for each template, or, if `shared`, for each set of templates with the same order of texts."""
+    """Return a layout for each template. If `shared`, templates with the same order of slots share one."""
     groups: dict[object, list[int]] = {}
     for index, template in enumerate(templates):
         groups.setdefault(split_template(template)[1] if shared else index, []).append(index)
-    layouts = [_one_pass(templates, members, tokenizer, special) for members in groups.values()]
+    layouts = [_shared_layout(templates, indices, tokenizer, special) for indices in groups.values()]
     for layout in layouts:
         if layout.span + MIN_ROOM > max_length:
             raise MPDError(
@@ -57,15 +64,15 @@ def build_layouts(
     return layouts
 
 
-def with_examples(
-    layout: Layout, filled: Sequence[str], width: int, tokenizer: Tokenizer, special: SpecialTokens
+def append_demonstrations(
+    layout: Layout, filled: Sequence[str], texts_per_row: int, tokenizer: Tokenizer, special: SpecialTokens
 ) -> Layout:
-    """The layout, followed by templates with no mask. Each has `width` texts of its own."""
+    """Add a demonstration for each template in `filled`, whose mask has been replaced by a label word."""
     for index, template in enumerate(filled, 1):
-        part, shift = _one_pass([template], [0], tokenizer, replace(special, start=())), layout.span
+        part, shift = _shared_layout([template], [0], tokenizer, replace(special, start=())), layout.span
         layout = replace(
             layout,
-            texts=[*layout.texts, *(index * width + text for text in part.texts)],
+            texts=[*layout.texts, *(index * texts_per_row + text for text in part.texts)],
             spaces=[*layout.spaces, *part.spaces],
             starts=[*layout.starts, *(shift + start for start in part.starts)],
             ids=[*layout.ids, *part.ids],
@@ -76,40 +83,44 @@ def with_examples(
     return layout
 
 
-def _one_pass(
-    templates: Sequence[str], members: list[int], tokenizer: Tokenizer, special: SpecialTokens
+def _shared_layout(
+    templates: Sequence[str], indices: list[int], tokenizer: Tokenizer, special: SpecialTokens
 ) -> Layout:
-    stretches = [split_template(templates[index])[0] for index in members]
-    slots = split_template(templates[members[0]])[1]
+    """Merge the templates at `indices` into one layout, in which they share the text's tokens."""
+    literals = [split_template(templates[index])[0] for index in indices]
+    slots = split_template(templates[indices[0]])[1]
     gaps = [
-        [_tokens(parts[gap], gap, gap < len(slots), tokenizer, special) for parts in stretches]
+        [_literal_ids(parts[gap], gap, gap < len(slots), tokenizer, special) for parts in literals]
         for gap in range(len(slots) + 1)
     ]
-    edges = list(accumulate((max(map(len, gap)) for gap in gaps), initial=len(special.start)))
+    gap_starts = list(accumulate((max(map(len, gap)) for gap in gaps), initial=len(special.start)))
 
     # A token that every template has in the same place is computed once, as a part of the text.
     tokens = [(0, position, TEXT, token) for position, token in enumerate(special.start)]
     for gap, variants in enumerate(gaps):
-        placed = [
-            dict(enumerate(ids, edges[1] - len(ids) if gap == 0 else edges[gap]))  # prefixes meet the text
+        # Prefixes are right-aligned, so that each ends just before the text.
+        by_position = [
+            dict(enumerate(ids, gap_starts[1] - len(ids) if gap == 0 else gap_starts[gap]))
             for ids in variants
         ]
-        for position in range(edges[gap], edges[gap + 1]):
-            here = [ids.get(position) for ids in placed]
-            if len(set(here)) == 1 and here[0] not in (None, special.mask):
-                here, first_owner = here[:1], TEXT
+        for position in range(gap_starts[gap], gap_starts[gap + 1]):
+            candidates = [ids.get(position) for ids in by_position]
+            if len(set(candidates)) == 1 and candidates[0] not in (None, special.mask):
+                candidates, first_owner = candidates[:1], TEXT
             else:
                 first_owner = 1
-            tokens += [(gap, position, o, t) for o, t in enumerate(here, first_owner) if t is not None]
-    tokens += [(len(slots), position, TEXT, token) for position, token in enumerate(special.end, edges[-1])]
+            tokens += [(gap, position, o, t) for o, t in enumerate(candidates, first_owner) if t is not None]
+    tokens += [
+        (len(slots), position, TEXT, token) for position, token in enumerate(special.end, gap_starts[-1])
+    ]
 
     token_gaps, positions, owners, ids = zip(*tokens, strict=True)
     masks = sorted((owners[index], index) for index, token in enumerate(ids) if token == special.mask)
     return Layout(
-        templates=members,
+        templates=indices,
         texts=list(slots),
-        spaces=[any(parts[slot][-1:].isspace() for parts in stretches) for slot in range(len(slots))],
-        starts=edges[1:-1],
+        spaces=[any(parts[slot][-1:].isspace() for parts in literals) for slot in range(len(slots))],
+        starts=gap_starts[1:-1],
         ids=list(ids),
         gaps=list(token_gaps),
         positions=list(positions),
@@ -118,15 +129,15 @@ def _one_pass(
     )
 
 
-def _tokens(
-    stretch: str, gap: int, text_follows: bool, tokenizer: Tokenizer, special: SpecialTokens
+def _literal_ids(
+    literal: str, gap: int, text_follows: bool, tokenizer: Tokenizer, special: SpecialTokens
 ) -> list[int]:
-    """A space before a text or the mask belongs to that text or to the label word, so it is dropped."""
-    before, mask, after = (stretch.rstrip() if text_follows else stretch).partition(MASK)
-    ids = (_continuation if gap else _ids)(before.rstrip(), tokenizer)
+    """Tokenise one gap. A space before a slot or the mask is dropped: it is part of the next word."""
+    before, mask, after = (literal.rstrip() if text_follows else literal).partition(MASK)
+    ids = (_ids_after_word if gap else _ids)(before.rstrip(), tokenizer)
     if mask:
         assert special.mask is not None
-        ids += [special.mask, *_continuation(after, tokenizer)]
+        ids += [special.mask, *_ids_after_word(after, tokenizer)]
     return ids
 
 
@@ -134,8 +145,8 @@ def _ids(text: str, tokenizer: Tokenizer) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False).ids
 
 
-def _continuation(text: str, tokenizer: Tokenizer) -> list[int]:
-    """Tokens as they stand after a word. SentencePiece would give a lone "?" a space of its own."""
+def _ids_after_word(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Tokenise `text` as if it followed a word. SentencePiece would add a space before a lone "?"."""
     anchor, joined = _ids("a", tokenizer), _ids("a" + text, tokenizer)
     if not text[:1].isalnum() and joined[: len(anchor)] == anchor:
         return joined[len(anchor) :]

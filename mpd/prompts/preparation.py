@@ -27,7 +27,7 @@ _FORWARDED = (
     "forwarded|weitergeleitet|réexpédié|transféré|reenviado|doorgestuurd|vidarebefordrat|пересылаемое"
 )
 _FORWARD_MARKER = re.compile(rf"^.{{0,40}}({_FORWARDED}).{{0,30}}(---|:) *$", re.IGNORECASE | re.MULTILINE)
-_HANDING_ON = re.compile(rf"\b(fyi|fwd?|forwarding|below|{_FORWARDED})\b", re.IGNORECASE)
+_FORWARDING_NOTE = re.compile(rf"\b(fyi|fwd?|forwarding|below|{_FORWARDED})\b", re.IGNORECASE)
 _FORWARD_SUBJECT = re.compile(r"(fwd?|wg|tr|rv|vb) ?:", re.IGNORECASE)
 _REPLY_SUBJECT = re.compile(r"(re|aw|sv|antw) ?:", re.IGNORECASE)
 
@@ -50,13 +50,13 @@ class Preparation:
     @classmethod
     def for_templates(cls, templates: Sequence[str], strip: Sequence[str] = ()) -> "Preparation":
         """The preparation for these templates. It adds a full stop where a word or mask follows the text."""
-        runs_on = {
+        followed_by_word = {
             slot
             for literals, slots in map(split_template, templates)
             for slot, after in zip(slots, literals[1:], strict=True)
             if _NEXT_WORD.match(after)
         }
-        return cls(True, (0 in runs_on, 1 in runs_on), strip)
+        return cls(True, (0 in followed_by_word, 1 in followed_by_word), strip)
 
     def __call__(self, text: Text) -> Text:
         if isinstance(text, str):
@@ -117,7 +117,7 @@ def _has_mail_headers(found: dict[str, str]) -> bool:
 
 def _is_reply(own: str, subject: str) -> bool:
     """Outlook puts the same headers under a reply and a forward. In doubt, the message is kept."""
-    if _HANDING_ON.search(own) or _FORWARD_SUBJECT.match(subject):
+    if _FORWARDING_NOTE.search(own) or _FORWARD_SUBJECT.match(subject):
         return False
     return bool(_REPLY_SUBJECT.match(subject)) or len(own.split()) >= _MIN_REPLY_WORDS
 

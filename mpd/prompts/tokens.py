@@ -1,4 +1,4 @@
-"""Tokenising texts and inserting them into a layout, to get the arrays that an encoder reads."""
+"""Builds `Prompts`: tokenises texts, truncates them, and inserts them into their templates' slots."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -10,9 +10,9 @@ from mpd.prompts import PADDING, TEXT, Prompts
 from mpd.prompts.layout import Layout
 from mpd.prompts.words import token_ids
 
-CHARACTERS_PER_TOKEN = 32  # far above any real text's mean; the rest of a text is not even tokenised
+CHARACTERS_PER_TOKEN = 32  # an upper bound, so that the part of a text that can't fit is not tokenised
 
-Slots = list[tuple[np.ndarray, np.ndarray]]  # for each slot, its tokens and counts, as `token_ids` gives them
+Slots = list[tuple[np.ndarray, np.ndarray]]  # for each slot of a layout, the result of `token_ids`
 
 
 def build_prompts(
@@ -20,25 +20,28 @@ def build_prompts(
     tokenizer: Tokenizer,
     layouts: Sequence[Layout],
     max_length: int,
-    own: int = 2,
+    own_texts: int = 2,
 ) -> tuple[list[Prompts], np.ndarray]:
-    """Prompts for each layout, and for each row whether one of its first `own` texts was cut."""
-    filled, cut = fit_texts(texts, tokenizer, layouts, max_length, own)
-    return list(map(_padded, layouts, filled)), cut
+    """Return padded prompts for each layout, and whether each row was truncated.
+
+    Only a row's first `own_texts` texts count as truncated. Any after them are demonstrations.
+    """
+    by_layout, cut = tokenize_slots(texts, tokenizer, layouts, max_length, own_texts)
+    return list(map(_padded, layouts, by_layout)), cut
 
 
-def fit_texts(
+def tokenize_slots(
     texts: Sequence[str | tuple[str, ...]],
     tokenizer: Tokenizer,
     layouts: Sequence[Layout],
     max_length: int,
-    own: int = 2,
+    own_texts: int = 2,
 ) -> tuple[list[Slots], np.ndarray]:
-    """For each layout, the tokens that fit its slots; and which rows were cut."""
+    """Like `build_prompts`, but returns only the texts' tokens, truncated to fit each layout."""
     columns = list(zip(*texts, strict=True)) if isinstance(texts[0], tuple) else [texts]
     limit, cut = max_length * CHARACTERS_PER_TOKEN, np.zeros(len(texts), bool)
     too_long = [max(map(len, column)) > limit for column in columns]
-    for column in compress(columns[:own], too_long):
+    for column in compress(columns[:own_texts], too_long):
         cut |= [len(text) > limit for text in column]
     tokens = {}
     for index, space in {
@@ -49,37 +52,37 @@ def fit_texts(
         spaced = [text and " " + text for text in stripped] if space else stripped
         tokens[index, space] = token_ids(spaced, tokenizer)
 
-    filled = []
+    by_layout = []
     for layout in layouts:
         slots = [tokens[slot] for slot in zip(layout.texts, layout.spaces, strict=True)]
-        lengths, room = np.array([counts for _, counts in slots]).T, max_length - layout.span
-        if lengths.sum(axis=1).max() > room:
-            kept = share_room(lengths, room)
-            cut |= (kept < lengths)[:, np.less(layout.texts, own)].any(axis=1)
+        lengths, budget = np.array([counts for _, counts in slots]).T, max_length - layout.span
+        if lengths.sum(axis=1).max() > budget:
+            kept = truncated_lengths(lengths, budget)
+            cut |= (kept < lengths)[:, np.less(layout.texts, own_texts)].any(axis=1)
             slots = [
-                (ids[_places(counts) < most.repeat(counts)], most)
-                for (ids, counts), most in zip(slots, kept.T, strict=True)
+                (ids[_token_indices(counts) < kept_counts.repeat(counts)], kept_counts)
+                for (ids, counts), kept_counts in zip(slots, kept.T, strict=True)
             ]
-        filled.append(slots)
-    return filled, cut
+        by_layout.append(slots)
+    return by_layout, cut
 
 
-def share_room(lengths: np.ndarray, room: int) -> np.ndarray:
-    """Cut each row of `lengths[B, S]` to a total of `room`, longest text first, so short ones stay whole."""
+def truncated_lengths(lengths: np.ndarray, budget: int) -> np.ndarray:
+    """Reduce each row of `lengths[B, S]` to a sum within `budget`, truncating the longest texts first."""
     ascending = np.sort(lengths, axis=1)
-    left = room - (ascending.cumsum(axis=1) - ascending)
-    level = (left // np.arange(lengths.shape[1], 0, -1)).max(axis=1, keepdims=True)
-    return np.minimum(lengths, level)
+    remaining = budget - (ascending.cumsum(axis=1) - ascending)
+    cap = (remaining // np.arange(lengths.shape[1], 0, -1)).max(axis=1, keepdims=True)
+    return np.minimum(lengths, cap)
 
 
-def _places(counts: np.ndarray) -> np.ndarray:
-    """For the tokens of texts that have these counts, each one's place in its own text."""
+def _token_indices(counts: np.ndarray) -> np.ndarray:
+    """Each token's index within its text. For counts of `[2, 3]`, it is `[0, 1, 0, 1, 2]`."""
     ends = counts.cumsum()
     return np.arange(ends[-1]) - (ends - counts).repeat(counts)
 
 
-def _before_gaps(slots: Slots) -> np.ndarray:
-    """`[B, S + 1]`: how many of a row's text tokens come before each gap."""
+def _tokens_before_gaps(slots: Slots) -> np.ndarray:
+    """`[B, S + 1]`: the number of text tokens before each gap of the layout."""
     before = np.zeros((len(slots[0][1]), len(slots) + 1), np.int64)
     for slot, (_, counts) in enumerate(slots):
         before[:, slot + 1] = before[:, slot] + counts
@@ -87,23 +90,23 @@ def _before_gaps(slots: Slots) -> np.ndarray:
 
 
 def unpadded(layout: Layout, slots: Slots) -> tuple[np.ndarray, np.ndarray]:
-    """The prompts' ids, one row after another with no padding, and each row's length."""
-    before = _before_gaps(slots)
+    """Return the concatenated ids of all the prompts, with no padding, and each prompt's length."""
+    before = _tokens_before_gaps(slots)
     lengths = len(layout.ids) + before[:, -1]
     starts = (lengths.cumsum() - lengths)[:, None] + before
     ids = np.empty(lengths.sum(), np.int64)
     ids[starts[:, layout.gaps] + np.arange(len(layout.ids))] = layout.ids
     for slot, (tokens, counts) in enumerate(slots):
         firsts = starts[:, slot] + sum(gap <= slot for gap in layout.gaps)
-        ids[firsts.repeat(counts) + _places(counts)] = tokens
+        ids[firsts.repeat(counts) + _token_indices(counts)] = tokens
     return ids, lengths
 
 
 def _padded(layout: Layout, slots: Slots) -> Prompts:
-    before = _before_gaps(slots)
+    before = _tokens_before_gaps(slots)
     rows = len(before)
     width = len(layout.ids) + before[:, -1].max()
-    ids, positions = np.zeros((2, rows * width), np.int64)  # flat, as one index is quicker than two
+    ids, positions = np.zeros((2, rows * width), np.int64)  # flat, because 1-D indexing is faster
     owners, row_starts = np.full_like(ids, PADDING), np.arange(rows) * width
 
     shift = before[:, layout.gaps]
@@ -112,7 +115,7 @@ def _padded(layout: Layout, slots: Slots) -> Prompts:
     ids[at], positions[at], owners[at] = layout.ids, shift + layout.positions, layout.owners
 
     for slot, (tokens, counts) in enumerate(slots):
-        offsets = _places(counts) + before[:, slot].repeat(counts)
+        offsets = _token_indices(counts) + before[:, slot].repeat(counts)
         at = offsets + (row_starts + sum(gap <= slot for gap in layout.gaps)).repeat(counts)
         ids[at], positions[at], owners[at] = tokens, offsets + layout.starts[slot], TEXT
     shape = rows, width

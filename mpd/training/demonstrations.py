@@ -7,7 +7,7 @@ from mpd.errors import MPDError
 from mpd.inference.demonstrations import Demonstrations
 from mpd.inference.reader import Reader
 from mpd.prompts import MASK, sentence_template
-from mpd.prompts.layout import MIN_ROOM, with_examples
+from mpd.prompts.layout import MIN_ROOM, append_demonstrations
 from mpd.tasks.task import Task
 from mpd.training.rows import required_words
 from mpd.training.settings import Runtime, Settings
@@ -23,7 +23,9 @@ def with_demonstrations(plain: Reader, task: Task, rows: Dataset, settings: Sett
     layouts = []
     for layout in plain.layouts:
         filled = [task.templates[layout.templates[0]].replace(MASK, of_class[0]) for of_class in words]
-        layouts.append(with_examples(layout, filled, 1 + rows.pairs, encoder.tokenizer, encoder.spec.special))
+        layouts.append(
+            append_demonstrations(layout, filled, 1 + rows.pairs, encoder.tokenizer, encoder.spec.special)
+        )
     if any(layout.span + MIN_ROOM * len(layout.texts) > plain.max_length for layout in layouts):
         raise MPDError(
             f"Demonstrations of {len(words)} classes don't fit in {plain.max_length} tokens. "

@@ -21,14 +21,17 @@ from mpd.kernels.sinkhorn_numpy import RELAXED
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from mpd.tasks.label_space import LabelSpace
+from mpd.tasks.task import Task
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.distill import distill
+from mpd.training.rows import training_rows
 from mpd.training.settings import Settings
 from mpd.training.train import train
 from mpd.training.tuning import FinetuneOptions
 from mpd.training.tuning.finetune import finetune
 from tests import tiny
 from tests.gpu_support import DEVICE, TEXTS, WIDTH, build, draw, each_engine, encoder_on, readers_of, use_gpu
+from tests.stored_folders import joined
 
 WORDS = LabelWords(draw(3, 5, WIDTH), draw(3, 5), np.array([0, 0, 1, 2, 2]), list("abcde"))
 SPACE = LabelSpace([0, 1, 2])
@@ -146,8 +149,9 @@ def test_each_encoder_of_a_classifier_with_a_sentence_view_finds_its_device(
 @pytest.mark.parametrize("kind, place", [("roberta", "cuda"), ("modernbert", "cpu")])
 @pytest.mark.slow
 def test_a_tuned_model_is_built_for_its_device(gpu_machine, tiny_model, tmp_path, kind, place):
-    rows = Dataset(*tiny.examples())
-    tuned = finetune(rows, None, Settings(model=tiny_model(kind)), FinetuneOptions(steps=1))
+    task, rows = training_rows(Task(), Dataset(*tiny.examples()))
+    tuned = finetune(task, rows, None, Settings(model=tiny_model(kind)), FinetuneOptions(steps=1))
+    assert tuned.first.checkpoints
     assert places_of(tuned, tmp_path / "tuned") == [[place]]
 
 
@@ -157,6 +161,6 @@ def test_a_static_student_on_the_cpu_hands_texts_to_its_teacher_on_the_gpu(
 ):
     teacher = train(Dataset(*tiny.examples()), Settings(model=tiny_model()))
     options = DistillOptions("static", epochs=0, start_from=[tiny_model("sentence")])
-    student = distill(teacher, tiny.examples(20, seed=5)[0], options).trained
-    assert places_of(student.handing_off(0.9, teacher), tmp_path / "cascade") == [["cpu"], ["cuda"]]
+    student = distill(teacher, tiny.examples(20, seed=5)[0], options).model
+    assert places_of(joined(student, 0.9, teacher), tmp_path / "cascade") == [["cpu"], ["cuda"]]
     assert caplog.text.count("no GPU path for static") == 1

@@ -12,7 +12,7 @@ from mpd.encoders.opening import open_encoder
 from mpd.export.cache import locate_encoder
 from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
-from mpd.prompts.tokens import share_room
+from mpd.prompts.tokens import truncated_lengths
 from mpd.tasks.task import load_task, preset_names
 from mpd.texts import tidied
 from tests import tiny
@@ -130,7 +130,7 @@ def test_only_the_text_is_cut_and_that_is_reported(make_reader):
 @given(st.lists(st.integers(0, 60), min_size=1, max_size=4), st.integers(8, 100))
 def test_texts_share_the_room_fairly(lengths, room):
     level = max(level for level in range(61) if sum(min(n, level) for n in lengths) <= room)
-    assert share_room(np.array([lengths]), room).tolist() == [[min(n, level) for n in lengths]]
+    assert truncated_lengths(np.array([lengths]), room).tolist() == [[min(n, level) for n in lengths]]
 
 
 @quick

@@ -33,10 +33,10 @@ def word_pieces(lowercase):
 )
 def test_any_text_has_the_tokenizers_tokens(tokenizer, texts):
     expected = [tokenizer.encode(text).ids for text in texts]
-    spellings = words.spellings_of(tokenizer)
+    cache = words.word_cache(tokenizer)
     for ids, counts in (
         words.token_ids(texts, tokenizer),
-        spellings.table.token_ids(texts, spellings.__getitem__),
+        cache.table.token_ids(texts, cache.__getitem__),
     ):
         assert ids.tolist() == [token for row in expected for token in row]
         assert counts.tolist() == list(map(len, expected))
@@ -60,4 +60,4 @@ def test_the_memory_of_words_is_bounded(monkeypatch):
     monkeypatch.setattr(words, "MAX_WORDS", 5)
     tokenizer, text = word_pieces(True), " ".join([*string.ascii_lowercase, "b" * 50])
     assert words.token_ids([text], tokenizer)[0].tolist() == tokenizer.encode(text).ids
-    assert len(words.spellings_of(tokenizer)) <= 5 and "b" * 50 not in words.spellings_of(tokenizer)
+    assert len(words.word_cache(tokenizer)) <= 5 and "b" * 50 not in words.word_cache(tokenizer)

@@ -1,9 +1,8 @@
 """The BERT family in torch, on an fp16 encoder folder's own weights. Tokens are packed: `[T, H]`.
 
-This is the second engine's forward pass, for cards that ONNX Runtime's wheel has no code for. It stays apart
-from `bert.build_cuda`, which writes the same layers as a graph, because a graph can't call our Triton
-kernels and needs padded rows. Nor can transformers' model serve: it pads, and needs the `train` extra and the
-checkpoint. The weights are shared with that graph by name, and the probes hold the two to the same answers.
+This is the forward pass of the torch engine, for GPUs that ONNX Runtime's wheel doesn't support. It can't use
+the ONNX graph, which needs padded rows and can't call Triton kernels, nor transformers' model, which pads and
+needs the checkpoint. It reads the graph's weights by name, and the probes check that the two agree.
 """
 
 from dataclasses import dataclass

@@ -89,7 +89,7 @@ class CudaEncoder(StoredEncoder):
         """Open an engine, and keep it if it passes the probes. Otherwise return why it failed."""
         # ONNX Runtime can't use what torch has cached, such as the memory of a model that was just tuned.
         gc.collect()
-        stream.release_retired()
+        stream.free_unreferenced()
         torch.cuda.empty_cache()
         try:
             with self.opening():

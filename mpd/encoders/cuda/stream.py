@@ -46,7 +46,7 @@ if hasattr(os, "register_at_fork"):
 def on_device_thread(work: Callable[..., T], *arguments: Any) -> T:
     """Do `work` on the GPU's thread, and wait for it.
 
-    Graphs share their buffers, so calls must take turns. A lock would not do: ONNX Runtime keeps its CUDA
+    Graphs share their buffers, so calls must not overlap. A lock would not do: ONNX Runtime keeps its CUDA
     graphs for each thread, and would capture them all again for every caller.
     """
 
@@ -54,7 +54,7 @@ def on_device_thread(work: Callable[..., T], *arguments: Any) -> T:
         raise MPDError(FORKED)
 
     def call() -> T:
-        release_retired()
+        free_unreferenced()
         return work(*arguments)
 
     try:
@@ -88,7 +88,7 @@ class DeviceOwned(Generic[T]):
         return self._box[0]
 
 
-def release_retired() -> None:
+def free_unreferenced() -> None:
     """Free the values whose `DeviceOwned` has gone. Call it on the device's thread."""
     while _unreferenced:
         _unreferenced.popleft().clear()
