@@ -37,6 +37,11 @@ class EncoderSpec:
         return self.pooling is None
 
     @property
+    def static(self) -> bool:
+        """Whether it is a static student's table of token vectors."""
+        return self.architecture == "static"
+
+    @property
     def family(self) -> Family:
         return family_of(self.architecture)
 

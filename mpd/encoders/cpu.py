@@ -17,6 +17,7 @@ from mpd.machine import allowed_cpus
 from mpd.prompts import Prompts
 
 TOKENS_PER_THREAD = 256  # in one batch
+STATIC_TOKENS = 8192  # in one batch of a static encoder, whose rows then stay in the CPU's cache
 
 _with_thread_pool: WeakSet["CpuEncoder"] = WeakSet()
 
@@ -34,14 +35,13 @@ def open_session(graph: Path, threads: int) -> onnxruntime.InferenceSession:
 
 
 class CpuEncoder(StoredEncoder):
-    def __init__(self, folder: Path, threads: int | None = None, shared: bool = True) -> None:
-        """With `shared`, each batch is split among the threads. Without it, a batch runs on one thread."""
+    def __init__(self, folder: Path, threads: int | None = None) -> None:
         super().__init__(folder)
         if threads is not None and threads < 1:
             raise MPDError(f"threads must be 1 or more, not {threads}.")
         self.threads = threads or allowed_cpus()
-        self.token_budget = TOKENS_PER_THREAD * self.threads
-        self._session_threads = self.threads if shared else 1
+        self.token_budget = STATIC_TOKENS if self.spec.static else TOKENS_PER_THREAD * self.threads
+        self._session_threads = 1 if self.spec.static else self.threads  # lookups are too quick to share
         self._session = self._open()
         self._inherited, self._reopening = False, threading.Lock()
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]

@@ -9,7 +9,6 @@ from weakref import WeakValueDictionary
 from mpd.encoders import Encoder, EncoderSpec, cuda
 from mpd.encoders.cpu import CpuEncoder
 from mpd.encoders.families import family_of
-from mpd.encoders.static import ARCHITECTURE, StaticEncoder
 from mpd.encoders.stored import StoredEncoder, check_encoder, read_spec
 from mpd.errors import MPDError, check_choice
 
@@ -113,7 +112,7 @@ def _open_on_cpu(folder: Path, spec: EncoderSpec, device: str, threads: int | No
         log.warning(
             "%s runs on the CPU, as mpd has no GPU path for %s models.", spec.model, spec.architecture
         )
-    return (StaticEncoder if spec.architecture == ARCHITECTURE else CpuEncoder)(folder, threads)
+    return CpuEncoder(folder, threads)
 
 
 def _gpu_in_use(device: str) -> bool:

@@ -48,7 +48,7 @@ class StoredEncoder(LMHead, ABC):
         self.probes = (folder / PROBES).read_bytes() if (folder / PROBES).is_file() else None
         self.tokenizer = Tokenizer.from_buffer(self._files[TOKENIZER].read())
         with self.unchanged():
-            self._weights = weights = _mapped(self._files[WEIGHTS].file)
+            self.weights = weights = _mapped(self._files[WEIGHTS].file)
         self._output = weights.get("output.weight", weights["words"]), weights.get("output.bias", np.zeros(0))
 
     @abstractmethod

@@ -14,8 +14,8 @@ from mpd.dataset import Dataset, Features
 from mpd.encoders import Encoder
 from mpd.heads.head import Head
 from mpd.inference.embedder import Embedder
-from mpd.inference.rarity import Rarity
 from mpd.inference.wording import fit_wording, wording
+from mpd.prompts.rarity import Rarity
 from mpd.prompts.readability import training_scripts
 from mpd.texts import Text
 

@@ -10,16 +10,15 @@ import numpy as np
 
 from mpd.dataset import Dataset, Features
 from mpd.encoders import EncoderSpec
-from mpd.encoders.static import ARCHITECTURE
 from mpd.errors import MPDError
 from mpd.files import Scratch
 from mpd.heads.head import Head
 from mpd.inference.embedder import BLOCK, Embedder, Tokenized
 from mpd.inference.novelty import Novelty, topic_vectors
-from mpd.inference.rarity import Rarity, dampen, flattened
 from mpd.inference.scores import Scores
-from mpd.inference.static import ShortCut
 from mpd.prompts import Prompts
+from mpd.prompts.rarity import Rarity, dampen, flattened
+from mpd.static.short_cut import ShortCut
 from mpd.tasks.task import Task
 from mpd.texts import Text
 
@@ -100,7 +99,10 @@ class Stage:
     @cached_property
     def short_cut(self) -> ShortCut | None:
         """A static student's faster way to score many texts. It measures no novelty."""
-        return ShortCut.of(self.embedder, self.head, self._rarity)
+        if self.embedder.windows > 1:
+            return None
+        reader = self.embedder.first
+        return ShortCut.of(reader.unpadded, reader.encoder, self.head, self._rarity)
 
     @cached_property
     def runner(self) -> "GpuScorer | None":
@@ -174,7 +176,7 @@ class Stage:
         cut: np.ndarray,
         excess: np.ndarray,
     ) -> Scores:
-        if self._rarity and self.embedder.first.encoder.spec.architecture == ARCHITECTURE:
+        if self._rarity and self.embedder.first.encoder.spec.static:
             dampen(fused, excess)
         return self._checked(texts, fused, self.head.probabilities(fused), cut, excess > 0, novelties)
 
@@ -193,6 +195,6 @@ class Stage:
 
 
 def _model_name(spec: EncoderSpec) -> str:
-    if spec.architecture == ARCHITECTURE:
+    if spec.static:
         return f"static vectors from {spec.model}"
     return f"{spec.model} ({spec.precision})"

@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mpd.encoders import Encoder
-from mpd.inference.rarity import fragments
+from mpd.prompts.rarity import fragments
 from mpd.texts import Text
 
 SAMPLE = 1000  # characters of a text that are examined, from its start

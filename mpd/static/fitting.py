@@ -14,10 +14,10 @@ import numpy as np
 from scipy import sparse
 
 from mpd.encoders import Encoder
-from mpd.encoders.static import SLOTS, pair_slots
 from mpd.export.cache import cache_folder, cached_array
 from mpd.heads.head import Head
 from mpd.prompts import PADDING, TEXT, Prompts
+from mpd.static import SLOTS, bigram_slots
 from mpd.static.export import StaticTable
 from mpd.tasks.label_space import LabelSpace
 from mpd.texts import Text
@@ -50,7 +50,7 @@ class BagOfTokens:
         for prompts in blocks:
             present, weights = prompts.owners != PADDING, prompts.lengths.astype(np.float32) ** -0.5
             tokens.append(_counts(prompts.input_ids, present, weights, vocabulary_size))
-            bigrams.append(_counts(pair_slots(prompts.input_ids), present, weights, SLOTS))
+            bigrams.append(_counts(bigram_slots(prompts.input_ids), present, weights, SLOTS))
         return cls(sparse.vstack(tokens), sparse.vstack(bigrams))
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
-from mpd.encoders import static
 from mpd.encoders.opening import is_url, open_encoder
 from mpd.encoders.source import find_model
 from mpd.errors import MPDError
@@ -69,7 +68,7 @@ def _without_promise(stage: Stage) -> Stage:
 def _changes(reader: Reader, precision: str) -> bool:
     """Whether the encoder has another form at this precision. A static one is a table of integers."""
     spec = reader.encoder.spec
-    fixed = spec.architecture == static.ARCHITECTURE or (precision == "fp16" and not spec.family.gpu)
+    fixed = spec.static or (precision == "fp16" and not spec.family.gpu)
     return not fixed and precision != spec.precision
 
 
@@ -95,7 +94,7 @@ def _rebuilt(reader: Reader, checkpoint: Path | None, runtime: Runtime) -> Reade
             f"The encoder is at {reader.location}. Export it there, and train against the new one."
         )
     if not _changes(reader, precision):
-        if precision != spec.precision and spec.architecture != static.ARCHITECTURE:
+        if precision != spec.precision and not spec.static:
             log.warning("%s stays in %s, as mpd has no GPU path for it.", spec.model, spec.precision)
         return reader
     if checkpoint:

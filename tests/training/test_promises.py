@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.copies import Population, failures
 from mpd import MPDError
+from mpd.dataset import Dataset
 from mpd.evaluation.copies import Sample
 from mpd.evaluation.labelled import evaluate_model
 from mpd.storage.loading import load_classifier

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mpd.dataset import Dataset
-from mpd.encoders.static import ARCHITECTURE
 from mpd.evaluation.bounds import allowed_misses
 from mpd.evaluation.timing import seconds_per_text
 from mpd.inference.model import Model
@@ -112,7 +111,7 @@ def _cascade(students: Sequence[Stage], thresholds: Thresholds, last: Stage) -> 
 
 def _name(student: Stage) -> str:
     spec = student.embedder.first.encoder.spec
-    return ARCHITECTURE if spec.architecture == ARCHITECTURE else spec.model.rpartition("/")[2]
+    return "static" if spec.static else spec.model.rpartition("/")[2]
 
 
 def _warn_if_small(rows: int, agreement: float, teacher_alone: bool) -> None:

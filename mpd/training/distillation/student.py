@@ -13,10 +13,10 @@ from mpd.heads.head import Head
 from mpd.inference.embedder import BLOCK, Embedder
 from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty, fit_novelty
-from mpd.inference.rarity import Rarity
 from mpd.inference.reader import Reader
 from mpd.inference.stage import Stage
 from mpd.prompts import sentence_template
+from mpd.prompts.rarity import Rarity
 from mpd.tasks.task import Task
 from mpd.training.distillation.pool import Splits
 from mpd.training.distillation.teacher import Teacher

@@ -5,37 +5,49 @@ import pytest
 from tokenizers import normalizers
 
 from mpd.encoders.opening import open_encoder
-from mpd.encoders.static import pair_slots
 from mpd.export.cache import locate_encoder
-from mpd.export.static import StaticTable, export_static, piece_vectors
 from mpd.inference.reader import Reader
 from mpd.prompts.tokens import build_prompts
+from mpd.static import bigram_slots
+from mpd.static.export import StaticTable, export_static
+from mpd.static.fitting import token_vectors
 
 
-def test_a_vector_is_the_sum_of_the_texts_pieces_and_known_pairs(tiny_model, tmp_path):
+def test_a_vector_is_the_sum_of_the_texts_tokens_and_known_bigrams(tiny_model, tmp_path):
     source, rng = (
         open_encoder(locate_encoder(tiny_model("sentence"), "int8", "cpu")),
         np.random.default_rng(0),
     )
     rain, cloud = map(source.tokenizer.token_to_id, ("rain", "cloud"))
-    pieces, pair = rng.normal(size=(source.tokenizer.get_vocab_size(), 7)), rng.normal(size=(1, 3))
+    tokens, pair = rng.normal(size=(source.tokenizer.get_vocab_size(), 7)), rng.normal(size=(1, 3))
     export_static(
-        StaticTable(pieces, pair, pair_slots(np.array([[rain, cloud]]))[0, 1:]), source, tmp_path / "e"
+        StaticTable(tokens, pair, bigram_slots(np.array([[rain, cloud]]))[0, 1:]), source, tmp_path / "e"
     )
 
     encoder, texts = open_encoder(str(tmp_path / "e")), ["rain cloud soup rain cloud", "cloud rain", "x"]
     (prompts,), _ = Reader.of(encoder, "", ["{text}"], True, None).prompts(texts)
     for text, found in zip(texts, encoder.encode(prompts)["pooled"], strict=True):
         ids = [*source.spec.special.start, *source.tokenizer.encode(text).ids, *source.spec.special.end]
-        expected = pieces[ids].sum(axis=0) + text.count("rain cloud") * np.pad(pair[0], (0, 4))
+        expected = tokens[ids].sum(axis=0) + text.count("rain cloud") * np.pad(pair[0], (0, 4))
         np.testing.assert_allclose(found, expected / np.sqrt(len(ids)), atol=0.03)
 
 
-def test_a_pieces_vector_is_that_of_a_text_with_only_that_piece(tiny_model):
+def test_a_tokens_vector_is_that_of_a_text_with_only_that_token(tiny_model):
     source = open_encoder(locate_encoder(tiny_model("sentence"), "int8", "cpu"))
     (prompts,), _ = Reader.of(source, "", ["{text}"], True, None).prompts(["storm"])
-    found = piece_vectors(source)[source.tokenizer.token_to_id("storm")]
+    found = token_vectors(source)[source.tokenizer.token_to_id("storm")]
     np.testing.assert_allclose(found, source.encode(prompts)["pooled"][0], atol=0.005)
+
+
+def test_a_truncated_file_of_token_vectors_is_computed_again(tiny_model, tmp_path, monkeypatch):
+    source = open_encoder(locate_encoder(tiny_model("sentence"), "int8", "cpu"))
+    monkeypatch.setenv("MPD_CACHE", str(tmp_path))
+    expected = token_vectors(source)
+    (path,) = tmp_path.glob("word-pieces/*.safetensors")
+    whole = path.read_bytes()
+    for size in 0, 20, len(whole) // 2:
+        path.write_bytes(whole[:size])
+        assert np.array_equal(token_vectors(source), expected) and path.read_bytes() == whole
 
 
 @pytest.mark.parametrize("lowercase", [True, False])
