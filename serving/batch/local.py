@@ -114,10 +114,10 @@ def _score_chunks(
     done = output.summary.rows
     with _prefetched(map(prepare, chunks)) as sorted_chunks, _in_background(write) as write_later:
         for chunk, sorted_chunk in sorted_chunks:
-            listener.progress(done + sorted_chunk.rows_worth(len(known or ())), total)
+            listener.progress(done + sorted_chunk.rows_done(len(known or ())), total)
             for scores in scorer.run(sorted_chunk, known):
                 write_later(chunk, sorted_chunk, scores)
-                listener.progress(done + sorted_chunk.rows_worth(len(scores)), total)
+                listener.progress(done + sorted_chunk.rows_done(len(scores)), total)
             done, known = done + len(chunk), None
 
 

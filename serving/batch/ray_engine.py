@@ -29,7 +29,7 @@ from mpd.tasks.label_space import LabelSpace
 
 SHARD = re.compile(r"part-\d{6,}-\d{6,}\.parquet")
 SHARDS_PER_WORKER = 8  # at least, so that a small input is still shared out evenly
-SHARD_SECONDS = 60  # of work, which is what a worker's death loses
+SHARD_SECONDS = 60  # of work in a shard, which is the most that a worker's crash loses
 SHARD_ROWS = 32_768  # at most
 WAIT_SECONDS = 60  # for the first worker, before the user is told
 
@@ -48,10 +48,10 @@ def score_on_ray(
     cpus = cluster.workers * cluster.threads if cluster.workers and cluster.threads else allowed_cpus()
     path = find_folder(folder).resolve()
     stages = read_stages(path)  # the model is not loaded: there may be no GPU here
-    stage_one, fp16 = stages[0], any(stage["readers"][0]["precision"] == "fp16" for stage in stages)
-    space = LabelSpace.of(stage_one["head"]["kind"], stage_one["classes"])
+    first, fp16 = stages[0], any(stage["readers"][0]["precision"] == "fp16" for stage in stages)
+    space = LabelSpace.of(first["head"]["kind"], first["classes"])
     check_limits(space, request.threshold, request.max_novelty)
-    novelty = request.shows_novelty(stage_one["max_novelty"])
+    novelty = request.shows_novelty(first["max_novelty"])
     scores = added_schema(space, request.prefix, novelty, len(stages) > 1)
     with workspace(request, sources) as work, ray_session(cluster.address, cpus) as ray:
         workers, threads, gpus = cluster.sized(
@@ -61,7 +61,7 @@ def score_on_ray(
             {f"{request.prefix}source_file": pa.string(), f"{request.prefix}source_row": pa.int64()}
         )
 
-        identity = identify(request, sources, stage_one["hash"], "ray")
+        identity = identify(request, sources, first["hash"], "ray")
         identity["names of the files"] = value_hash([source.name for source in sources])
         resume_point = work.resume(identity, request, listener)
         if resume_point and work.is_published(resume_point):
@@ -72,14 +72,16 @@ def score_on_ray(
             surveyed = resume_point.surveyed
         else:
             added = pa.schema([*scores, *origin])
-            surveyed = survey(input_chunks(sources, request.options, stage_one["pairs"], added))
-            surveyed = replace(surveyed, schema=surveyed.schema.remove_metadata())  # it is of a whole file
+            surveyed = survey(input_chunks(sources, request.options, first["pairs"], added))
+            surveyed = replace(
+                surveyed, schema=surveyed.schema.remove_metadata()
+            )  # it describes a whole file
         plan = Plan(
             folder=path,
             threads=threads,
             gpus=gpus,
-            fingerprint=stage_one["hash"],
-            pairs=stage_one["pairs"],
+            fingerprint=first["hash"],
+            pairs=first["pairs"],
             request=request,
             sources=sources,
             surveyed=surveyed,

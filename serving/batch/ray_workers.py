@@ -60,7 +60,7 @@ def measure_speed(plan: Plan) -> float:
             if (seconds := time.perf_counter() - began) > PROBE_SECONDS or len(scores) == len(
                 sorted_chunk.order
             ):
-                return sorted_chunk.rows_worth(len(scores)) / seconds
+                return sorted_chunk.rows_done(len(scores)) / seconds
     return PROBE_ROWS  # no row can be scored, so any size will do
 
 

@@ -18,6 +18,8 @@ from mpd.texts import all_sound, problem
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """The arguments of `mpd score` that decide what is written."""
+
     source: str
     out: str
     options: TableOptions = field(default_factory=TableOptions)

@@ -17,6 +17,7 @@ STAGE = pa.int8()  # no other added column has this type
 
 
 def added_schema(space: LabelSpace, prefix: str, novelty: bool = False, stage: bool = False) -> pa.Schema:
+    """The names and types of the columns that scoring adds."""
     classes = [] if space.kind == "regression" else space.classes
     label = pa.array(classes).type if classes else pa.float32()
     fields = [
@@ -51,7 +52,7 @@ def scores_table(
 
 
 def spread(scores: pa.Table, rows: np.ndarray, errors: list[str | None], schema: pa.Schema) -> pa.Table:
-    """The added columns for rows that point into `scores`. A failed row, at -1, holds only its error.
+    """The added columns of a chunk, whose `rows` index `scores`. A failed row, at -1, has only its error.
 
     An unreadable text has not failed, but its error column says why it has no prediction.
     """
@@ -75,11 +76,13 @@ def _unreadable(scores: pa.Table) -> np.ndarray:
 
 @dataclass
 class Summary:
+    """The counts that `mpd score` prints at the end."""
+
     rows: int = 0
     cut: int = 0
     failed: int = 0
     abstained: int = 0
-    unreadable: int = 0  # of those that it abstained on
+    unreadable: int = 0  # these also count as abstained
     classes: dict[str, int] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)  # the first few, with their places
     stages: dict[str, int] = field(default_factory=dict)  # of a cascade: the rows that each answered

@@ -29,13 +29,13 @@ class SortedChunk:
     """A chunk's distinct texts, in order of length."""
 
     texts: list[Text]  # the distinct ones that can be scored
-    tokenized: Tokenized | None  # their tokens, unless a static student's short cut reads them
-    order: np.ndarray  # of those texts, shortest first
-    tokens: np.ndarray  # [len(order) + 1]: how many come before each text in that order, and after the last
-    rows: np.ndarray  # each row's place in that order, or -1
+    tokenized: Tokenized | None  # None if a static student's fast path tokenises them itself
+    order: np.ndarray  # the indices of those texts, shortest first
+    tokens: np.ndarray  # [len(order) + 1]: the cumulative number of tokens in that order, from 0
+    rows: np.ndarray  # for each row of the chunk, its text's position in that order, or -1 if it failed
     errors: list[str | None]
 
-    def rows_worth(self, scored: int) -> int:
+    def rows_done(self, scored: int) -> int:
         """Estimate progress in rows after `scored` texts, by their share of the tokens."""
         return int(len(self.rows) * self.tokens[scored] // self.tokens[-1]) if self.texts else len(self.rows)
 

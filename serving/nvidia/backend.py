@@ -23,6 +23,8 @@ class _TritonRequest:
 
 
 class TritonPythonModel:
+    """Triton requires this class name, and calls `initialize` and `execute`."""
+
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
         values = {name: value["string_value"] for name, value in config["parameters"].items()}
@@ -46,13 +48,13 @@ class TritonPythonModel:
         responses, batch = {}, {}
         for index, request in enumerate(requests):
             if request.is_cancelled():
-                responses[index] = _failure("The request was cancelled.", triton.TritonError.CANCELLED)
+                responses[index] = _error_response("The request was cancelled.", triton.TritonError.CANCELLED)
                 continue
             try:
                 batch[index] = self._read(request)
             except MPDError as error:
-                responses[index] = _failure(str(error), triton.TritonError.INVALID_ARG)
-        responses |= self._answer(batch) if batch else {}
+                responses[index] = _error_response(str(error), triton.TritonError.INVALID_ARG)
+        responses |= self._score_batch(batch) if batch else {}
         return [responses[index] for index in range(len(requests))]
 
     def _read(self, request: Any) -> _TritonRequest:
@@ -62,15 +64,15 @@ class TritonPythonModel:
         parameters = json.loads(request.parameters() or "{}")
         return _TritonRequest(texts, contract.read_parameters(self.model, parameters, outputs), outputs)
 
-    def _answer(self, batch: dict[int, _TritonRequest]) -> dict[int, Any]:
+    def _score_batch(self, batch: dict[int, _TritonRequest]) -> dict[int, Any]:
         texts = [text for request in batch.values() for text in request.texts]
         distinct_options = {request.options for request in batch.values()}
         try:
             scores = self.model.score(texts, novelty=any(options.novelty for options in distinct_options))
         except MPDError as error:
             if len(batch) == 1:
-                return {index: _failure(str(error), triton.TritonError.INTERNAL) for index in batch}
-            return {index: self._answer({index: request})[index] for index, request in batch.items()}
+                return {index: _error_response(str(error), triton.TritonError.INTERNAL) for index in batch}
+            return {index: self._score_batch({index: request})[index] for index, request in batch.items()}
         written = {
             options: contract.write_scores(scores, self.model.fingerprint, options)
             for options in distinct_options
@@ -83,7 +85,7 @@ class TritonPythonModel:
         return responses
 
 
-def _failure(message: str, code: Any) -> Any:
+def _error_response(message: str, code: Any) -> Any:
     return triton.InferenceResponse(error=triton.TritonError(message, code))
 
 

@@ -4,7 +4,7 @@
 2. `middleware` checks the API key, reads the body, and calls the route. `app` has the list of routes.
 3. `json_routes` or `kserve_routes` validates it, and gets its model from the `registry`.
 4. `admission` answers 429 if the request would wait too long behind others.
-5. `models.ServedClassifier` takes the texts through the stages of the cascade, of which most have one.
+5. `models.ServedClassifier` takes the texts through the model's stages. Only a cascade has several.
 6. Each `stage` tokenises the texts, has the `batcher` encode them with other requests' texts, and runs the
    head. Steps that are too slow for the event loop run on the threads of `workers`.
 7. The route writes the response, and `middleware` logs the request and counts it in `metrics`.

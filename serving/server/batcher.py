@@ -26,7 +26,7 @@ from mpd.texts import Text
 
 OVERHEAD = 1 / 32  # the fixed cost of a batch, as a share of a full batch's cost
 LOOKAHEAD = 8  # a batch is chosen from this many full batches' worth of waiting rows
-SLICE = 2**14  # the budget characters to tokenise, or numbers to write, in one turn: a few milliseconds
+SLICE = 2**14  # the most characters to tokenise, or numbers to write, in one turn: a few milliseconds
 
 
 @dataclass

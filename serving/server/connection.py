@@ -8,15 +8,15 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-MAX_HEAD = 2**16  # bytes of a request's line and headers; the parser itself would keep any number
-ARRIVAL_SECONDS = 60  # in which a request must arrive whole, from its first byte or the connection's start
-TASK = "mpd.task"  # in a request's scope: the task to cancel if the caller leaves
+MAX_HEAD = 2**16  # bytes of a request's line and headers; httptools has no limit of its own
+ARRIVAL_SECONDS = 60  # for a whole request to arrive, from its first byte or from connecting
+TASK = "mpd.task"  # the key, in a request's scope, of the task to cancel if the client disconnects
 
 
 class HttpProtocol(HttpToolsProtocol):
     """One client's connection. If the client disconnects, its request is cancelled."""
 
-    _unparsed = 0  # bytes read since the last whole head or piece of a body
+    _unparsed = 0  # bytes read since the headers, or a chunk of the body, last ended
     _arriving = True  # whether a request has begun, or the first is still awaited
     _deadline: asyncio.TimerHandle | None = None
 
@@ -63,11 +63,11 @@ class HttpProtocol(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return
         self._unparsed = 0
-        # After an early refusal, the rest of the body has stopped uvicorn's idle timer, so ours takes over.
+        # After an early error, the rest of the body has stopped uvicorn's idle timer, so ours takes over.
         self._arriving = self.cycle.response_complete
         self._stop_deadline()
         super().on_message_complete()
-        if not self.pipeline:  # a large body pauses reading, and then the caller could leave unnoticed
+        if not self.pipeline:  # a large body pauses reading, which would hide a disconnect
             self.flow.resume_reading()
 
     def _decline_upgrade(self, rest: bytes) -> None:

@@ -64,8 +64,8 @@ async def classify(request: Request) -> Response:
             part = scores.take(slice(start, start + step)) if len(texts) > step else scores
             write = partial(_write_results, part, explanations[start : start + step], options, body.top_k)
             pieces.append(await served.pool.run(write, inline, _writing, len(part.cut) * record_size))
-    head = to_json({"model": served.name, "fingerprint": short(served.fingerprint)})[:-1]
-    return Response(b'%s,"results":[%s]}' % (head, b",".join(pieces)), media_type="application/json")
+    opening = to_json({"model": served.name, "fingerprint": short(served.fingerprint)})[:-1]
+    return Response(b'%s,"results":[%s]}' % (opening, b",".join(pieces)), media_type="application/json")
 
 
 def _parse_body(request: Request) -> ClassifyRequest:

@@ -14,7 +14,7 @@ from mpd.serving.server.models import ServedModel
 from mpd.serving.server.registry import registry_of
 from mpd.serving.server.workers import offload
 
-VERSION = "1"  # a folder is one version
+VERSION = "1"  # KServe models have versions, and a folder is always version 1
 INLINE_BYTES, INLINE_VALUES = 2**16, 2**11  # a larger request, or response, is handled on a thread
 
 

@@ -53,7 +53,7 @@ def labelled(metric: Any, *labels: object) -> Any:
     return metric.labels(*labels)
 
 
-MAX_CLASS_SERIES = 200  # of a model that get their own series; the rest share one
+MAX_CLASS_SERIES = 200  # a model's further classes share the series OTHER
 OTHER = "(other)"
 BUCKETS = 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, np.inf
 _PENDING = 128  # texts that are buffered, as counting that many costs little more than counting one

@@ -76,9 +76,8 @@ class RequestMiddleware:
         scope[TASK] = asyncio.current_task()
         try:
             self._check_key(scope)
-            await (self._post if scope["method"] == "POST" else self._app)(
-                scope, receive, send_and_note_status
-            )
+            handle = self._post if scope["method"] == "POST" else self._app
+            await handle(scope, receive, send_and_note_status)
         except asyncio.CancelledError:
             if TASK in scope:  # a disconnect removes it, so this is a shutdown
                 raise

@@ -26,16 +26,14 @@ from mpd.texts import Text
 
 
 class ServedClassifier:
-    """A `Model` that scores concurrent requests in shared batches."""
+    """Wraps a `Model`, to score concurrent requests in shared batches."""
 
     def __init__(self, name: str, model: Model, pools: WorkerPools) -> None:
         self.name, self.model, self.fingerprint = name, model, model.fingerprint
         # Novelty is measured for every text, since /metrics shows it.
         self._stages = [
-            ServedStage(
-                stage, pools.find(stage.embedder.first.encoder, len(model.stages) - number), model.has_novelty
-            )
-            for number, stage in enumerate(model.stages, 1)
+            ServedStage(stage, pools.find(stage.embedder.first.encoder, later), model.has_novelty)
+            for stage, later in zip(model.stages, reversed(range(len(model.stages))), strict=True)
         ]
         self.encoders = [encoder for stage in self._stages for encoder in stage.encoders]
         self.pool = self._stages[0].pool  # also writes its responses
@@ -59,6 +57,7 @@ class ServedClassifier:
         by_row: dict[int, dict[str, Any]] = {}  # a later stage's explanation replaces an earlier one
         for index, waiting in walk:
             stage = self._stages[index]
+            # The caller has admitted the texts to the first stage. A later one may still answer 429.
             with stage.admit(waiting, explained_classes) if index else nullcontext(reservation) as admitted:
                 scores, explanations = await stage.score(waiting, explained_classes, admitted)
             if explanations:

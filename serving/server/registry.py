@@ -50,7 +50,7 @@ class ModelRegistry:
         self._stamps: dict[str, object] = {}  # of each folder, when it was last read
         self._reloading, self._background = threading.Lock(), ThreadPoolExecutor(1)
         self._pools = WorkerPools(limits.max_wait)
-        for name in folders:  # an alert on an increase would miss a series that began at 1
+        for name in folders:  # start each series at 0, or an alert on an increase would miss the first
             for outcome in "ok", "failed":
                 metrics.reloads.labels(name, outcome)
 
@@ -98,9 +98,9 @@ class ModelRegistry:
             if old:
                 metrics.model_info.remove(name, contract.short(old.fingerprint))
             metrics.model_info.labels(name, contract.short(model.fingerprint)).set(1)
-        places = {e.url or f"{e.device} in {e.spec.precision}" for e in model.encoders}
+        devices = {e.url or f"{e.device} in {e.spec.precision}" for e in model.encoders}
         log.info(
-            "Loaded %s (%s), on %s.", name, contract.short(model.fingerprint), " and ".join(sorted(places))
+            "Loaded %s (%s), on %s.", name, contract.short(model.fingerprint), " and ".join(sorted(devices))
         )
 
     def reload(self, name: str) -> None:
@@ -168,14 +168,14 @@ def _load_folder(
         encoder.spec.hash for encoder in open_encoders if isinstance(encoder, stored.StoredEncoder)
     }
 
-    def only_verified(part: Path) -> bool:
-        """Whether a folder is not read after loading: an encoder that is open already, or a checkpoint."""
+    def needs_no_copy(part: Path) -> bool:
+        """True for an encoder that is open already and for a checkpoint, which are only hashed."""
         if (part / stored.MANIFEST).is_file():
             return stored.read_spec(part).hash in open_hashes
         return part.name in folder.CHECKPOINTS and not (part / folder.MANIFEST).exists()
 
     scratch = Scratch()
-    with private_copy(path, scratch, link=only_verified) as copy:
+    with private_copy(path, scratch, link=needs_no_copy) as copy:
         if not (copy / folder.MANIFEST).exists():
             return cast(stored.StoredEncoder, open_encoder(str(copy), options.device, options.threads))
         data = data_folder(path) if options.show_examples else None

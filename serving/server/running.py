@@ -91,6 +91,6 @@ def listen(host: str, port: int) -> socket.socket:
         raise MPDError(
             f"Can't listen on {host}, port {port}: {error}. Choose another --port or --host."
         ) from None
-    # Connections inherit this. Without it, an answer's body would wait 40 ms behind its headers.
+    # Connections inherit this. Without it, a response's body would wait 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -62,6 +62,7 @@ class WorkerPools:
         self._pools: dict[tuple[str | None, bool, int], WorkerPool] = {}
 
     def find(self, encoder: Encoder, later_stages: int = 0) -> WorkerPool:
+        """The pool for an encoder whose stage has `later_stages` after it. It is started on first use."""
         if (key := (encoder.url, is_static(encoder), later_stages)) not in self._pools:
             self._pools[key] = WorkerPool(self._max_wait)
         return self._pools[key]
