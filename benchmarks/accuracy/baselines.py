@@ -21,15 +21,15 @@ IN_CONTEXT_ROWS, SETFIT_ROWS = 200, 1000
 def prompting(cell: Cell, task: Task | None = None, limit: int | None = None) -> dict[str, Any]:
     """Plain zero-shot prompting: the likeliest label word in the first template, with no calibration."""
     task = replace(task or load_task(cell.task), expand=False)
-    predictor = replace(cell, shots=0).train(task=task, sentence_model=None)[0].predictor
-    encoder, words = predictor.readers[0].encoder, predictor.head.words
+    stage = replace(cell, shots=0).train(task=task, sentence_model=None)[0]
+    encoder, words = stage.embedder.first.encoder, stage.head.words
     space = " " * task.templates[0].partition("{mask}")[0].endswith(" ")
     rows, biases = encoder.word_rows(
         np.array([encoder.tokenizer.encode(space + word).ids[0] for word in words.spellings])
     )
-    states = read_features(predictor.readers, cell.test_rows(limit).texts, 1, False)["transformed"][:, 0]
+    states = stage.embedder.embed(cell.test_rows(limit).texts)["transformed"][:, 0]
     return cell.share_right(
-        np.array(predictor.classes)[words.classes[(states @ rows.T + biases).argmax(axis=1)]], limit
+        np.array(stage.head.space.classes)[words.classes[(states @ rows.T + biases).argmax(axis=1)]], limit
     )
 
 
@@ -45,23 +45,20 @@ def in_context(cell: Cell) -> dict[str, Any]:
 
 def dect(cell: Cell) -> dict[str, Any]:
     """DecT (Cui et al. 2023) on the first template: a prototype and radius a class, and word scores."""
-    trained = cell.train(task=replace(load_task(cell.task), expand=False), recipe="paper")[0]
-    predictor, words = trained.predictor, trained.predictor.head.words
-    train, test = (
-        trained.examples.features,
-        read_features(predictor.readers, cell.test_rows().texts, 1, False),
-    )
-    labels = torch.from_numpy(target_matrix(trained.examples.labels, predictor.classes).argmax(axis=1))
+    stage = cell.train(task=replace(load_task(cell.task), expand=False), recipe="paper")[0]
+    words = stage.head.words
+    train, test = (stage.examples.features, stage.embedder.embed(cell.test_rows().texts))
+    labels = torch.from_numpy(stage.examples.targets.argmax(axis=1))
     torch.manual_seed(0)
     projection = torch.nn.Linear(train["states"].shape[-1], paper.WIDTH, bias=False)
-    prototypes = torch.nn.init.xavier_uniform_(torch.empty(len(predictor.classes), paper.WIDTH))
+    prototypes = torch.nn.init.xavier_uniform_(torch.empty(len(stage.head.space.classes), paper.WIDTH))
 
     def distances(features: dict[str, np.ndarray]) -> torch.Tensor:
         return torch.cdist(projection(torch.from_numpy(features["states"][:, 0, -1]).float()), prototypes)
 
     def fused(features: dict[str, np.ndarray]) -> torch.Tensor:
         calibrated = words.parts(features)[:, 0] * len(words.rows)
-        return radii - distances(features) + predictor.head.beta * torch.from_numpy(calibrated)
+        return radii - distances(features) + stage.head.beta * torch.from_numpy(calibrated)
 
     with torch.no_grad():
         radii = torch.stack(
@@ -72,17 +69,17 @@ def dect(cell: Cell) -> dict[str, Any]:
         optimiser.zero_grad()
         torch.nn.functional.cross_entropy(fused(train), labels).backward()
         optimiser.step()
-    return cell.share_right(np.array(predictor.classes)[fused(test).argmax(1).numpy()])
+    return cell.share_right(np.array(stage.head.space.classes)[fused(test).argmax(1).numpy()])
 
 
 def logistic(cell: Cell) -> dict[str, Any]:
     """scikit-learn's logistic regression on unit sentence vectors."""
-    trained = cell.train(model=SENTENCE_MODEL)[0]
-    test = read_features(trained.predictor.readers, cell.test_rows().texts, 1, False)
-    vectors = [features["pooled"].astype(np.float32) for features in (trained.examples.features, test)]
+    stage = cell.train(model=SENTENCE_MODEL)[0]
+    test = stage.embedder.embed(cell.test_rows().texts)
+    vectors = [features["pooled"].astype(np.float32) for features in (stage.examples.features, test)]
     known, new = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in vectors)
     return cell.share_right(
-        LogisticRegression(C=10, max_iter=1000).fit(known, trained.examples.labels).predict(new)
+        LogisticRegression(C=10, max_iter=1000).fit(known, stage.examples.labels).predict(new)
     )
 
 
@@ -91,7 +88,7 @@ def setfit(cell: Cell) -> dict[str, Any]:
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    rows, model, start = cell.train_rows, SetFitModel.from_pretrained(SENTENCE_MODEL), time.process_time()
+    rows, model, start = cell.train_rows, SetFitModel.from_prestage(SENTENCE_MODEL), time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             output_dir=folder, save_strategy="no", report_to="none", show_progress_bar=False

@@ -1,21 +1,24 @@
 """One cell of a results table: a task, a number of shots and a split."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.data import SEEDS, Rows, read_rows
+from mpd.dataset import Dataset
 from mpd.encoders.cached import CachedEncoder
-from mpd.encoders.opening import open_encoder
 from mpd.evaluation.metrics import evaluate
 from mpd.export.cache import cache_folder
+from mpd.inference.stage import Stage
 from mpd.texts import Text
-from mpd.training.settings import Settings
+from mpd.training.settings import Runtime, Settings
 from mpd.training.train import train
 
 TEST_ROWS = {"imdb": 300, "yelp": 300, "dbpedia": 300, "banking77": 3080, "clinc150": 4500}  # else 1,000
@@ -32,12 +35,19 @@ class Bench:
     threads: int | None
     encoders: dict[str, CachedEncoder] = field(default_factory=dict)
 
-    def open(self, location: str, device: str, threads: int | None) -> CachedEncoder:
-        if location not in self.encoders:
-            self.encoders[location] = CachedEncoder(
-                open_encoder(location, device, threads), cache_folder() / "features"
-            )
-        return self.encoders[location]
+    @contextmanager
+    def caching(self) -> Iterator[None]:
+        """Within it, training opens each model only once, and caches the features of all texts."""
+        open_uncached = Runtime.open
+
+        def open_cached(runtime: Runtime, model: str) -> tuple[CachedEncoder, str]:
+            if (location := runtime.locate(model)) not in self.encoders:
+                encoder = open_uncached(runtime, model)[0]
+                self.encoders[location] = CachedEncoder(encoder, cache_folder() / "features")
+            return self.encoders[location], location
+
+        with patch.object(Runtime, "open", open_cached):
+            yield
 
     def rows(self, task: str, *names: str, limit: int | None = None) -> Rows:
         return read_rows(self.data / task, *names, limit=limit)
@@ -75,7 +85,7 @@ class Cell:
         unlabelled: Sequence[Text] = (),
         descriptions: Mapping[Any, str] | None = None,
         **settings: Any,
-    ) -> tuple[Trained, float]:
+    ) -> tuple[Stage, float]:
         """The classifier, and the seconds of CPU that training took beyond encoding."""
         bench, rows = self.bench, rows or self.train_rows
         chosen = Settings(**{"model": bench.model, "threads": bench.threads, "device": "cpu", **settings})
@@ -83,14 +93,15 @@ class Cell:
         def busy() -> float:
             return time.process_time() - sum(encoder.seconds for encoder in bench.encoders.values())
 
-        start, classes = busy(), None if rows.texts else self.classes
-        trained = train(rows.texts, rows.labels, chosen, classes, bench.open, unlabelled, descriptions)
-        return trained, busy() - start
+        start, classes = busy(), () if rows.texts else self.classes
+        with bench.caching():
+            model = train(Dataset(rows.texts, rows.labels), chosen, classes, unlabelled, descriptions)
+        return model.first, busy() - start
 
-    def measure(self, predictor: Predictor, limit: int | None = None) -> dict[str, Any]:
+    def measure(self, stage: Stage, limit: int | None = None) -> dict[str, Any]:
         rows = self.test_rows(limit)
-        found = evaluate(rows.labels, predictor.score(rows.texts))
-        tokens = predictor.prepare(rows.texts).lengths.mean()
+        found = evaluate(rows.labels, stage.score(rows.texts))
+        tokens = stage.embedder.tokenize(rows.texts).lengths.mean()
         return {name: round(found[name], 4) for name in ("accuracy", "calibration_error", "rows")} | {
             "tokens": round(tokens, 1)
         }

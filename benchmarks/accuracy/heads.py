@@ -14,6 +14,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from benchmarks.accuracy.cell import Cell
 from benchmarks.accuracy.methods import Method
 from benchmarks.data import Rows
+from mpd.inference.stage import Stage
 from mpd.training.recipes import modes
 from mpd.training.settings import SMALL_SENTENCE_MODEL
 
@@ -27,11 +28,11 @@ def coded(cell: Cell, peer: bool) -> dict[str, Any]:
         replace(rows, labels=[cell.classes.index(label) for label in rows.labels])
         for rows in (cell.train_rows, cell.test_rows())
     )
-    trained, cell = cell.train(train, model=SMALL_SENTENCE_MODEL)[0], replace(cell, test=test)
+    stage, cell = cell.train(train, model=SMALL_SENTENCE_MODEL)[0], replace(cell, test=test)
     if not peer:
-        return cell.measure(trained.predictor)
-    model = LogisticRegression(C=PEER_C, max_iter=1000).fit(_unit_vectors(trained, train), train.labels)
-    return cell.share_right(model.predict(_unit_vectors(trained, test)))
+        return cell.measure(stage)
+    model = LogisticRegression(C=PEER_C, max_iter=1000).fit(_unit_vectors(stage, train), train.labels)
+    return cell.share_right(model.predict(_unit_vectors(stage, test)))
 
 
 def several_labels(cell: Cell, peer: bool) -> dict[str, Any]:
@@ -39,15 +40,15 @@ def several_labels(cell: Cell, peer: bool) -> dict[str, Any]:
     train, test = cell.bench.rows(cell.task, f"train-{cell.seed}"), cell.test_rows()
     with (cell.bench.data / cell.task / "classes.jsonl").open(encoding="utf-8") as file:
         descriptions = {row["label"]: row["description"] for row in map(json.loads, file)}
-    trained = cell.train(train, descriptions=descriptions, model=SMALL_SENTENCE_MODEL)[0]
-    classes = trained.predictor.classes
+    stage = cell.train(train, descriptions=descriptions, model=SMALL_SENTENCE_MODEL)[0]
+    space = stage.head.space
     if peer:
         model = OneVsRestClassifier(LogisticRegression(C=PEER_C, max_iter=1000))
-        model.fit(_unit_vectors(trained, train), target_matrix(train.labels, classes))
-        given = model.predict(_unit_vectors(trained, test))
+        model.fit(_unit_vectors(stage, train), space.targets(train.labels))
+        given = model.predict(_unit_vectors(stage, test))
     else:
-        given = target_matrix(trained.predictor.score(test.texts).labels(), classes)
-    found = f1_score(target_matrix(test.labels, classes), given, average="micro")
+        given = space.targets(stage.score(test.texts).predictions)
+    found = f1_score(space.targets(test.labels), given, average="micro")
     return {"micro_f1": round(found, 4), "rows": len(test.labels)}
 
 
@@ -63,8 +64,8 @@ def beside_other(cell: Cell, most_modes: int = modes.MAX_MODES) -> dict[str, Any
 
     def answers(rows: Rows) -> np.ndarray:
         with patch.object(modes, "MAX_MODES", most_modes):
-            trained = cell.train(rows, model=SMALL_SENTENCE_MODEL)[0]
-        return np.array(trained.predictor.score(test.texts).labels())
+            stage = cell.train(rows, model=SMALL_SENTENCE_MODEL)[0]
+        return np.array(stage.score(test.texts).predictions)
 
     alone, beside = answers(few), answers(Rows(few.texts + others.texts, few.labels + [OTHER] * OTHER_ROWS))
     found = {
@@ -75,8 +76,8 @@ def beside_other(cell: Cell, most_modes: int = modes.MAX_MODES) -> dict[str, Any
     return {name: round(float(right.mean()), 4) for name, right in found.items()}
 
 
-def _unit_vectors(trained: Trained, rows: Rows) -> np.ndarray:
-    vectors = read_features(trained.predictor.readers, rows.texts, 1, False)["pooled"].astype(np.float32)
+def _unit_vectors(stage: Stage, rows: Rows) -> np.ndarray:
+    vectors = stage.embedder.embed(rows.texts)["pooled"].astype(np.float32)
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 

@@ -34,10 +34,10 @@ TEMPLATES = {
 def recipe(cell: Cell, preset: bool = True, limit: int | None = None, **settings: Any) -> dict[str, Any]:
     """With a preset, the masked model works alone, so that recipes are compared on the same model."""
     given = {"task": cell.task, "sentence_model": None} if preset else {}
-    trained, seconds = cell.train(**given | settings)
-    made = trained.summary()
+    stage, seconds = cell.train(**given | settings)
+    made = stage.summary()
     chosen = {"models": len(made["models"]), "template": (made["templates"] or [None])[0]}
-    return {**cell.measure(trained.predictor, limit), "train_seconds": round(seconds, 2), **chosen}
+    return {**cell.measure(stage, limit), "train_seconds": round(seconds, 2), **chosen}
 
 
 def changed_task(cell: Cell, limit: int | None = None, **changes: Any) -> dict[str, Any]:
@@ -49,24 +49,23 @@ def some_templates(cell: Cell, count: int) -> dict[str, Any]:
 
 
 def changed_head(cell: Cell, **changes: Any) -> dict[str, Any]:
-    predictor = cell.train(task=cell.task, recipe="paper")[0].predictor
-    return cell.measure(replace(predictor, head=replace(predictor.head, **changes)))
+    stage = cell.train(task=cell.task, recipe="paper")[0]
+    return cell.measure(replace(stage, head=replace(stage.head, **changes)))
 
 
 def changed_transport(
     cell: Cell, count: int = paper.PROTOTYPES, score: paper.Scorer = paper.transport_scores
 ) -> dict[str, Any]:
     """The paper's head with `count` prototypes a class, trained and run with another `score`."""
-    trained = cell.train(task=cell.task, recipe="paper")[0]
-    predictor, head, examples = trained.predictor, trained.predictor.head, trained.examples
-    targets = target_matrix(examples.labels, predictor.classes)
-    transport = paper.fit_transport(examples.features["states"][:, :, -1], targets, 0, count, score)
-    features = read_features(predictor.readers, cell.test_rows().texts, 1, False)
+    stage = cell.train(task=cell.task, recipe="paper")[0]
+    head, examples = stage.head, stage.examples
+    transport = paper.fit_transport(examples.features["states"][:, :, -1], examples.targets, 0, count, score)
+    features = stage.embedder.embed(cell.test_rows().texts)
     views, prototypes = torch.from_numpy(transport.views(features)), torch.from_numpy(transport.prototypes)
     fused = score(views, prototypes, transport.reg, transport.rounds).numpy() + head.beta * head.words.scores(
         features
     )
-    return cell.share_right(np.array(predictor.classes)[fused.argmax(axis=1)])
+    return cell.share_right(np.array(head.space.classes)[fused.argmax(axis=1)])
 
 
 def uniform_plan(views: torch.Tensor, prototypes: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -87,7 +86,7 @@ RECIPES: dict[str, Method] = {
 }
 ABLATIONS: dict[str, Method] = {
     "no class scores": partial(changed_head, words=None),
-    "no transport": partial(changed_head, transport=None),
+    "no transport": partial(changed_head, layer=None),
     "no expansion": partial(changed_task, expand=False),
     "uniform plan": partial(changed_transport, score=uniform_plan),
     "cosine plan": partial(changed_transport, score=cosine_plan),

@@ -34,8 +34,8 @@ def half_of_the_classes(cell: Cell, pooled: bool) -> dict[str, Any]:
     def among(rows: Rows) -> Rows:
         return rows.take([row for row, label in enumerate(rows.labels) if label in kept])
 
-    trained, test = cell.train(among(cell.train_rows), cell.pool.texts * pooled)[0], among(cell.test_rows())
-    return replace(cell, test=test).measure(trained.predictor)
+    stage, test = cell.train(among(cell.train_rows), cell.pool.texts * pooled)[0], among(cell.test_rows())
+    return replace(cell, test=test).measure(stage)
 
 
 UNLABELLED: dict[str, Method] = {

@@ -1,7 +1,5 @@
 """Class names and unlabelled rows, on features whose classes are known."""
 
-from dataclasses import replace
-
 import numpy as np
 import ot
 import pytest
@@ -11,9 +9,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
-from mpd import Task
-from mpd.serving.server.slices import take
-from mpd.training.recipes import auto, pool
+from mpd.training.recipes import FitOptions, auto, pool
+from tests.training.embedded import embedded
 
 WIDTH = 48
 
@@ -29,7 +26,11 @@ def draw(labels, seed, spread=1.3, masked=False):
 
 def labelled(classes, shots, **drawing):
     labels = np.tile(np.arange(classes), shots)
-    return FitData(draw(labels, 1, **drawing), np.eye(classes, dtype=bool)[labels], "single", None, Task(), 0)
+    return embedded(draw(labels, 1, **drawing), labels, classes)
+
+
+def fitted(train, unlabelled=None, names=()):
+    return auto.fit(train, FitOptions(names=names, pool=embedded(unlabelled or {})))
 
 
 def accuracy(fit, classes, **drawing):
@@ -40,9 +41,9 @@ def accuracy(fit, classes, **drawing):
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_pool_teaches_what_one_row_a_class_cannot(masked):
     data = labelled(6, 1, masked=masked)
-    taught = auto.fit(replace(data, pool=draw(np.arange(400) % 6, 2, masked=masked)))
+    taught = fitted(data, draw(np.arange(400) % 6, 2, masked=masked))
     assert taught.choices["pool_rows"] == 400
-    assert accuracy(taught, 6, masked=masked) > accuracy(auto.fit(data), 6, masked=masked) + 0.05
+    assert accuracy(taught, 6, masked=masked) > accuracy(fitted(data), 6, masked=masked) + 0.05
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -52,39 +53,37 @@ def test_a_pool_teaches_what_one_row_a_class_cannot(masked):
 def test_a_pool_unlike_the_labelled_rows_does_no_harm(masked, shares):
     data = labelled(4, 8, masked=masked)
     labels = np.random.default_rng(3).choice(len(shares), 400, p=np.divide(shares, sum(shares)))
-    taught = auto.fit(replace(data, pool=draw(labels, 2, masked=masked)))
-    assert accuracy(taught, 4, masked=masked) > accuracy(auto.fit(data), 4, masked=masked) - 0.02
+    taught = fitted(data, draw(labels, 2, masked=masked))
+    assert accuracy(taught, 4, masked=masked) > accuracy(fitted(data), 4, masked=masked) - 0.02
 
 
 def test_a_skewed_pool_does_not_swell_the_rare_class_where_classes_overlap():
     skewed = (np.arange(1500) % 7 == 0).astype(int)
     data, test = labelled(2, 3, spread=2.2, masked=True), draw(skewed, 9, 2.2, True)
-    plain, taught = auto.fit(data), auto.fit(replace(data, pool=draw(skewed[:600], 2, 2.2, True)))
+    plain, taught = fitted(data), fitted(data, draw(skewed[:600], 2, 2.2, True))
     before, after = (np.mean(fit.head.fused(test).argmax(axis=1) == skewed) for fit in (plain, taught))
     assert taught.choices["pool_rows"] == 600 and after > before
 
 
 def test_a_pool_does_not_make_one_row_a_class_sure_of_itself():
     labels = np.arange(1500) % 4
-    data = replace(labelled(4, 1, spread=2.5, masked=True), pool=draw(labels[:600], 2, 2.5, True))
-    head = auto.fit(data).head
+    head = fitted(labelled(4, 1, spread=2.5, masked=True), draw(labels[:600], 2, 2.5, True)).head
     chances = head.probabilities(head.fused(draw(labels, 9, 2.5, True)))
     assert chances.max(axis=1).mean() == pytest.approx(np.mean(chances.argmax(axis=1) == labels), abs=0.15)
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_held_out_rows_stay_honest_beside_a_pool(masked):
+def test_validation_labels_do_not_leak_through_a_pool(masked):
     """The labels are noise, so a held-out row can be right only by chance, or if its label has leaked."""
-    data = replace(labelled(3, 40, spread=1000, masked=masked), pool=draw([0] * 200, 2, 1000, masked))
-    fit = auto.fit(data)
-    assert data.targets[fit.sample, fit.held_out.argmax(axis=1)].mean() < 0.45
+    rows = fitted(labelled(3, 40, spread=1000, masked=masked), draw([0] * 200, 2, 1000, masked)).validation
+    assert np.mean(rows.probabilities.argmax(axis=1) == rows.labels) < 0.45
 
 
 @pytest.mark.parametrize("rows", [1, 7, auto.MIN_POOL - 1])
 def test_a_tiny_pool_changes_nothing(rows):
     data, new = labelled(3, 2), draw([0, 1, 2], 5)
-    taught = auto.fit(replace(data, pool=draw(np.arange(rows) % 3, 2)))
-    np.testing.assert_array_equal(taught.head.fused(new), auto.fit(data).head.fused(new))
+    taught = fitted(data, draw(np.arange(rows) % 3, 2))
+    np.testing.assert_array_equal(taught.head.fused(new), fitted(data).head.fused(new))
 
 
 @settings(derandomize=True, deadline=None, max_examples=15)
@@ -99,26 +98,26 @@ def test_the_pools_plan_is_unbalanced_sinkhorns(seed, relaxation):
 
 @settings(derandomize=True, deadline=None, max_examples=15)
 @given(st.integers(0, 999), st.integers(pool.NEIGHBOURS + 1, 60), st.floats(0.1, 0.8))
-def test_spreading_is_where_guesses_settle_when_neighbours_keep_mixing_them(seed, count, share):
+def test_label_propagation_in_closed_form_matches_its_iteration(seed, count, share):
     rng = np.random.default_rng(seed)
     rows, own = rng.normal(size=(count, 24)).astype(np.float32), rng.dirichlet(np.ones(4), count)
     links = kneighbors_graph(rows, pool.NEIGHBOURS, mode="distance", metric="cosine")
-    links.data = np.exp(-pool.NEIGHBOUR_SHARPNESS * links.data)
+    links.data = np.exp(-pool.NEIGHBOUR_INVERSE_TEMPERATURE * links.data)
     links = normalize(links, "l1")
     steps, spread = normalize(links + links.T, "l1"), own
     for _ in range(100):
         spread = (1 - share) * own + share * (steps @ spread)
-    np.testing.assert_allclose(pool.spreading(rows, share) @ own, spread, atol=1e-4)
+    np.testing.assert_allclose(pool.propagation_matrix(rows, share) @ own, spread, atol=1e-4)
 
 
-def names(order):
-    return [NameRows(draw(order, 4, spread=0.5), np.arange(len(order)))]
+def names(order, seed=4, spread=0.5, masked=False):
+    return [embedded(draw(order, seed, spread, masked), range(len(order)), len(order))]
 
 
 @pytest.mark.parametrize("shots", [0, 1])
 def test_names_teach_their_classes(shots):
-    data = replace(labelled(30, shots), names=names(np.arange(30)))
-    assert accuracy(auto.fit(data), 30) > accuracy(auto.fit(labelled(30, 1)), 30) + 0.15
+    named = fitted(labelled(30, shots), names=names(np.arange(30)))
+    assert accuracy(named, 30) > accuracy(fitted(labelled(30, 1)), 30) + 0.15
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -127,38 +126,34 @@ def test_names_do_not_give_a_held_out_rows_class_away(shots, masked):
     """The rows are noise, so a quarter of them should be right."""
     labels, right = np.tile(np.arange(4), shots), []
     for seed in range(25):
-        names = NameRows(draw(np.arange(4), 100 + seed, masked=masked), np.arange(4))
-        data = replace(labelled(4, shots), features=draw(labels, seed, 30, masked), names=[names])
-        fit = auto.fit(data)
-        right += list(fit.held_out.argmax(axis=1) == labels[fit.sample])
+        train = embedded(draw(labels, seed, 30, masked), labels, 4)
+        rows = fitted(train, names=names(np.arange(4), 100 + seed, 1.3, masked)).validation
+        right += list(rows.probabilities.argmax(axis=1) == rows.labels)
     assert np.mean(right) < 0.4
 
 
 def test_names_that_have_nothing_to_do_with_the_rows_are_left_out():
     data, new = labelled(30, 2), draw([0, 1, 2], 5)
-    named = auto.fit(replace(data, names=names(np.arange(100, 130))))
-    np.testing.assert_array_equal(named.head.fused(new), auto.fit(data).head.fused(new))
+    named = fitted(data, names=names(np.arange(100, 130)))
+    np.testing.assert_array_equal(named.head.fused(new), fitted(data).head.fused(new))
 
 
 @pytest.mark.parametrize("pooled", [False, True])
 @pytest.mark.parametrize("masked", [False, True])
 def test_classes_with_only_a_name_stand_beside_one_labelled_row(pooled, masked):
-    data = labelled(4, 1, masked=masked)
-    known = [NameRows(draw(np.arange(4), 4, 0.5, masked), np.arange(4))]
-    data = replace(data, features=take(data.features, slice(1)), targets=data.targets[:1], names=known)
-    fit = auto.fit(replace(data, pool=draw(np.arange(100) % 4, 2, masked=masked)) if pooled else data)
+    unlabelled = draw(np.arange(100) % 4, 2, masked=masked) if pooled else None
+    fit = fitted(labelled(4, 1, masked=masked).take([0]), unlabelled, names(np.arange(4), masked=masked))
     assert accuracy(fit, 4, masked=masked) > 0.8
 
 
 def test_with_many_classes_the_head_rivals_logistic_regression():
     data, labels = labelled(100, 3), np.arange(1500) % 100
     peer = LogisticRegression(max_iter=500).fit(data.features["pooled"], data.targets.argmax(axis=1))
-    assert accuracy(auto.fit(data), 100) > peer.score(draw(labels, 9)["pooled"], labels) - 0.01
+    assert accuracy(fitted(data), 100) > peer.score(draw(labels, 9)["pooled"], labels) - 0.01
 
 
 def test_small_classes_keep_their_texts_beside_a_large_mixed_one():
     sources = np.concatenate([np.tile(np.arange(8), 3), 8 + np.arange(100) % 25])
-    targets = np.eye(9, dtype=bool)[np.minimum(sources, 8)]
-    fit = auto.fit(FitData(draw(sources, 1, spread=1), targets, "single", None, Task(), 0))
+    fit = fitted(embedded(draw(sources, 1, spread=1), np.minimum(sources, 8), 9))
     others = fit.head.fused(draw(8 + np.arange(300) % 25, 7, spread=1)).argmax(axis=1)
     assert fit.choices["modes"] > 8 and accuracy(fit, 8, spread=1) > 0.85 and np.mean(others == 8) > 0.85

@@ -9,16 +9,20 @@ from sklearn import metrics as theirs
 from sklearn.linear_model import LogisticRegression
 
 from mpd import MPDError, Task
+from mpd.dataset import take_features
 from mpd.encoders.opening import open_encoder
 from mpd.evaluation.metrics import evaluate
 from mpd.export.cache import locate_encoder
 from mpd.inference.scores import Scores
-from mpd.serving.server.slices import take
+from mpd.tasks.label_space import LabelSpace, MultiLabel, softmax
 from mpd.tasks.label_words import choose_words, name_as_words
-from mpd.training.recipes import auto
-from mpd.training.recipes.design import Design, Ridge
+from mpd.training.logistic import fit_logistic
+from mpd.training.recipes import FitOptions, auto
+from mpd.training.recipes.design import Design, Ridge, leave_one_out
 from mpd.training.recipes.linear import Hyperparameters
 from mpd.training.recipes.scaling import fit_weights
+from mpd.training.verbalizer import verbalize
+from tests.training.embedded import embedded
 
 quick = settings(derandomize=True, deadline=None, max_examples=20)
 TEMPLATES = ["{text} It was {mask}.", "{mask} : {text}"]
@@ -48,7 +52,7 @@ def test_the_papers_scores_are_its_expansion_and_ratio(encoder):
     states = rng.standard_normal((5, 2, 64))
     blank = logits(encoder, empty)[0][:, nearest]
     calibrated = logits(encoder, states)[0][..., nearest] / (blank / blank.mean(axis=(1, 2), keepdims=True))
-    found = Verbalizer(encoder, TEMPLATES, [[word] for word in words], empty).as_in_paper(expand=True)
+    found = verbalize(encoder, TEMPLATES, [[word] for word in words], empty, expand=True, as_in_paper=True)
     np.testing.assert_allclose(
         found.scores({"transformed": states}), (calibrated * weights).sum(-1).mean(1), atol=1e-5
     )
@@ -65,9 +69,9 @@ def test_every_piece_of_a_word_counts_as_it_would_stand_in_the_slot(encoder):
         ]
         for template, space in enumerate([" ", ""])
     ]
-    verbalizer = Verbalizer(encoder, TEMPLATES, words, empty)
     # The first pieces are the same and the ratio is unsafe, so the paper's recipe does likewise.
-    for found in verbalizer.in_slot(expand=False), verbalizer.as_in_paper(expand=False):
+    for as_in_paper in False, True:
+        found = verbalize(encoder, TEMPLATES, words, empty, False, as_in_paper)
         np.testing.assert_allclose(
             found.scores({"transformed": states}), np.mean(by_template, 0).T, atol=1e-5
         )
@@ -75,21 +79,21 @@ def test_every_piece_of_a_word_counts_as_it_would_stand_in_the_slot(encoder):
 
 def test_words_that_the_model_cannot_spell_or_tell_apart_are_named(tiny_model):
     bert, empty = open_encoder(locate_encoder(tiny_model("bert"), "fp32", "cpu"), "cpu"), np.zeros((2, 64))
-    assert Verbalizer(bert, TEMPLATES, [["猫"], ["犬"]], empty).in_slot(False).rows.shape == (2, 2, 64)
+    assert verbalize(bert, TEMPLATES, [["猫"], ["犬"]], empty, False).rows.shape == (2, 2, 64)
     with pytest.raises(MPDError, match="can't spell the label word '鳥'"):
-        Verbalizer(bert, TEMPLATES, [["猫"], ["鳥"]], empty)
+        verbalize(bert, TEMPLATES, [["猫"], ["鳥"]], empty, False)
     with pytest.raises(MPDError, match="can't tell the label words 'bad' and 'bad' apart"):
-        Verbalizer(bert, TEMPLATES, [["bad"], ["great", "bad"]], empty)
+        verbalize(bert, TEMPLATES, [["bad"], ["great", "bad"]], empty, False)
 
 
 def test_class_names_become_words():
     names = ["card_not_working", "CardNotWorking", "Sci/Tech", "IT", 3, "3", "LABEL_0", True, "猫"]
     expected = ["card not working"] * 2 + ["sci tech", "IT", None, None, None, None, "猫"]
     assert list(map(name_as_words, names)) == expected
-    assert choose_words(Task(), ["Negative", "Positive"], usual_words(False)) == [["bad"], ["great"]]
-    assert choose_words(Task(), ["positive", "spam"], usual_words(False)) == [["positive"], ["spam"]]
+    assert choose_words(Task(), ["Negative", "Positive"], False) == [["bad"], ["great"]]
+    assert choose_words(Task(), ["positive", "spam"], False) == [["positive"], ["spam"]]
     with pytest.raises(MPDError, match="no label words for the label 'neg'"):
-        choose_words(Task(label_words={"negative": "bad", "positive": "great"}), ["neg", "pos"], {})
+        choose_words(Task(label_words={"negative": "bad", "positive": "great"}), ["neg", "pos"], False)
 
 
 @quick
@@ -102,8 +106,8 @@ def test_held_out_views_are_those_of_a_refit_without_the_row(seed, count, senten
     targets -= targets.mean(axis=0)
     design, sample = Design(features, 2, 0.3), np.array([1, 7])
     ridge = Ridge(design.rows, penalty)
-    fitted = design.projection(ridge.matrix(targets)).views(take(features, sample))
-    held_out = left_out(fitted, targets[sample], ridge.leverage(design, sample))
+    fitted = design.projection(ridge.weights(targets)).views(take_features(features, sample))
+    held_out = leave_one_out(fitted, targets[sample], ridge.leverage(design, sample))
     for views, row in zip(held_out, sample, strict=True):
         refit = linear_model.Ridge(penalty).fit(np.delete(design.rows, row, 0), np.delete(targets, row, 0))
         np.testing.assert_allclose(views.mean(axis=0), refit.predict(design.rows[[row]])[0], atol=2e-3)
@@ -114,9 +118,9 @@ def test_held_out_views_are_those_of_a_refit_without_the_row(seed, count, senten
 def test_logistic_regression_matches_scikit_learn(seed, classes, penalty):
     rng, labels = np.random.default_rng(seed), np.arange(60) % classes
     rows = (rng.normal(size=(classes, 8))[labels] + rng.normal(size=(60, 8))).astype("f") / 4
-    matrix = logistic_matrix(rows, np.eye(classes, dtype="f")[labels], penalty)
+    matrix = fit_logistic([rows], np.eye(classes)[labels], LabelSpace(list(range(classes))), penalty=penalty)
     peer = LogisticRegression(C=1 / penalty, fit_intercept=False, tol=1e-8).fit(rows, labels)
-    np.testing.assert_allclose(to_probabilities(rows @ matrix, "single"), peer.predict_proba(rows), atol=0.02)
+    np.testing.assert_allclose(softmax(rows @ matrix), peer.predict_proba(rows), atol=0.02)
 
 
 @quick
@@ -129,36 +133,34 @@ def test_calibration_is_logistic_regression(seed, kind):
         (x[:, None], y[:, None]) if kind == "multi" else (np.stack([0 * x, x], 1), np.stack([~y, y], 1))
     )
     expected = LogisticRegression(C=4, fit_intercept=False, tol=1e-8).fit(x, y).coef_[0]
-    np.testing.assert_allclose(
-        fit_weights(terms, targets, kind, np.zeros(3), np.full(3, 2.0)), expected, atol=0.01
-    )
+    found = fit_weights(terms, targets, LabelSpace.of(kind, []), np.zeros(3), np.full(3, 2.0))
+    np.testing.assert_allclose(found, expected, atol=0.01)
 
 
 def blobs(shares, count, seed, spread=6.0):
-    """Features of overlapping classes, and their targets."""
+    """Rows of overlapping classes."""
     centres, rng = np.random.default_rng(0).normal(size=(len(shares), 1, 1, 48)), np.random.default_rng(seed)
     labels = rng.choice(len(shares), count, p=np.divide(shares, sum(shares)))
     states = (
         centres[labels] + spread * rng.normal(size=(count, 1, 1, 48)) + rng.normal(size=(count, 3, 3, 48))
     )
-    return {"states": states.astype(np.float32)}, np.eye(len(shares), dtype=bool)[labels]
+    return embedded({"states": states.astype(np.float32)}, labels, len(shares))
 
 
 @pytest.mark.parametrize("shares", [[1, 1, 1, 1], [20, 5, 2, 1]])
 def test_auto_rivals_logistic_regression_and_is_honest_about_new_rows(shares):
-    (features, targets), (new, wanted) = blobs(shares, 400, 1, 4), blobs(shares, 4000, 2, 4)
-    head = auto.fit(FitData(features, targets, "single", None, Task(), 0)).head
-    chances = head.probabilities(head.fused(new))
-    found = evaluate(wanted.argmax(1).tolist(), Scores([0, 1, 2, 3], "single", chances, chances, np.zeros(1)))
-    peer = LogisticRegression(C=0.01).fit(features["states"].mean((1, 2)), targets.argmax(1))
-    assert found["accuracy"] > peer.score(new["states"].mean((1, 2)), wanted.argmax(1)) - 0.02
+    train, test = blobs(shares, 400, 1, 4), blobs(shares, 4000, 2, 4)
+    chances = auto.fit(train, FitOptions()).head.predict_proba(test.features)
+    found = evaluate(test.labels, Scores(test.space, chances, chances, np.zeros(1)))
+    peer = LogisticRegression(C=0.01).fit(train.features["states"].mean((1, 2)), train.labels)
+    assert found["accuracy"] > peer.score(test.features["states"].mean((1, 2)), test.labels) - 0.02
     assert found["calibration_error"] < 0.05
 
 
 def test_auto_keeps_its_defaults_when_rows_are_too_few_or_all_alike():
     for states in np.random.default_rng(0).normal(size=(3, 3, 3, 8)), np.ones((3, 3, 3, 8)):
         features = {"states": states.astype(np.float32)}
-        fit = auto.fit(FitData(features, np.eye(3, dtype=bool), "single", None, Task(), 0))
+        fit = auto.fit(embedded(features, range(3), 3), FitOptions())
         assert (
             fit.choices["penalty"] == Hyperparameters.penalty and np.isfinite(fit.head.fused(features)).all()
         )
@@ -167,9 +169,9 @@ def test_auto_keeps_its_defaults_when_rows_are_too_few_or_all_alike():
 @quick
 @given(st.integers(0, 999), st.integers(3, 6), st.sampled_from([0, 1]))
 def test_features_that_say_nothing_do_no_better_than_chance_on_held_out_rows(seed, classes, noise):
-    targets = np.tile(np.eye(classes, dtype=bool), (12, 1))
-    states = 1 + noise * np.random.default_rng(seed).standard_normal((len(targets), 3, 3, 64), np.float32)
-    fit = auto.fit(FitData({"states": states}, targets, "single", None, Task(), 0))
+    labels = np.tile(np.arange(classes), 12)
+    states = 1 + noise * np.random.default_rng(seed).standard_normal((len(labels), 3, 3, 64), np.float32)
+    fit = auto.fit(embedded({"states": states}, labels, classes), FitOptions())
     assert fit.losses.mean() > 0.85 * np.log(classes)
 
 
@@ -178,8 +180,8 @@ def test_features_that_say_nothing_do_no_better_than_chance_on_held_out_rows(see
 def test_metrics_match_scikit_learn(seed, count):
     rng = np.random.default_rng(seed)
     scores, labels = rng.normal(size=(60, count)), rng.integers(count, size=60)
-    chances, classes = to_probabilities(scores, "single"), list(range(count))
-    found = evaluate(labels.tolist(), Scores(classes, "single", scores, chances, np.zeros(60)))
+    chances, classes = softmax(scores), list(range(count))
+    found = evaluate(labels.tolist(), Scores(LabelSpace(classes), scores, chances, np.zeros(60)))
     predicted = chances.argmax(axis=1)
     assert found["accuracy"] == pytest.approx(theirs.accuracy_score(labels, predicted))
     assert found["macro_f1"] == pytest.approx(theirs.f1_score(labels, predicted, average="macro"))
@@ -187,10 +189,10 @@ def test_metrics_match_scikit_learn(seed, count):
     recall = theirs.recall_score(labels, predicted, average=None)
     assert [row["recall"] for row in found["classes"]] == pytest.approx(recall)
 
-    wanted, chances = rng.random((60, count)) < 0.4, to_probabilities(scores, "multi")
+    wanted, chances = rng.random((60, count)) < 0.4, MultiLabel(classes).probabilities(scores)
     found = evaluate(
         [np.flatnonzero(row).tolist() for row in wanted],
-        Scores(classes, "multi", scores, chances, np.zeros(60)),
+        Scores(MultiLabel(classes), scores, chances, np.zeros(60)),
     )
     assert found["micro_f1"] == pytest.approx(theirs.f1_score(wanted, chances >= 0.5, average="micro"))
     assert found["accuracy"] == pytest.approx(theirs.accuracy_score(wanted, chances >= 0.5))

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from mpd import MPDClassifier, MPDError, Task
+from mpd.dataset import Dataset
 from mpd.encoders import EncoderSpec
 from mpd.storage.loading import load_classifier
+from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.templates import task_in
-from mpd.training import train
+from mpd.training import memory, train
 from tests import tiny
 
 POOL, _ = tiny.examples(40, seed=3)
@@ -24,12 +26,10 @@ def make(tiny_model):
 
 
 @pytest.mark.parametrize("kind", ["sentence", "roberta"])
-def test_the_command_and_the_class_learn_the_same_from_a_pool(mpd, make, tiny_model, kind):
+def test_the_command_and_the_class_learn_the_same_from_a_pool(mpd, make, tiny_model, kind, caplog):
     Path("pool.txt").write_text("\n".join(POOL))
-    printed = mpd(
-        "train", "train.jsonl", "--unlabelled", "pool.txt", "--model", tiny_model(kind), "--out", "a"
-    )
-    assert "24 training rows and 120 unlabelled texts" in printed
+    mpd("train", "train.jsonl", "--unlabelled", "pool.txt", "--model", tiny_model(kind), "--out", "a")
+    assert "Reading 120 of 120 unlabelled texts" in caplog.text
     fitted, plain = make(kind).fit(*tiny.examples(), unlabelled=POOL), make(kind).fit(*tiny.examples())
     assert fitted.choices_["pool_rows"] == 120
     np.testing.assert_allclose(
@@ -97,12 +97,13 @@ def test_what_is_stripped_in_training_is_stripped_ever_after(mpd, tiny_model):
 
 
 def test_rows_that_cannot_fit_in_memory_are_refused(tiny_folder, monkeypatch):
-    spec = load_classifier(tiny_folder, "cpu").predictor.readers[0].encoder.spec
+    spec = load_classifier(tiny_folder, "cpu").first.embedder.first.encoder.spec
     large = EncoderSpec(**vars(spec) | {"width": 1024})
-    monkeypatch.setattr(footprint, "free_memory", lambda: 8 * 10**9)
-    footprint.check_memory(8000, 2000, large, 3)
+    monkeypatch.setattr(memory, "free_memory", lambda: 8 * 10**9)
+    space = LabelSpace(list(range(2000)))
+    memory.check_fitting_memory(Dataset([""] * 8000, space=space), large, 3)
     with pytest.raises(MPDError, match=r"200,000 rows in 2,000 classes needs about .* --shots"):
-        footprint.check_memory(200_000, 2000, large, 3)
+        memory.check_fitting_memory(Dataset([""] * 200_000, space=space), large, 3)
 
 
 def test_another_language_gets_its_own_templates_and_words():
