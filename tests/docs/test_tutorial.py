@@ -27,10 +27,16 @@ CLASSES = "billing", "delivery", "account", "defect"  # the demo's pool takes th
 LABEL_OF = {text: CLASSES[row % 4] for row, text in enumerate(demo.pool())}
 REFUSED = "mpd calibrate router sample.jsonl --accuracy 0.95"
 NUMBER = re.compile(r"([-+]?\d+(?:\.\d+)?%?)")
-VARYING = re.compile(r'[\d,.]+(?= texts a second)|\d+(?= CPU thread)|(?<="fingerprint":")\w+')
+FINGERPRINT = re.compile(r'(?<="fingerprint":")\w+')
 
 
-class Reader:
+def without_timings(output):
+    """With N for a speed and its threads, and no advice that depends on the speed."""
+    output = re.sub(r"[\d,.]+(?= texts a second)|\d+(?= CPU thread)", "N", output)
+    return re.sub(r"; or mpd distill .* faster", "", output)
+
+
+class Typist:
     """Types the commands, and fills in the labels where the page asks for that."""
 
     def __init__(self, stack):
@@ -50,7 +56,7 @@ class Reader:
         with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as errors:
             status = main(words[1:])
         assert status == command.startswith(REFUSED), errors.getvalue()
-        return errors.getvalue().splitlines(True)[-1] if status else out.getvalue()
+        return errors.getvalue().splitlines(True)[-1] if status else without_timings(out.getvalue())
 
     def fill_in(self, path):
         """With one mistake the first time."""
@@ -70,17 +76,17 @@ def session(tmp_path_factory):
     (folder / "mpd").mkdir()
     (folder / "mpd" / "demo").symlink_to(ROOT / "mpd" / "demo")
     with chdir(folder), ExitStack() as stack:
-        reader = Reader(stack)
-        printed = {step["command"]: reader.run(step["command"]) for step in STEP.finditer(page)}
+        typist = Typist(stack)
+        printed = {step["command"]: typist.run(step["command"]) for step in STEP.finditer(page)}
     if os.environ.get("MPD_WRITE_TUTORIAL"):
         page = STEP.sub(lambda step: f"$ {step['command']}\n{printed[step['command']]}", page)
         PAGE.write_text(page, encoding="utf-8")
-    return printed, reader.mistake
+    return printed, typist.mistake
 
 
 def agrees(shown, printed):
-    """Whether two lines are the same, apart from timings, fingerprints and small differences in fractions."""
-    lines = [NUMBER.split(" ".join(VARYING.sub("", line).split())) for line in (shown, printed)]
+    """Whether two lines are the same, apart from fingerprints and small differences in fractions."""
+    lines = [NUMBER.split(" ".join(FINGERPRINT.sub("", line).split())) for line in (shown, printed)]
     if lines[0][::2] != lines[1][::2]:
         return False
     return all(
@@ -105,7 +111,6 @@ def tolerance(number):
         ("Saved start, with 4 classes.", "Saved start, with 5 classes.", False),
         ("80.1%, likely from 62% to 91%", "79.4%, likely from 61% to 91%", True),
         ("80.1%, likely from 62% to 91%", "75.0%, likely from 62% to 91%", False),
-        ("about 1,200 texts a second on 2 CPU threads", "about 90 texts a second on 16 CPU threads", True),
     ],
 )
 def test_lines_agree_only_where_cpus_may_differ(shown, printed, same):
