@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from benchmarks.gpu.model import TEMPLATES
-from mpd.encoders.batching import token_batches
+from mpd.encoders import token_batches
 from mpd.encoders.reference import ATTENTION_KERNELS
 
 LABEL_WORDS = slice(10, 12)

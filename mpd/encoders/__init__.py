@@ -1,6 +1,6 @@
-"""The `Encoder` protocol: a language model that turns tokenised prompts into features, whatever the task."""
+"""The `Encoder` protocol, for a language model that turns prompts into features, and what encoders share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Protocol
 
@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from mpd.dataset import Features
 from mpd.encoders.families import Family, family_of
-from mpd.prompts import Prompts
+from mpd.prompts import PADDING, Prompts
 from mpd.prompts.layout import SpecialTokens
 
 _BLOCK = 8192  # rows of the LM head that are converted to float32 at once
@@ -17,6 +17,8 @@ _BLOCK = 8192  # rows of the LM head that are converted to float32 at once
 
 @dataclass(frozen=True)
 class EncoderSpec:
+    """The description of an encoder, which its folder stores."""
+
     model: str
     revision: str
     architecture: str  # transformers' model_type
@@ -34,12 +36,13 @@ class EncoderSpec:
 
     @property
     def masked(self) -> bool:
+        """Whether it is a masked language model, rather than a sentence model."""
         return self.pooling is None
 
     @property
     def static(self) -> bool:
         """Whether it is a static student's table of token vectors."""
-        return self.architecture == "static"
+        return self.family.static
 
     @property
     def family(self) -> Family:
@@ -99,6 +102,30 @@ class LMHead:
             best = np.argsort(-cosines, axis=1, kind="stable")[:, :count]
             nearest, cosines = np.take_along_axis(nearest, best, 1), np.take_along_axis(cosines, best, 1)
         return nearest, cosines
+
+
+def token_batches(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
+    """Split rows into batches, longest first. A batch fits `budget` tokens when padded, or has one row."""
+    order = np.argsort(-lengths, kind="stable")
+    batches, start = [], 0
+    while start < len(order):
+        size = max(1, budget // int(lengths[order[start]]))
+        batches.append(order[start : start + size])
+        start += size
+    return batches
+
+
+def encode_in_batches(prompts: Prompts, run: Callable[[Prompts], Features], budget: int) -> Features:
+    """Apply `run` to each batch, and restore the rows' order. Prompts that fit one batch are not sorted."""
+    if 0 < prompts.input_ids.size <= budget and (prompts.owners[:, -1] != PADDING).any():
+        return {name: values.astype(np.float32, copy=False) for name, values in run(prompts).items()}
+    features: dict[str, np.ndarray] = {}
+    for rows in token_batches(prompts.lengths, budget):
+        for name, values in run(prompts.take(rows)).items():
+            if name not in features:
+                features[name] = np.empty((len(prompts), *values.shape[1:]), np.float32)
+            features[name][rows] = values
+    return features
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from weakref import WeakSet
 import onnxruntime
 
 from mpd.dataset import Features
-from mpd.encoders.batching import encode_in_batches
+from mpd.encoders import encode_in_batches
 from mpd.encoders.stored import GRAPH, StoredEncoder
 from mpd.errors import MPDError
 from mpd.machine import allowed_cpus

@@ -14,6 +14,7 @@ class Family:
     shares_passes: bool = False  # it takes position ids and an attention bias, so templates can share a pass
     transform: tuple[str, str] | None = None  # the paths of its LM head's dense layer and norm
     first_position: Callable[[Any], int] = lambda config: 0  # the position id of a text's first token
+    static: bool = False  # it is a table of token vectors, with no transformer
     encoder_decoder: bool = False  # its mask is a sentinel token, which a decoder fills in
     sliding_window: bool = False  # some layers attend only to nearby tokens
     final_norm: str | None = None  # the path, in the body, of a norm that is applied after the last layer
@@ -66,7 +67,7 @@ FAMILIES = {  # by transformers' model_type, which an encoder folder records as 
         final_norm="final_norm",
     ),
     "t5": Family(graph="t5", encoder_decoder=True),
-    "static": Family(),  # a student's table of embeddings, which distillation builds from no checkpoint
+    "static": Family(static=True),  # `mpd.static` builds its graph, from no checkpoint
 }
 
 

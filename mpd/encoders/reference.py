@@ -6,8 +6,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mpd.dataset import Features
-from mpd.encoders import LMHead
-from mpd.encoders.batching import encode_in_batches
+from mpd.encoders import LMHead, encode_in_batches
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.machine import has_bf16
 from mpd.prompts import HIDDEN, PADDING, Prompts

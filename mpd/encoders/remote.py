@@ -10,8 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mpd.dataset import Features
-from mpd.encoders import EncoderSpec
-from mpd.encoders.batching import token_batches
+from mpd.encoders import EncoderSpec, token_batches
 from mpd.errors import MPDError
 from mpd.network.calls import KEY_VARIABLE, URL_VARIABLE, Address, ServerError, key_headers
 from mpd.network.kserve import NOT_OURS, HttpSession

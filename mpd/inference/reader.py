@@ -1,5 +1,7 @@
 """`Reader`: one language model with its templates, which turns texts into prompts."""
 
+import hashlib
+import json
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +10,6 @@ from typing import cast
 import numpy as np
 
 from mpd.encoders import Encoder
-from mpd.inference.demonstrations import Demonstrations
 from mpd.prompts import Prompts
 from mpd.prompts.layout import Layout, build_layouts
 from mpd.prompts.preparation import Preparation
@@ -20,6 +21,48 @@ from mpd.texts import Text, tidied
 DEFAULT_LENGTH = 512
 _CONTROL_CHARACTERS = "\v\f\x1b\x1c\x1d\x1e"  # preparing these changes an uncased BERT's tokens
 _WINDOW_MARGIN = 4  # tokens; a window may have a few more when it is tokenised by itself
+
+
+@dataclass(frozen=True)
+class Demonstrations:
+    """Labelled examples, of which one from each class is appended to a text's prompt.
+
+    Each is sampled from the half of its class's examples that are most similar to the text.
+    """
+
+    texts: list[Text]
+    classes: np.ndarray  # [N], each text's class index
+    vectors: np.ndarray  # [N, H], sentence embeddings of unit length
+    draws: int  # samples for each text, whose scores are averaged
+    seed: int
+
+    def extend(self, texts: Sequence[Text], vectors: np.ndarray) -> list[tuple[str, ...]]:
+        """Return `draws` rows for each text: the text, then an example of each class."""
+        return [row for text, vector in zip(texts, vectors, strict=True) for row in self._rows(text, vector)]
+
+    def _rows(self, text: Text, vector: np.ndarray) -> list[tuple[str, ...]]:
+        # Shuffled by hash, not by numpy, so that a text gets the same samples in any batch and version.
+        nearest = [
+            row for row in np.argsort(-(self.vectors @ vector), kind="stable") if self.texts[row] != text
+        ]
+        key = hashlib.sha256(json.dumps([self.seed, text]).encode()).hexdigest()
+        columns: list[list[Text]] = [[text] * self.draws]
+        for index in range(self.classes.max() + 1):
+            rows = [row for row in nearest if self.classes[row] == index]
+            candidates = sorted(
+                rows[: (len(rows) + 1) // 2], key=lambda row: hashlib.sha256(f"{key}{row}".encode()).digest()
+            )
+            blank: Text = "" if isinstance(text, str) else ("", "")
+            columns.append(
+                [
+                    self.texts[candidates[draw % len(candidates)]] if candidates else blank
+                    for draw in range(self.draws)
+                ]
+            )
+        return [
+            tuple(part for example in row for part in ([example] if isinstance(example, str) else example))
+            for row in zip(*columns, strict=True)
+        ]
 
 
 @dataclass(frozen=True)

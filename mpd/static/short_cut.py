@@ -10,8 +10,7 @@ from math import ceil
 
 import numpy as np
 
-from mpd.encoders import Encoder
-from mpd.encoders.batching import token_batches
+from mpd.encoders import Encoder, token_batches
 from mpd.encoders.cpu import CpuEncoder
 from mpd.heads.head import Head, Linear
 from mpd.prompts.rarity import Rarity, dampen

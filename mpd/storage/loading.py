@@ -22,11 +22,10 @@ from mpd.encoders.opening import choose_device, is_url, open_encoder
 from mpd.errors import MPDError
 from mpd.files import Scratch
 from mpd.heads.head import Head
-from mpd.inference.demonstrations import Demonstrations
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty, TrainingProfile, novelty_of
-from mpd.inference.reader import Reader
+from mpd.inference.reader import Demonstrations, Reader
 from mpd.inference.scores import Limits
 from mpd.inference.seen import SeenTexts
 from mpd.inference.stage import Stage

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.inference.demonstrations import Demonstrations
-from mpd.inference.reader import Reader
+from mpd.inference.reader import Demonstrations, Reader
 from mpd.prompts import MASK, sentence_template
 from mpd.prompts.layout import MIN_ROOM, append_demonstrations
 from mpd.tasks.task import Task

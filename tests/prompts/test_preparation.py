@@ -13,7 +13,7 @@ from mpd import MPDError
 from mpd.characters import composed
 from mpd.prompts import sentence_template
 from mpd.prompts.preparation import MAX_PREPARED, Preparation
-from mpd.tasks import defaults
+from mpd.tasks.templates import OPINION, PAIR
 from mpd.texts import text_key
 
 PLAIN, STOPPED = Preparation(True), Preparation(True, (True, True))
@@ -92,8 +92,8 @@ def test_a_stop_is_added_only_where_none_ends_the_text(text, stop):
 @pytest.mark.parametrize(
     ("templates", "stops"),
     [
-        (defaults.OPINION, (True, False)),
-        (defaults.PAIR, (False, False)),
+        (OPINION, (True, False)),
+        (PAIR, (False, False)),
         (["{text}很{mask}。"], (True, False)),
         (["{mask} : {text}"], (False, False)),
         (["{text}: {text2} {mask}"], (False, True)),

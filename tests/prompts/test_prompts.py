@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpd import MPDError, Task
-from mpd.encoders.batching import token_batches
+from mpd.encoders import token_batches
 from mpd.encoders.opening import open_encoder
 from mpd.export.cache import locate_encoder
 from mpd.inference.embedder import Embedder

@@ -33,7 +33,7 @@ class TemplateGenerator:
     """Writes templates with a T5 model."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.spec.architecture != "t5":
+        if not checkpoint.spec.family.encoder_decoder:
             raise MPDError(f"{checkpoint.spec.model} can't write templates. The generator is a T5.")
         self.model, self.tokenizer, self.spec = checkpoint.model, checkpoint.tokenizer, checkpoint.spec
         original = checkpoint.original_tokenizer

@@ -15,7 +15,7 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from mpd.dataset import Dataset
-from mpd.encoders.batching import token_batches
+from mpd.encoders import token_batches
 from mpd.encoders.opening import open_encoder
 from mpd.encoders.reference import fast_products
 from mpd.errors import MPDError
