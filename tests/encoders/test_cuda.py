@@ -36,6 +36,8 @@ from tests.gpu_support import (
     without_gpu,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def prompts_of(encoder, texts=TEXTS, templates=TEMPLATES):
     readers = readers_of(encoder, templates=templates) if encoder.spec.masked else readers_of(None, encoder)

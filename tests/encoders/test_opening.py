@@ -17,6 +17,8 @@ from mpd.errors import MPDError
 from mpd.export.encoder import export_encoder
 from tests.gpu_support import DEVICE, build, use_gpu, without_gpu
 
+pytestmark = pytest.mark.slow
+
 Sound = ENGINES["torch" if DEVICE == "cuda" else "onnxruntime"]  # the one that is sure to run, and quick
 
 

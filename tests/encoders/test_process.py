@@ -58,11 +58,13 @@ def run(script, *arguments, **variables):
 
 
 @pytest.mark.parametrize("threads, scenario", [(1, ""), (2, ""), (4, ""), (4, "folder deleted")])
+@pytest.mark.slow
 def test_a_forked_child_predicts_and_exits_cleanly(tmp_path, threads, scenario):
     folder = shutil.copytree(FORMAT_1 / "plain", tmp_path / "classifier")
     assert run(FORK_ON_CPU, folder, threads, scenario).split() == ["0", "0"]
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_told_that_it_cannot_use_the_gpu():
     assert "Load the classifier after the fork" in run(FORK_ON_GPU, build()[1], **REHEARSAL)
 

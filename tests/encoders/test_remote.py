@@ -20,6 +20,8 @@ from tests import tiny
 from tests.network.servers import other_server
 from tests.serving_support import TEXTS, classify, probabilities, tolerance
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def root(tiny_model, tmp_path_factory):

@@ -17,6 +17,8 @@ from mpd.encoders.source import find_model
 from mpd.export.cache import locate_encoder
 from mpd.inference.reader import Reader
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["rain", "Goal match, then Soup!", "cheese " * 40 + "storm", "Yes? No."]
 PROMPT = {"prompts": {"query": "Topic: ", "passage": "review "}, "default_prompt_name": "query"}
 

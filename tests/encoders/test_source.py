@@ -19,6 +19,8 @@ from mpd.encoders.source import find_model
 from mpd.storage.hub import find_folder
 from tests.network.servers import serving
 
+pytestmark = pytest.mark.slow
+
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1000000\n"
 
 

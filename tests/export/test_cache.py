@@ -14,6 +14,8 @@ from mpd.export.cache import cached_array, locate_encoder
 from mpd.files import Scratch
 from tests.open_files import no_rename_of_open_files
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def build(tiny_model, tmp_path, monkeypatch):

@@ -72,6 +72,7 @@ def test_a_shared_pass_of_equal_templates_is_the_ordinary_pass(tiny_model, kind)
 
 
 @pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES, "sentence"])
+@pytest.mark.slow
 def test_int8_is_near_torch_and_the_same_alone_as_in_any_batch(tiny_model, kind):
     encoder, texts = exported(tiny_model(kind), "int8"), [*TEXTS, *tiny.examples(2)[0], "storm " * 300]
     together = encode(encoder, TEMPLATES, texts)
@@ -83,6 +84,7 @@ def test_int8_is_near_torch_and_the_same_alone_as_in_any_batch(tiny_model, kind)
 
 
 @pytest.mark.parametrize("kind", ["roberta", "mpnet", "sentence"])
+@pytest.mark.slow
 def test_the_graph_for_cuda_is_near_torch(tiny_model, kind):
     reference = TorchEncoder(load_checkpoint(find_model(tiny_model(kind))))
     assert check_export(exported(tiny_model(kind), "fp16"), reference).error < 0.01
@@ -133,6 +135,7 @@ def test_padding_saved_with_a_tokenizer_is_not_read_as_text(tiny_model, kind):
 
 
 @pytest.mark.parametrize("kind", ["roberta", "distilbert"])
+@pytest.mark.slow
 def test_a_tuned_classifier_is_not_exported_without_its_head_but_can_be_trained_on(mpd, tiny_model, kind):
     transformers.AutoModelForSequenceClassification.from_pretrained(tiny_model(kind)).save_pretrained("tuned")
     transformers.AutoTokenizer.from_pretrained(tiny_model(kind)).save_pretrained("tuned")

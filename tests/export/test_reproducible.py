@@ -7,12 +7,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpd.encoders.stored import read_spec
 from mpd.export.cache import locate_encoder
 from mpd.export.int8 import KEPT_BITS, round_bits
+
+pytestmark = pytest.mark.slow
 
 BUILD = """
 import json, sys

@@ -33,6 +33,8 @@ from tests import tiny
 from tests.gpu_support import DEVICE, TEXTS, WIDTH, build, draw, each_engine, encoder_on, readers_of, use_gpu
 from tests.stored_folders import joined
 
+pytestmark = pytest.mark.slow
+
 WORDS = LabelWords(draw(3, 5, WIDTH), draw(3, 5), np.array([0, 0, 1, 2, 2]), list("abcde"))
 SPACE = LabelSpace([0, 1, 2])
 NEW_TEXTS = [*tiny.examples(1, seed=1)[0], "soup goal", "It was great", "wind rice coach"]
@@ -127,7 +129,6 @@ def places_of(model, folder, device="cuda"):
 
 
 @pytest.mark.parametrize("recipe", ["auto", "paper"])
-@pytest.mark.slow
 def test_a_classifier_trains_on_the_gpu_and_keeps_its_probes(gpu_machine, tiny_model, tmp_path, recipe):
     model = train(Dataset(*tiny.examples()), Settings(model=tiny_model(), recipe=recipe))
     assert places_of(model, tmp_path / "topics", "auto") == [["cuda"]]
@@ -135,7 +136,6 @@ def test_a_classifier_trains_on_the_gpu_and_keeps_its_probes(gpu_machine, tiny_m
 
 
 @pytest.mark.parametrize("kind, place", [("roberta", "cuda"), ("modernbert", "cpu"), ("t5", "cpu")])
-@pytest.mark.slow
 def test_each_encoder_of_a_classifier_with_a_sentence_view_finds_its_device(
     gpu_machine, tiny_model, tmp_path, caplog, kind, place
 ):
@@ -147,15 +147,15 @@ def test_each_encoder_of_a_classifier_with_a_sentence_view_finds_its_device(
 
 
 @pytest.mark.parametrize("kind, place", [("roberta", "cuda"), ("modernbert", "cpu")])
-@pytest.mark.slow
 def test_a_tuned_model_is_built_for_its_device(gpu_machine, tiny_model, tmp_path, kind, place):
     task, rows = training_rows(Task(), Dataset(*tiny.examples()))
-    tuned = finetune(task, rows, None, Settings(model=tiny_model(kind)), FinetuneOptions(steps=1))
+    tuned = finetune(
+        task, rows, None, Settings(model=tiny_model(kind)), FinetuneOptions(steps=1, keep_tuned=True)
+    )
     assert tuned.first.checkpoints
     assert places_of(tuned, tmp_path / "tuned") == [[place]]
 
 
-@pytest.mark.slow
 def test_a_static_student_on_the_cpu_hands_texts_to_its_teacher_on_the_gpu(
     gpu_machine, tiny_model, tmp_path, caplog
 ):

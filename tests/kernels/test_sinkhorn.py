@@ -28,7 +28,10 @@ SOLVERS = {
     "numpy": sinkhorn_numpy.solve,
     "torch": lambda similarity, *rest: sinkhorn_torch.solve(torch.tensor(similarity), *rest).numpy(),
 }
-each_scorer = pytest.mark.parametrize("scores", SCORERS.values(), ids=SCORERS)
+each_scorer = pytest.mark.parametrize(
+    "scores",
+    [pytest.param(f, id=name, marks=[pytest.mark.slow] * (name == "triton")) for name, f in SCORERS.items()],
+)
 each_solver = pytest.mark.parametrize("solve", SOLVERS.values(), ids=SOLVERS)
 seeds, sides = st.integers(0, 2**32), st.integers(1, 16)
 regs = st.sampled_from([0.002, 0.02, 0.049, 0.05, 0.1, 1.0])

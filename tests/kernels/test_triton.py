@@ -14,6 +14,8 @@ from mpd.kernels import sinkhorn_torch
 from mpd.kernels.sinkhorn_numpy import RELAXED
 from mpd.kernels.sinkhorn_triton import transport_scores
 
+pytestmark = pytest.mark.slow
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
