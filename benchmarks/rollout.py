@@ -9,7 +9,7 @@ import argparse
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,10 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.data import RESULTS, SEEDS, Rows, add_results, read_results, read_rows
-from mpd.encoders.cached import CachedEncoder
-from mpd.encoders.opening import open_encoder
+from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.export.cache import cache_folder
+from mpd.evaluation.labelled import evaluate_model
+from mpd.inference.model import Model
 from mpd.tables.examples import read_examples
 from mpd.tasks.task import Task
 from mpd.tasks.templates import template_sets
@@ -73,24 +73,24 @@ class Split:
     def test(self) -> Rows:
         return read_rows(self.folder, "test", limit=TASKS[self.folder.name][1])
 
-    def train(self, rows: Rows) -> Trained:
-        """On the likeliest built-in templates, so that each text is encoded once in all."""
+    def train(self, rows: Rows) -> Model:
+        """Train on the first built-in templates, so that the feature cache serves every later scoring."""
         classes, settings = sorted(set(self.rows.labels)), Settings(device="cpu", threads=1)
         if self.model != "default":
             foreign = self.folder.name.startswith("tweets") and self.model == SMALL_SENTENCE_MODEL
             model = MULTILINGUAL_SENTENCE_MODEL if foreign else self.model
             settings = replace(settings, model=model, sentence_model=None)
         if self.model != "default" or len(classes) < MANY_CLASSES:
-            settings = replace(settings, task=Task(template_sets(classes, False, False)[0]))
-        return train(rows.texts, rows.labels, settings, classes, _opener)
+            settings = replace(settings, task=Task(template_sets(Task(), classes, False)[0]))
+        trained = train(_dataset(rows), settings, classes)
+        return trained.map_stages(lambda stage: replace(stage, embedder=stage.embedder.cached()))
 
-    def measure(self, trained: Trained) -> dict[str, Any]:
-        return evaluate_classifier(trained, self.test.texts, self.test.labels)
+    def measure(self, trained: Model) -> dict[str, Any]:
+        return evaluate_model(trained, _dataset(self.test)).metrics
 
 
-@cache
-def _opener(location: str, device: str, threads: int | None) -> CachedEncoder:
-    return CachedEncoder(open_encoder(location, device, threads), cache_folder() / "features")
+def _dataset(rows: Rows) -> Dataset:
+    return Dataset(rows.texts, rows.labels)
 
 
 def estimates(split: Split) -> Results:
@@ -138,11 +138,11 @@ def promises(split: Split) -> Results:
         for accuracy in 0.8, 0.9, 0.95:
             case = {"source": source, "accuracy": accuracy}
             try:
-                calibrated, _ = calibrate(trained, rows and rows.texts, rows and rows.labels, accuracy)
+                calibrated, _ = calibrate(trained, rows and _dataset(rows), accuracy)
             except MPDError:
                 yield {**case, "promised": False}
                 continue
-            found = evaluate_classifier(calibrated, test.texts, test.labels)
+            found = evaluate_model(calibrated, _dataset(test)).metrics
             outcome = {"answered": found["answered"], "right": found["answered_accuracy"]}
             yield {**case, "promised": True, **outcome, "kept": float(outcome["right"] >= accuracy)}
 
@@ -170,9 +170,9 @@ def suggestions(split: Split) -> Results:
 def novelty(split: Split) -> Results:
     if not (path := split.folder / "out-of-scope-test.jsonl").exists():
         return
-    predictor = split.train(split.rows).predictor
+    trained = split.train(split.rows)
     texts = read_rows(split.folder, "test").texts, read_examples(path, labelled=False).texts
-    good, strange = (predictor.score(some, novelty=True) for some in texts)
+    good, strange = (trained.score(some, novelty=True) for some in texts)
     truth = np.arange(len(texts[0]) + len(texts[1])) >= len(texts[0])
     for name, sign in ("novelty", 1), ("confidence", -1):
         values = sign * np.append(getattr(good, name), getattr(strange, name))

@@ -15,7 +15,7 @@ from benchmarks.frontier.ours import train_ours
 from benchmarks.frontier.peers import train_peers
 from benchmarks.frontier.plot import plot
 from benchmarks.frontier.promise import check_promise
-from benchmarks.frontier.tasks import TASKS, Task
+from benchmarks.frontier.tasks import TASKS, FrontierTask
 from benchmarks.frontier.timing import time_task
 from mpd.files import staged
 from mpd.machine import allowed_cpus
@@ -36,7 +36,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("mpd").setLevel(logging.INFO)
 
-    for task in (Task(name, args.data, args.work, args.threads) for name in args.tasks):
+    for task in (FrontierTask(name, args.data, args.work, args.threads) for name in args.tasks):
         if "ours" in args.steps:
             train_ours(task)
         if "peers" in args.steps:
@@ -49,7 +49,7 @@ def main() -> None:
         plot(read_results(FRONTIER), PLOT)
 
 
-def _record(path: Path, task: Task, rows: Iterable[dict[str, Any]]) -> None:
+def _record(path: Path, task: FrontierTask, rows: Iterable[dict[str, Any]]) -> None:
     """They take the place of the task's earlier results."""
     kept = [row for row in read_results(path) if row["task"] != task.name]
     for row in rows:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.frontier.tasks import Task
-from mpd.encoders.cached import CachedEncoder
-from mpd.encoders.opening import open_encoder
-from mpd.export.cache import cache_folder
+from benchmarks.frontier.tasks import FrontierTask
+from mpd.dataset import Dataset
+from mpd.inference.model import Model
+from mpd.inference.stage import Stage
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from mpd.training.distillation import STATIC, DistillOptions
@@ -27,50 +27,45 @@ DISTILLED: dict[str, dict[str, Any]] = {
 OURS = ["teacher", *DISTILLED]
 
 
-def train_ours(task: Task) -> None:
+def train_ours(task: FrontierTask) -> None:
     teacher = train_teacher(task)
     for name, flags in DISTILLED.items():
-        if not task.marks(name):
+        if not task.results(name):
             distilled = distill(
                 teacher, task.pool, DistillOptions(device="cpu", threads=task.threads, **flags)
             )
             if distilled.curve:
                 print(*curve_lines(distilled.curve), sep="\n")
             _keep(
-                task, name, distilled.trained, **({"costs": distilled.curve.costs} if distilled.curve else {})
+                task, name, distilled.model, **({"costs": distilled.curve.costs} if distilled.curve else {})
             )
 
 
-def train_teacher(task: Task) -> Trained:
-    """From the labelled rows alone."""
-    if not task.marks("teacher"):
+def train_teacher(task: FrontierTask) -> Model:
+    """Train the teacher on the labelled rows alone, unless that has been done, and load it."""
+    if not task.results("teacher"):
         rows, settings = task.rows("train-{}"), Settings(device="cpu", threads=task.threads)
-        trained = train(rows.texts, rows.labels, settings, opener=_open_cached)
-        _keep(task, "teacher", trained, pool_labels=trained.predictor.score(task.pool).labels())
+        model = train(Dataset(rows.texts, rows.labels), settings)
+        _keep(task, "teacher", model, pool_labels=cached(model.first).score(task.pool).labels())
     return load_classifier(task.folder("teacher"), "cpu", task.threads)
 
 
-def cached(stage: Trained) -> Trained:
-    """For accuracy alone, never for timing."""
-    readers = with_feature_cache(stage.predictor.readers)
-    return replace(stage, predictor=replace(stage.predictor, readers=readers))
+def cached(stage: Stage) -> Stage:
+    """The stage with the feature cache. It is for measuring accuracy, never speed."""
+    return replace(stage, embedder=stage.embedder.cached())
 
 
-def _open_cached(location: str, device: str, threads: int | None) -> CachedEncoder:
-    return CachedEncoder(open_encoder(location, device, threads), cache_folder() / "features")
-
-
-def _keep(task: Task, name: str, trained: Trained, **facts: object) -> None:
-    save_classifier(trained, task.folder(name), overwrite=True)
-    scores = trained.map_stages(cached).predictor.score(task.rows("test").texts)
+def _keep(task: FrontierTask, name: str, model: Model, **facts: object) -> None:
+    save_classifier(model, task.folder(name), overwrite=True)
+    scores = model.map_stages(cached).score(task.rows("test").texts)
     stages = np.ones(len(scores.cut), int) if scores.stage is None else scores.stage
-    teacher = task.marks("teacher") or {"predictions": scores.labels()}
-    task.mark(
+    teacher = task.results("teacher") or {"predictions": scores.labels()}
+    task.record(
         name,
         scores.labels(),
         agreement=round(float(np.mean(np.array(scores.labels()) == teacher["predictions"])), 4),
-        models=[replace(stage, next_stage=None).summary()["models"] for stage in trained.stages],
-        shares=np.round(np.bincount(stages, minlength=len(trained.stages) + 1)[1:] / len(stages), 3).tolist(),
+        models=[stage.summary()["models"] for stage in model.stages],
+        shares=np.round(np.bincount(stages, minlength=len(model.stages) + 1)[1:] / len(stages), 3).tolist(),
         stages=stages.tolist(),
         **facts,
     )

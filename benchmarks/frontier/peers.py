@@ -15,7 +15,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks.data import Rows
-from benchmarks.frontier.tasks import Task
+from benchmarks.frontier.tasks import FrontierTask
 from benchmarks.speed import peers as engines
 from mpd.training.settings import SMALL_SENTENCE_MODEL
 
@@ -27,12 +27,12 @@ SETFIT_BATCH = 32  # its default in prediction
 _MARKS = re.compile(r"[^\w\s]")
 
 
-def tf_idf(task: Task, rows: Rows) -> Predict:
+def tf_idf(task: FrontierTask, rows: Rows) -> Predict:
     choices = (TfidfVectorizer(ngram_range=(1, n), sublinear_tf=True).fit(rows.texts) for n in (1, 2))
     return _best(task, (_logistic(task, one.transform, rows) for one in choices))
 
 
-def model2vec(task: Task, rows: Rows) -> Predict:
+def model2vec(task: FrontierTask, rows: Rows) -> Predict:
     from model2vec import StaticModel
 
     if not (folder := task.work / "model2vec").exists():
@@ -42,7 +42,7 @@ def model2vec(task: Task, rows: Rows) -> Predict:
     return _logistic(task, StaticModel.from_pretrained(folder, normalize=True).encode, rows)
 
 
-def fasttext(task: Task, rows: Rows) -> Predict:
+def fasttext(task: FrontierTask, rows: Rows) -> Predict:
     import fasttext as library
 
     def spaced(text: str) -> str:
@@ -65,7 +65,7 @@ def fasttext(task: Task, rows: Rows) -> Predict:
         return _best(task, (partial(predict, model) for model in models))
 
 
-def setfit(task: Task, rows: Rows) -> Predict:
+def setfit(task: FrontierTask, rows: Rows) -> Predict:
     """Its body is tuned on the labelled rows with its default arguments, and its head is fitted to `rows`."""
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
@@ -82,7 +82,7 @@ def setfit(task: Task, rows: Rows) -> Predict:
     return _logistic(task, SetFitModel.from_pretrained(str(folder)).encode, rows)
 
 
-def setfit_back_ends(task: Task) -> dict[str, Predict]:
+def setfit_back_ends(task: FrontierTask) -> dict[str, Predict]:
     """For timing alone: the untuned body stands in for the tuned one, whose shape it has."""
     import joblib
     from transformers import AutoTokenizer
@@ -116,7 +116,7 @@ def setfit_engines(work: Path, threads: int) -> dict[str, engines.Engine]:
     return {name: build(SMALL_SENTENCE_MODEL, work / "engines", threads) for name, build in builders.items()}
 
 
-def _logistic(task: Task, encode: Callable[[list[str]], Any], rows: Rows) -> Predict:
+def _logistic(task: FrontierTask, encode: Callable[[list[str]], Any], rows: Rows) -> Predict:
     dev = task.rows("dev-{}")
     features, held_out = encode(rows.texts), encode(dev.texts)
     heads = (LogisticRegression(C=penalty, max_iter=200).fit(features, rows.labels) for penalty in PENALTIES)
@@ -124,7 +124,7 @@ def _logistic(task: Task, encode: Callable[[list[str]], Any], rows: Rows) -> Pre
     return lambda texts: best.predict(encode(texts))
 
 
-def _best(task: Task, candidates: Iterable[Predict]) -> Predict:
+def _best(task: FrontierTask, candidates: Iterable[Predict]) -> Predict:
     dev = task.rows("dev-{}")
     return max(candidates, key=lambda predict: np.mean(np.asarray(predict(dev.texts)) == dev.labels))
 
@@ -133,13 +133,13 @@ PEERS = {"TF-IDF": tf_idf, "fastText": fasttext, "model2vec": model2vec, "SetFit
 TAUGHT = ", taught"  # ends the name of a peer that also has our teacher's labels for the pool
 
 
-def train_peers(task: Task) -> None:
+def train_peers(task: FrontierTask) -> None:
     """The taught ones wait for a later run if the teacher has not been trained."""
-    labelled, teacher = task.rows("train-{}"), task.marks("teacher")
+    labelled, teacher = task.rows("train-{}"), task.results("teacher")
     lessons = {"": labelled}
     if teacher:
         lessons[TAUGHT] = Rows(labelled.texts + task.pool, labelled.labels + teacher["pool_labels"])
     for name, fit in PEERS.items():
         for ending, rows in lessons.items():
-            if not task.marks(name + ending):
-                task.mark(name + ending, fit(task, rows)(task.rows("test").texts))
+            if not task.results(name + ending):
+                task.record(name + ending, fit(task, rows)(task.rows("test").texts))

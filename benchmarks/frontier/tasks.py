@@ -1,4 +1,4 @@
-"""The rows of each task, and the folder in which its trained classifiers and their marks are kept."""
+"""The rows of each task, and the folder in which its trained classifiers and their results are kept."""
 
 import json
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ TASKS = {"sst2": ("SST-2", 872), "agnews": ("AG News", 2000), "banking77": ("Ban
 
 
 @dataclass(frozen=True)
-class Task:
+class FrontierTask:
     name: str
     data: Path
     work: Path
@@ -33,17 +33,17 @@ class Task:
     def folder(self, contender: str) -> Path:
         return self.work / self.name / contender
 
-    def marks(self, contender: str) -> dict[str, Any] | None:
+    def results(self, contender: str) -> dict[str, Any] | None:
         path = self.folder(contender).with_name(f"{contender}.json")
         return json.loads(path.read_text()) if path.exists() else None
 
-    def mark(self, contender: str, predictions: Any, **facts: Any) -> None:
+    def record(self, contender: str, predictions: Any, **facts: Any) -> None:
         """Record a contender's answers on the test rows. It then counts as done."""
         predictions = np.asarray(predictions)
         accuracy = round(float(np.mean(predictions == self.rows("test").labels)), 4)
-        marks = {"accuracy": accuracy, "test_rows": len(predictions), **facts}
-        shown = {name: value for name, value in marks.items() if name not in ("stages", "pool_labels")}
+        results = {"accuracy": accuracy, "test_rows": len(predictions), **facts}
+        shown = {name: value for name, value in results.items() if name not in ("stages", "pool_labels")}
         print(self.name, contender, shown, flush=True)
         path = self.folder(contender).with_name(f"{contender}.json")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(marks | {"predictions": predictions.tolist()}))
+        path.write_text(json.dumps(results | {"predictions": predictions.tolist()}))

@@ -9,7 +9,8 @@ import numpy as np
 from benchmarks.data import read_rows
 from benchmarks.frontier.ours import OURS
 from benchmarks.frontier.peers import PEERS, TAUGHT, Predict, setfit_back_ends
-from benchmarks.frontier.tasks import Task
+from benchmarks.frontier.tasks import FrontierTask
+from mpd.inference.model import Model
 from mpd.machine import cpu_name
 from mpd.prompts.words import word_cache
 from mpd.storage.loading import load_classifier
@@ -20,15 +21,15 @@ PASSES = 5  # of which the median counts, where all the test rows take less than
 _NOT_RESULTS = "predictions", "stages", "pool_labels", "costs"
 
 
-def time_task(task: Task) -> Iterator[dict[str, Any]]:
+def time_task(task: FrontierTask) -> Iterator[dict[str, Any]]:
     """A taught peer is the same program with other weights, so it is given the untaught one's speed."""
     for name in OURS:
-        if marks := task.marks(name):
-            predictor = load_classifier(task.folder(name), "cpu", task.threads)
-            timing = speed(task, _from_cold(predictor), marks["stages"])
-            yield _result(task, name, marks | timing)
+        if results := task.results(name):
+            model = load_classifier(task.folder(name), "cpu", task.threads)
+            timing = speed(task, _from_cold(model), results["stages"])
+            yield _result(task, name, results | timing)
     for name, fit in PEERS.items():
-        if not task.marks(name):
+        if not task.results(name):
             continue
         if name == "SetFit":
             timings = {back_end: speed(task, run) for back_end, run in setfit_back_ends(task).items()}
@@ -37,11 +38,11 @@ def time_task(task: Task) -> Iterator[dict[str, Any]]:
         else:
             timing = speed(task, fit(task, task.rows("train-{}")))
         for contender in name, name + TAUGHT:
-            if marks := task.marks(contender):
-                yield _result(task, contender, marks | timing)
+            if results := task.results(contender):
+                yield _result(task, contender, results | timing)
 
 
-def speed(task: Task, predict: Predict, stages: list[int] | None = None) -> dict[str, Any]:
+def speed(task: FrontierTask, predict: Predict, stages: list[int] | None = None) -> dict[str, Any]:
     """A sample is spread evenly over the stages that answer, and over the lengths within each."""
     texts = task.rows("test").texts
     order, count = np.lexsort([list(map(len, texts)), stages or [1] * len(texts)]), FIRST_SAMPLE
@@ -59,17 +60,17 @@ def speed(task: Task, predict: Predict, stages: list[int] | None = None) -> dict
     return {"texts_per_second": round(count / seconds, 2), "timed_texts": count}
 
 
-def _from_cold(predictor: Predictor) -> Predict:
-    """It forgets the words of the pass before, which would flatter it."""
-    tokenizers = [reader.encoder.tokenizer for stage in predictor.stages for reader in stage.readers]
-    memories = [memory for memory in map(word_cache, tokenizers) if memory is not None]
-    for memory in memories:
-        _ = memory.table  # it is built once in a process, so it belongs to loading
+def _from_cold(model: Model) -> Predict:
+    """A `predict` that first empties the tokenizers' word caches, which would favour repeated passes."""
+    tokenizers = [reader.encoder.tokenizer for stage in model.stages for reader in stage.embedder.readers]
+    caches = [cache for cache in map(word_cache, tokenizers) if cache is not None]
+    for cache in caches:
+        _ = cache.table  # it is built once in a process, so it belongs to loading
 
     def predict(texts: list[str]) -> list[Any]:
-        for memory in memories:
-            memory.clear()
-        return predictor.score(texts).labels()
+        for cache in caches:
+            cache.clear()
+        return model.score(texts).labels()
 
     return predict
 
@@ -80,6 +81,6 @@ def _seconds(predict: Predict, texts: list[str]) -> float:
     return time.perf_counter() - start
 
 
-def _result(task: Task, name: str, values: dict[str, Any]) -> dict[str, Any]:
+def _result(task: FrontierTask, name: str, values: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in values.items() if key not in _NOT_RESULTS}
     return {"task": task.name, "name": name, **kept, "threads": task.threads, "cpu": cpu_name()}
