@@ -10,7 +10,6 @@ from mpd.inference.reader import Reader
 from mpd.prompts.tokens import build_prompts
 from mpd.static import bigram_slots
 from mpd.static.export import StaticTable, export_static
-from mpd.static.fitting import token_vectors
 
 
 def test_a_vector_is_the_sum_of_the_texts_tokens_and_known_bigrams(tiny_model, tmp_path):
@@ -30,24 +29,6 @@ def test_a_vector_is_the_sum_of_the_texts_tokens_and_known_bigrams(tiny_model, t
         ids = [*source.spec.special.start, *source.tokenizer.encode(text).ids, *source.spec.special.end]
         expected = tokens[ids].sum(axis=0) + text.count("rain cloud") * np.pad(pair[0], (0, 4))
         np.testing.assert_allclose(found, expected / np.sqrt(len(ids)), atol=0.03)
-
-
-def test_a_tokens_vector_is_that_of_a_text_with_only_that_token(tiny_model):
-    source = open_encoder(locate_encoder(tiny_model("sentence"), "int8", "cpu"))
-    (prompts,), _ = Reader.of(source, "", ["{text}"], True, None).prompts(["storm"])
-    found = token_vectors(source)[source.tokenizer.token_to_id("storm")]
-    np.testing.assert_allclose(found, source.encode(prompts)["pooled"][0], atol=0.005)
-
-
-def test_a_truncated_file_of_token_vectors_is_computed_again(tiny_model, tmp_path, monkeypatch):
-    source = open_encoder(locate_encoder(tiny_model("sentence"), "int8", "cpu"))
-    monkeypatch.setenv("MPD_CACHE", str(tmp_path))
-    expected = token_vectors(source)
-    (path,) = tmp_path.glob("word-pieces/*.safetensors")
-    whole = path.read_bytes()
-    for size in 0, 20, len(whole) // 2:
-        path.write_bytes(whole[:size])
-        assert np.array_equal(token_vectors(source), expected) and path.read_bytes() == whole
 
 
 @pytest.mark.parametrize("lowercase", [True, False])

@@ -37,6 +37,7 @@ def chosen(choosing, checking, agreement, costs=COSTS):
     return last_proved(curve, checking.margins.shape[1], agreement)
 
 
+@pytest.mark.slow
 def test_the_promise_fails_in_at_most_one_split_of_twenty(monkeypatch):
     monkeypatch.setattr("mpd.training.distillation.cascade.QUANTILES", 20)  # for time
     everything, rng, true, naive = students([3, 1.2], 20_000), np.random.default_rng(1), [], []

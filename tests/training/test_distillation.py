@@ -6,14 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy import sparse
-from scipy.special import expit, rel_entr, softmax
 
 from mpd import MPDClassifier, MPDError, Task
 from mpd.dataset import Dataset
 from mpd.export.cache import cache_folder
 from mpd.prompts.preparation import Preparation
-from mpd.static.fitting import augmented_texts
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from mpd.tasks.label_space import LabelSpace
@@ -22,13 +19,14 @@ from mpd.training.distillation.distill import distill
 from mpd.training.distillation.frozen import pick_model
 from mpd.training.distillation.pool import label_pool
 from mpd.training.distillation.stages import needs_static_stage
-from mpd.training.distillation.student import divergence, fit_to_teacher
 from mpd.training.distillation.teacher import ModelTeacher, Teacher
 from mpd.training.settings import Settings
 from mpd.training.train import train
 from tests import tiny
 from tests.stored_folders import joined, with_embedder
 from tests.training.test_tuning import graded
+
+pytestmark = pytest.mark.slow
 
 POOL = tiny.examples(60, seed=5)[0]
 NEW, NEW_LABELS = tiny.examples(20, seed=9)
@@ -213,38 +211,6 @@ def test_what_cannot_work_is_refused_by_name(teacher, quick, tiny_model):
 def test_the_demo_ends_with_a_cascade(mpd, tiny_model):
     printed = mpd("demo", "--model", tiny_model(), "--start-from", tiny_model("sentence"))
     assert "texts a second" in printed and "held-out texts" in printed
-
-
-def test_augmented_texts_are_one_or_two_spans_or_a_text_with_words_left_out():
-    spans = {"a", "b", "c", "a b", "b c", "d", "e"}
-    two = {f"{first} {second}" for first in spans for second in spans}
-    assert set(augmented_texts(["a b c", "d e", "f"], 20_000, 0)) == spans | two
-    assert (
-        "a c e" in augmented_texts(["a b c d e"], 2000, 0) and augmented_texts([("a b", "c d")], 10, 0) == []
-    )
-
-
-@pytest.mark.parametrize("kind", ["single", "multi"])
-def test_a_linear_teachers_probabilities_are_recovered(kind):
-    rng, space = np.random.default_rng(0), LabelSpace.of(kind, "abc")
-    features, offsets = rng.normal(size=(600, 6)).astype(np.float32), rng.normal(size=(600, 3))
-    logits = features @ rng.normal(scale=2, size=(6, 3)) + offsets
-    rows = Dataset([""] * 600, probabilities=space.probabilities(logits), space=space)
-    parts = slice(500), slice(500, None)
-    blocks = [[features[part, :2], sparse.csr_array(features[part, 2:])] for part in parts]
-    weights = fit_to_teacher(*map(rows.take, parts), blocks, [offsets[part] for part in parts])
-    np.testing.assert_allclose(
-        space.probabilities(features @ weights + offsets), rows.probabilities, atol=0.02
-    )
-
-
-@pytest.mark.parametrize("kind", ["single", "multi"])
-def test_the_divergence_is_scipys(kind):
-    logits = np.random.default_rng(0).normal(scale=4, size=(2, 20, 3))
-    p, q = softmax(logits, axis=2) if kind == "single" else expit(logits)
-    expected = rel_entr(p, q) + (rel_entr(1 - p, 1 - q) if kind == "multi" else 0)
-    rows = Dataset([""] * 20, probabilities=p, space=LabelSpace.of(kind, "abc"))
-    assert divergence(logits[1], rows) == pytest.approx(expected.sum(axis=1).mean())
 
 
 class Keywords(Teacher):

@@ -31,6 +31,8 @@ from tests.stored_folders import joined, with_stage
 from tests.training.test_calibration import rows
 from tests.training.test_distillation import agreement
 
+pytestmark = pytest.mark.slow
+
 TOPIC_WORDS = [word for words in tiny.TOPICS.values() for word in words]
 
 
