@@ -30,6 +30,7 @@ def measure(bench: Bench) -> Iterator[dict]:
     save_classifier(classifier, folder)
     (port,) = free_ports(1)
     command = [sys.executable, "-m", "mpd", "serve", folder, "--device", "cuda", "--port", port]
+    command += ["--max-wait", 600]  # a slow request is to be timed, not refused
     with running(command, port) as server:
 
         def ask(text: str) -> tuple[float, list[float]]:

@@ -130,7 +130,7 @@ def test_opposite_vectors_do_not_overflow_at_the_smallest_reg_without_logarithms
     )
 
 
-@pytest.mark.parametrize("name", ["numpy", "triton"])
+@pytest.mark.parametrize("name", ["numpy", pytest.param("triton", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("p, q, reg", [(3, 3, 0.1), (9, 2, 0.1), (3, 3, 0.01)])
 def test_a_text_scores_the_same_bits_alone_and_in_a_batch(name, p, q, reg):
     views, prototypes = vectors(2, 19, 3, p, q, 24)
