@@ -29,7 +29,7 @@ ONE_TEMPLATE = {
     "sst2": 'templates = ["{text} It was {mask}."]\n[label_words]\nnegative = "terrible"\npositive = "great"',
     "snli": 'templates = ["{text}? {mask}, {text2}"]\ntidy = true',
 }
-TUNE, SEARCH = "finetune {train} --dev {dev}", "search {train} --dev {dev} --out {found}"
+TUNE, SEARCH = "finetune {train} --dev {dev} --keep-tuned", "search {train} --dev {dev} --out {found}"
 METHODS = {
     "frozen": ["train {train} --task {preset}"],
     "frozen, searched": [SEARCH + " --task {preset}", "train {train} --task {found}"],
@@ -96,11 +96,11 @@ def run_cell(data: Path, task: str, method: str, seed: int, threads: int, folder
         "train_cpu_seconds": round(_cpu_seconds() - used),
     }
 
-    predictor, test = load_classifier(folder / "m", "cpu", threads), read_rows(folder, "test")
+    model, test = load_classifier(folder / "m", "cpu", threads), read_rows(folder, "test")
     start = time.process_time()
-    found = evaluate(test.labels, predictor.score(test.texts))
+    found = evaluate(test.labels, model.score(test.texts))
     costs["texts_per_cpu_second"] = round(len(test.texts) / (time.process_time() - start), 1)
-    costs["tokens"] = round(predictor.prepare(test.texts).lengths.mean(), 1)
+    costs["tokens"] = round(model.first.embedder.tokenize(test.texts).lengths.mean(), 1)
     score = found["classes"][0]["f1"] if task == "mrpc" else found.get("accuracy", found.get("pearson"))
     searched = {"found": names["found"].read_text()} if "searched" in method else {}
     return {

@@ -65,6 +65,7 @@ def test_a_group_has_the_words_that_rise_in_its_class_and_each_only_once(seed):
     assert [sorted(map(str.lower, group)) for group in groups] == [words[:5], words[5:10], words[10:15]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pairs", [False, True])
 def test_a_hypothesis_scores_its_mean_log_likelihood_over_all_rows(tiny_model, pairs):
     generator = TemplateGenerator(load_checkpoint(find_model(tiny_model("t5"))))
@@ -81,6 +82,7 @@ def test_a_hypothesis_scores_its_mean_log_likelihood_over_all_rows(tiny_model, p
         )
 
 
+@pytest.mark.slow
 def test_a_generator_fond_of_punctuation_writes_no_runs_of_it(tiny_model):
     generator = TemplateGenerator(load_checkpoint(find_model(tiny_model("t5"))))
     fondness = torch.zeros(generator.model.config.vocab_size)
@@ -91,6 +93,7 @@ def test_a_generator_fond_of_punctuation_writes_no_runs_of_it(tiny_model):
     assert not any(re.search("[!?] ?[!?]", template) for template in found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["dev", "no dev", "pairs"])
 def test_a_search_writes_a_task_that_trains(mpd, tiny_model, case):
     texts, labels = tiny.pair_examples() if case == "pairs" else tiny.examples()
@@ -111,6 +114,7 @@ def test_a_search_writes_a_task_that_trains(mpd, tiny_model, case):
     assert "--overwrite" in mpd("search", "codes.jsonl", *models, "--out", "t.toml", fails=True)
 
 
+@pytest.mark.slow
 def test_the_best_so_far_outlasts_the_budget_and_an_interrupt(mpd, tiny_model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -122,6 +126,7 @@ def test_the_best_so_far_outlasts_the_budget_and_an_interrupt(mpd, tiny_model, m
     assert all(len(load_task(Path(name)).label_words) == 3 for name in ("quick.toml", "stopped.toml"))
 
 
+@pytest.mark.slow
 def test_a_search_sees_nothing_of_what_is_stripped(mpd, tiny_model):
     texts, labels = tiny.examples(3)
     tiny.write_rows("plain.jsonl", texts, labels)
