@@ -23,6 +23,7 @@ from mpd.machine import cpu_name
 from mpd.storage.loading import load_classifier
 
 BASE, LARGE, TEST_ROWS = "FacebookAI/roberta-base", "FacebookAI/roberta-large", 500
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FIVE = ["sst2", "trec", "snli", "mrpc", "stsb"]
 # The paper tunes on one template. These two presets have three, so the tuned runs take the paper's.
 ONE_TEMPLATE = {
@@ -40,6 +41,8 @@ METHODS = {
     "prompt-based, three templates, MPD head": [TUNE + " --task {preset} --head mpd"],
     "prompt-based, ensemble of three": [TUNE + " --task {preset} --ensemble"],
     "prompt-based, LoRA, large": [TUNE + " --task {single} --lora 8"],
+    "frozen MiniLM, all rows": ["train {train}"],
+    "tuned MiniLM, all rows": ["finetune {train}"],
 }
 SUITES = {  # tasks, methods and the number of splits
     "compare": (["sst2", "snli"], ["frozen", "standard", "prompt-based"], 3),
@@ -47,6 +50,7 @@ SUITES = {  # tasks, methods and the number of splits
     "searched": (FIVE, ["frozen, searched"], 1),
     "renamed": (["sst2", "agnews"], ["frozen", "frozen, renamed, searched"], 3),
     "demonstrations": (FIVE, ["prompt-based, demonstrations"], 1),
+    "all-rows": (["banking77"], ["tuned MiniLM, all rows", "frozen MiniLM, all rows"], 1),
     "large": (["sst2"], ["prompt-based, LoRA, large"], 1),
     "templates": (
         ["sst2"],
@@ -57,38 +61,31 @@ SUITES = {  # tasks, methods and the number of splits
 
 
 def run_cell(data: Path, task: str, method: str, seed: int, threads: int, folder: Path) -> dict[str, Any]:
+    """Run a method's commands on one split, and measure the classifier on the test rows."""
     files = {name: folder / f"{name}.jsonl" for name in ("train", "dev", "test")}
-    classes = sorted(set(read_rows(data / task, f"train-{seed}").labels))
+    all_rows = "all rows" in method
+    sources = {"train": "train-all" if all_rows else f"train-{seed}", "dev": f"dev-{seed}", "test": "test"}
+    classes = sorted(set(read_rows(data / task, sources["train"]).labels))
     for name, path in files.items():
-        lines = (
-            (data / task / ("test.jsonl" if name == "test" else f"{name}-{seed}.jsonl"))
-            .read_text()
-            .splitlines()
-        )
-        rows = list(map(json.loads, lines[:TEST_ROWS]))
+        lines = (data / task / f"{sources[name]}.jsonl").read_text().splitlines()
+        rows = list(map(json.loads, lines if all_rows else lines[:TEST_ROWS]))
         for row in rows if "renamed" in method else []:
             row["label"] = f"class_{classes.index(row['label'])}"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     single = folder / "single.toml"
     single.write_text(ONE_TEMPLATE.get(task, ""))
-    names = {
-        **files,
+    tasks = {
         "preset": task,
         "single": single if task in ONE_TEMPLATE else task,
         "found": folder / "found.toml",
     }
+    names = files | tasks
+    model_name = LARGE if "large" in method else MINILM if "MiniLM" in method else BASE
 
     start, used = time.perf_counter(), _cpu_seconds()
     for command in METHODS[method]:
         words = [word.format(**names) for word in command.split()]
-        words += [
-            "--model",
-            LARGE if "large" in method else BASE,
-            "--threads",
-            str(threads),
-            "--device",
-            "cpu",
-        ]
+        words += ["--model", model_name, "--threads", str(threads), "--device", "cpu"]
         out = [] if "--out" in words else ["--out", str(folder / "m")]
         subprocess.run([sys.executable, "-m", "mpd", *words, *out], check=True)
     costs = {
@@ -102,7 +99,7 @@ def run_cell(data: Path, task: str, method: str, seed: int, threads: int, folder
     costs["texts_per_cpu_second"] = round(len(test.texts) / (time.process_time() - start), 1)
     costs["tokens"] = round(model.first.embedder.tokenize(test.texts).lengths.mean(), 1)
     score = found["classes"][0]["f1"] if task == "mrpc" else found.get("accuracy", found.get("pearson"))
-    searched = {"found": names["found"].read_text()} if "searched" in method else {}
+    searched = {"found": (folder / "found.toml").read_text()} if "searched" in method else {}
     return {
         "score": round(score, 4),
         "rows": found["rows"],

@@ -41,8 +41,9 @@ def finetune(mpd, tiny_model):
     Path("one.toml").write_text(f'templates = ["{TEMPLATE}"]')
 
     def run(out, *flags, fails=False):
-        common = "train.jsonl", "--dev", "dev.jsonl", "--model", tiny_model(), "--rate", 1e-3, "--steps", 40
-        return mpd("finetune", *common, "--keep-tuned", "--out", out, *flags, fails=fails)
+        usual = {"--dev": "dev.jsonl", "--model": tiny_model(), "--rate": 1e-3, "--steps": 40}
+        common = [word for flag, value in usual.items() if flag not in flags for word in (flag, value)]
+        return mpd("finetune", "train.jsonl", *common, "--keep-tuned", "--out", out, *flags, fails=fails)
 
     return run
 
