@@ -32,7 +32,8 @@ class Linear:
         scores = products + self.offsets
         if not self.norm_offset:
             return scores
-        padded = np.pad(scores, ((0, 0), (0, 1)), constant_values=self.norm_offset)
+        padded = np.full((len(scores), scores.shape[1] + 1), self.norm_offset, scores.dtype)
+        padded[:, :-1] = scores
         return sinkhorn_numpy.unit(padded)[:, :-1]
 
 

@@ -41,21 +41,19 @@ class PieceTable:
         self._longest = min(LONGEST, tokenizer.model.max_input_chars_per_word)
 
     def token_ids(self, texts: Sequence[str], spell: Callable[[str], bytes]) -> tuple[np.ndarray, np.ndarray]:
-        """All the texts' tokens, and how many each has. `spell` gives those of any other word."""
-        encoded = list(map(str.encode, texts))
-        data = b" ".join([b"", *encoded, b" " * LONGEST])
+        """All the texts' tokens, and how many each has. `spell` tokenises words that the table can't."""
+        data, text_ends = _joined(texts)
         starts, ends = _words(data)
         # At each byte, the 16 bytes that start there.
         windows = np.ndarray(len(data) - 15, "V16", data.translate(self._folding), strides=(1,))
-        placed = np.full(len(data), -1, ID)  # tokens, at their words' bytes: a word has no more than that
+        placed = np.full(len(data), -1, ID)  # each token, at a byte of its word, which has bytes enough
         for word in self._place(windows, starts, ends, placed).tolist():
             start, end = starts[word], ends[word]
             ids = np.frombuffer(spell(data[start:end].decode()), ID)
             placed[start:end] = -1
             placed[start : start + len(ids)] = ids
         places = np.flatnonzero(placed >= 0)
-        text_ends = (np.fromiter(map(len, encoded), np.int64, len(encoded)) + 1).cumsum()
-        return placed[places], np.diff(np.searchsorted(places, text_ends), prepend=0)
+        return placed.take(places), np.diff(np.searchsorted(places, text_ends), prepend=0)
 
     def _place(
         self, windows: np.ndarray, starts: np.ndarray, ends: np.ndarray, placed: np.ndarray
@@ -67,30 +65,43 @@ class PieceTable:
         words = np.flatnonzero((whole < 0) & (sizes <= self._longest))
         starts, ends, flag = starts[words], ends[words], _BEGINS
         while len(words):
-            # Each word's prefixes stand together, the shortest first.
+            # Every prefix of every word is looked up. A word's prefixes are adjacent, the shortest first.
             counts = ends - starts
             firsts = counts.cumsum() - counts
             sizes = np.arange(1, counts.sum() + 1) - firsts.repeat(counts)
             found = self._find(windows[starts].repeat(counts), sizes, flag)
             longest = np.maximum.reduceat(sizes * (found >= 0), firsts)
-            placed[starts] = found[firsts + longest - 1]
+            placed[starts] = found.take(firsts + longest - 1)
             failed.append(words[longest == 0])
             going = np.flatnonzero((longest > 0) & (longest < counts))
             words, starts, ends, flag = words[going], (starts + longest)[going], ends[going], _CONTINUES
         return np.concatenate(failed)
 
     def _find(self, windows: np.ndarray, sizes: np.ndarray, flag: np.uint64) -> np.ndarray:
-        """The id of each window's first bytes, or -1. An equal hash and high half mean an equal low half."""
+        """The id of the piece that is each window's first `sizes` bytes, or -1."""
         halves = windows.view("<u8") & _MASKS.take(sizes).view("<u8")
         highs = halves[1::2] | flag
         hashes = _hashes(halves[::2], highs)
         at = self._firsts.take((hashes >> _SHIFT).view(np.int64))
-        early = np.flatnonzero(self._hashes.take(at) < hashes)
-        while len(early):
-            at[early] += 1
-            early = early[self._hashes[at[early]] < hashes[early]]
-        at *= (self._hashes.take(at) == hashes) & (self._highs.take(at) == highs)
+        stored = self._hashes.take(at)
+        early = np.flatnonzero(stored < hashes)
+        while len(early):  # linear probing, among the entries of a bucket
+            at[early] = following = at.take(early) + 1
+            stored[early] = found = self._hashes.take(following)
+            early = early.compress(found < hashes.take(early))
+        # If the hash and the high half are equal, so is the low half.
+        at *= (stored == hashes) & (self._highs.take(at) == highs)
         return self._ids.take(at)
+
+
+def _joined(texts: Sequence[str]) -> tuple[bytes, np.ndarray]:
+    """The texts in UTF-8, between spaces and with padding, and the byte offset at which each one ends."""
+    joined = " ".join(["", *texts, " " * LONGEST])
+    data, ends = joined.encode(), (np.fromiter(map(len, texts), np.int64, len(texts)) + 1).cumsum()
+    if len(data) > len(joined):  # a character's bytes after its first are 0b10xxxxxx, which is below -64
+        extra = np.flatnonzero(np.frombuffer(data, np.int8) < -64)
+        ends += np.searchsorted(extra - np.arange(len(extra)), ends, side="right")
+    return data, ends
 
 
 def _hashes(lows: np.ndarray, highs: np.ndarray) -> np.ndarray:

@@ -52,7 +52,7 @@ class ScoreTable:
                 found = _sums(*self._bigrams, self._bigram_rows.take(bigram_slots(tokens.T).T) | padding)
                 sums[:, : found.shape[1]] += found
             vectors[rows] = sums
-        return vectors / np.sqrt(lengths, dtype=np.float32)[:, None]
+        return np.divide(vectors, np.sqrt(lengths, dtype=np.float32)[:, None], out=vectors)
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,9 @@ class ShortCut:
 
         def fill(rows: slice) -> None:
             ids, lengths, cut[rows] = self.tokenize(texts[rows])
-            products = self.table.encode(ids, lengths) * self.layer.weights.diagonal()
-            fused[rows] = self.head.biases + self.layer.finish(products)
+            products = self.table.encode(ids, lengths)
+            products *= self.layer.weights.diagonal().copy()  # contiguous, which numpy vectorises
+            np.add(self.head.biases, self.layer.finish(products), out=fused[rows])
             if self.rarity:
                 excess = self.rarity.excess(ids, lengths)
                 rare[rows] = excess > 0
