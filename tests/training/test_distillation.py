@@ -1,6 +1,7 @@
 """Students and cascades, from tiny teachers."""
 
 import logging
+import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,6 @@ from mpd.training.settings import Settings
 from mpd.training.train import train
 from tests import tiny
 from tests.stored_folders import joined, with_embedder
-from tests.training.test_tuning import graded
 
 pytestmark = pytest.mark.slow
 
@@ -163,9 +163,17 @@ def mixed(count, seed):
     return [text for text, _ in rows], [labels for _, labels in rows]
 
 
+def graded(count, seed):
+    """Texts whose label is how many of their eight words are about sport."""
+    rng, sport, food = random.Random(seed), tiny.TOPICS["sport"], tiny.TOPICS["food"]
+    labels = [index % 9 for index in range(3 * count)]
+    words = [rng.choices(sport, k=k) + rng.choices(food, k=8 - k) for k in labels]
+    return [" ".join(rng.sample(row, 8)) for row in words], labels
+
+
 @pytest.mark.parametrize("kind", ["pairs", "multi", "regression"])
 def test_every_kind_of_task_can_be_taught(tiny_model, quick, kind):
-    rows = {"pairs": paired, "multi": mixed, "regression": lambda n, s: graded(3 * n, s)}[kind]
+    rows = {"pairs": paired, "multi": mixed, "regression": graded}[kind]
     settings = Settings(Task(regression=kind == "regression"), tiny_model("sentence"), device="cpu")
     teacher, texts, new = train(Dataset(*rows(15, 0)), settings), rows(50, 2)[0], rows(20, 4)[0]
     expected = teacher.score(new).probabilities

@@ -115,7 +115,7 @@ def test_near_copies_are_no_further_evidence(teacher):
 
 def test_near_copies_among_the_training_rows_do_not_vouch_for_each_other(settings):
     texts = muddled(60, 0)
-    labels = random.Random(0).first.choices(list(tiny.TOPICS), k=60)  # so nothing can be learnt
+    labels = random.Random(0).choices(list(tiny.TOPICS), k=60)  # so nothing can be learnt
     trained = train(Dataset(with_tickets(texts, 5), np.repeat(labels, 5).tolist()), settings)
     found = check(trained)
     assert found["rows"] == 60 and found["interval"][0] < 1 / 3 and found["accuracy"] < 0.6
