@@ -13,8 +13,6 @@ import numpy as np
 from mpd.dataset import Dataset
 from mpd.errors import MPDError, not_fitted, require
 from mpd.evaluation.bounds import CONFIDENCE
-from mpd.evaluation.comparison import compare
-from mpd.evaluation.labelled import evaluate_model
 from mpd.evaluation.metrics import accuracy, evaluate
 from mpd.inference import explain
 from mpd.inference.model import Model
@@ -25,15 +23,10 @@ from mpd.storage.saving import save_classifier
 from mpd.tasks.labels import as_labels, matrix_classes, refuse_missing
 from mpd.tasks.task import Task, load_task
 from mpd.texts import Text, as_texts, select_texts
-from mpd.training.calibration import calibrate
-from mpd.training.checking import check
 from mpd.training.distillation import AUTO, DistillOptions
-from mpd.training.editing import add_examples
 from mpd.training.rows import training_rows, validation_rows
 from mpd.training.search import SearchOptions
 from mpd.training.settings import DEFAULT_MODEL, Settings, parameters_of
-from mpd.training.suggestion import suggest
-from mpd.training.train import train
 from mpd.training.tuning import FinetuneOptions
 
 if TYPE_CHECKING:
@@ -93,6 +86,8 @@ class MPDClassifier:
         `classes` lists the classes' names, or maps each name to a description. `unlabelled` are more texts to
         learn from. A missing or blank text is an error, unless `skip_blank` leaves its row out.
         """
+        from mpd.training.train import train
+
         names = (
             [] if classes is None else as_labels(list(classes) if isinstance(classes, Mapping) else classes)
         )
@@ -102,7 +97,7 @@ class MPDClassifier:
         texts, kept = select_texts(X, None, skip_blank)
         pool, in_pool = select_texts(() if unlabelled is None else unlabelled, None, skip_blank)
         if blank := kept.count(False) + in_pool.count(False):
-            log.warning("TextsAndLabels left out, as their text is blank: %d.", blank)
+            log.warning("Rows left out, as their text is blank: %d.", blank)
         labels, columns = [], None
         if y is not None:
             y = list(y) if isinstance(y, Iterator) else y
@@ -146,6 +141,8 @@ class MPDClassifier:
         `rename` maps old names to new ones, and merges two classes if the new name is taken. `drop_limits`
         lets the result go without the limits that `calibrate` stored, where they can't be proved again.
         """
+        from mpd.training.editing import add_examples
+
         if (
             not isinstance(rename, Mapping | None)
             or isinstance(remove, str)
@@ -194,6 +191,8 @@ class MPDClassifier:
 
         The rows must be new to it. With none, it uses cross-validated scores of its training rows.
         """
+        from mpd.training.calibration import calibrate
+
         if (X is None) != (y is None):
             raise MPDError("Give both texts and their labels, or neither, to calibrate on the training rows.")
         rows = None if X is None or y is None else self._rows(X, y)
@@ -203,6 +202,8 @@ class MPDClassifier:
 
     def suggest(self, X: Iterable[Any], count: int = 50, sample: int | None = None) -> list[int]:
         """The indices in `X` of the texts most worth labelling, the best first."""
+        from mpd.training.suggestion import suggest
+
         return suggest(self._model, self._texts(X), count, self.progress, sample)
 
     def label(
@@ -311,16 +312,22 @@ class MPDClassifier:
         max_novelty: float | None = None,
     ) -> dict[str, Any]:
         """What `mpd eval --json` prints."""
+        from mpd.evaluation.labelled import evaluate_model
+
         return evaluate_model(self._model, self._rows(X, y), threshold, max_novelty, self.progress).metrics
 
     def check(self) -> dict[str, Any]:
         """What `mpd check --json` prints: the expected accuracy, and the training rows that look wrong."""
+        from mpd.training.checking import check
+
         return check(self._model)
 
     def compare(
         self, new: "MPDClassifier", X: Iterable[Any], y: Iterable[Any] | None = None
     ) -> dict[str, Any]:
         """What `mpd compare --json` prints, with this classifier as the old one."""
+        from mpd.evaluation.comparison import compare
+
         if not isinstance(new, MPDClassifier):
             raise MPDError(f"Expected another MPDClassifier, not {type(new).__name__}.")
         rows = Dataset(self._texts(X)) if y is None else self._rows(X, y)

@@ -46,6 +46,7 @@ def test_another_seed_gives_the_papers_recipe_another_start(make):
 
 
 @pytest.mark.parametrize("kind", [*tiny.ARCHITECTURES[1:], "sentence"])
+@pytest.mark.slow
 def test_every_architecture_trains_saves_and_loads(make, tiny_model, kind, tmp_path):
     model = make(model=tiny_model(kind)).fit(TEXTS, LABELS)
     model.save(tmp_path)
@@ -273,6 +274,7 @@ def test_the_parts_of_an_explanation_add_up_to_the_score(make):
     }
 
 
+@pytest.mark.slow
 def test_a_sentence_encoder_is_taken_only_where_it_helps(make, tiny_model):
     # This template leaves room for eight tokens, so the masked model sees only the filler.
     blind = Task(["{text}" + " rain" * 501 + " {mask}"])

@@ -54,6 +54,7 @@ def test_suggest(mpd, topics, tiny_folder):
     assert [NEW[row] for row in topics.suggest(NEW, 5)] == pd.read_csv("next.csv")["text"].tolist()
 
 
+@pytest.mark.slow
 def test_search(mpd, tiny_model):
     tiny.write_rows("dev.jsonl", *DEV)
     flags = "--model", tiny_model(), "--generator", "none", "--templates", 1
@@ -65,6 +66,7 @@ def test_search(mpd, tiny_model):
             classifier.search(TEXTS, LABELS, dev, generator="none")
 
 
+@pytest.mark.slow
 def test_finetune(mpd, tiny_model):
     tiny.write_rows("dev.jsonl", *DEV)
     flags = "--model", tiny_model(), "--steps", 2, "--rate", 0.01
@@ -73,6 +75,7 @@ def test_finetune(mpd, tiny_model):
     assert_same(pickle.loads(pickle.dumps(tuned)), "tuned")
 
 
+@pytest.mark.slow
 def test_distill(mpd, topics, tiny_folder, tiny_model):
     flags = "--model", "static", "--epochs", 0, "--start-from", tiny_model("sentence"), "--agreement", 0.8
     mpd("distill", tiny_folder, "test.jsonl", *flags, "--out", "small")

@@ -40,7 +40,8 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="mpd", description="Turn a few labelled examples into a fast text classifier.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:  # for a quick start
         import_module(f"mpd.cli.{name}").add_parser(commands)
     args = parser.parse_args(arguments)
 

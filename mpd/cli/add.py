@@ -34,7 +34,7 @@ def add_parser(commands: Any) -> None:
         EXAMPLES,
     )
     add = parser.add_argument
-    add("folder", metavar="DIR", help="a classifier that holds its training rows")
+    add("folder", metavar="DIR", help="a classifier, with its training rows beside it in DIR.data")
     add("rows", nargs="?", metavar="FILE", help="a table of new or corrected rows")
     add(
         "--rename",

@@ -21,8 +21,7 @@ from mpd.training.settings import DEFAULT_MODEL, Runtime, default_model
 EXAMPLES = """
   mpd export
   mpd export google-bert/bert-base-cased --precision fp32 --out bert
-  mpd export sentiment --precision fp16 --out sentiment-gpu
-  mpd export sentiment --no-examples --out sentiment-public"""
+  mpd export sentiment --precision fp16 --out sentiment-gpu"""
 
 
 def add_parser(commands: Any) -> None:
@@ -36,7 +35,7 @@ def add_parser(commands: Any) -> None:
         help="default: the source's name and the precision, such as roberta-large-int8",
     )
     add("--precision", choices=PRECISIONS, help="default: auto, which is int8 on a CPU and fp16 on CUDA")
-    add("--no-examples", action="store_true", help="leave the training rows out, and keep the precision")
+    add("--no-examples", action="store_true", help="write no DIR.data, and keep the precision")
     add("--drop-limits", action="store_true", help="leave out stored limits, and a cascade's promise")
     add("--overwrite", action="store_true", help="replace an export that is there")
     add_device_options(parser)

@@ -47,7 +47,7 @@ def add_parser(commands: Any) -> None:
     add_device_options(parser)
     add_table_options(parser, labelled=False)
     add = parser.add_argument_group("several machines").add_argument
-    add("--engine", choices=("local", "ray"), default="local")
+    add("--engine", choices=("local", "ray"), default="local", help="ray spreads the work over a cluster")
     add(
         "--ray-address",
         metavar="HOST:PORT",

@@ -58,7 +58,12 @@ def add_parser(commands: Any) -> None:
     )
     add_task_options(parser)
     add("--language", default="auto", metavar="CODE", help="of the texts, such as de (default: detected)")
-    add("--recipe", choices=RECIPES, default="auto")
+    add(
+        "--recipe",
+        choices=RECIPES,
+        default="auto",
+        help="auto tunes the head by cross-validation; paper is as published",
+    )
     add_prompt_options(parser)
     add("--windows", type=int, default=1, metavar="N", help="read a longer text in up to N windows")
     add_device_options(parser)

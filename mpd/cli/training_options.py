@@ -24,7 +24,7 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
         "--model",
         default=DEFAULT_MODEL,
         metavar="NAME",
-        help="a name on the hub, or a folder (default: %(default)s)",
+        help="a name on the hub, or a folder (default: chosen by the language and the number of classes)",
     )
     add("--regression", action="store_true", help="the labels are numbers on a scale")
     add("--exact-labels", action="store_true", help="keep apart labels that differ in case, as IT and it")
@@ -44,7 +44,7 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
 
 def add_prompt_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--seed", type=int, default=0, metavar="S")
+    add("--seed", type=int, default=0, metavar="S", help="the same seed and rows give the same classifier")
     add("--passes", choices=PASSES, default="shared", help="one pass for all templates, or one each")
     add(
         "--demonstrations",

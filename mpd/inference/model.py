@@ -156,7 +156,7 @@ class Walk:
         model, index = self._model, self._index
         if index == 0:
             stage = np.ones(len(self.rows), np.int64) if model.is_cascade else None
-            self.scores = replace(scores, limits=model.limits, stage=stage)
+            self.scores = scores.changed(limits=model.limits, stage=stage)
         else:
             self.scores = self.scores.updated(
                 self.rows, replace(scores, stage=np.full(len(self.rows), index + 1))

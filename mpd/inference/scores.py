@@ -56,8 +56,13 @@ class Scores:
         return replace(parts[0], **arrays)
 
     def take(self, rows: Rows) -> "Scores":
-        arrays: dict[str, Any] = {name: values[rows] for name, values in self._arrays.items()}
-        return replace(self, **arrays)
+        return self.changed(**{name: values[rows] for name, values in self._arrays.items()})
+
+    def changed(self, **fields: Any) -> "Scores":
+        """A faster `dataclasses.replace`, as the server calls it several times for each request."""
+        new = object.__new__(Scores)
+        vars(new).update(vars(self), **fields)
+        return new
 
     @property
     def predictions(self) -> list[Any]:
@@ -103,7 +108,7 @@ class Scores:
     def labels(self, threshold: float | None = None, max_novelty: float | None = None) -> list[Any]:
         """A label, list of labels or number for each text; None for a text that is refused."""
         labels = self.predictions
-        for row in np.flatnonzero(self.refused(threshold, max_novelty)).tolist():
+        for row in self.refused(threshold, max_novelty).nonzero()[0].tolist():
             labels[row] = None
         return labels
 
@@ -120,7 +125,7 @@ class Scores:
             if values is not None:
                 for record, value in zip(records, values.tolist(), strict=True):
                     record[name] = value
-        for row in [] if self.unreadable is None else np.flatnonzero(self.unreadable).tolist():
+        for row in [] if self.unreadable is None else self.unreadable.nonzero()[0].tolist():
             records[row]["reason"] = UNREADABLE
         return records
 
@@ -140,7 +145,7 @@ class Scores:
                 if (values := getattr(self, name)) is not None:
                     arrays[name] = values.copy()
                     arrays[name][unreadable] = value
-        return replace(self, unreadable=unreadable, **arrays)
+        return self.changed(unreadable=unreadable, **arrays)
 
     @property
     def _arrays(self) -> dict[str, np.ndarray]:

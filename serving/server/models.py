@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,7 +63,7 @@ class ServedClassifier:
                 by_row.update(zip(walk.rows.tolist(), explanations, strict=True))
             walk.record(scores)
         self.drift.add(walk.scores, options)
-        return walk.scores if options.novelty else replace(walk.scores, novelty=None), list(by_row.values())
+        return walk.scores if options.novelty else walk.scores.changed(novelty=None), list(by_row.values())
 
     async def warm_up(self) -> None:
         """Run every stage, which also gives admission control its first timings."""

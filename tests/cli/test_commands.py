@@ -64,6 +64,7 @@ def test_a_classifier_moves_to_another_precision(mpd, tiny_folder):
     np.testing.assert_allclose(new.predict_proba(texts), old.predict_proba(texts), atol=0.1)
 
 
+@pytest.mark.slow
 def test_the_export_script_writes_an_encoder_that_trains_with_no_model(mpd, tiny_model):
     script = [sys.executable, ROOT / "export" / "to_onnx.py", tiny_model(), "--precision", "fp32"]
     assert "Against torch: largest error" in subprocess.check_output(script, text=True)
@@ -82,6 +83,7 @@ def test_the_report_stands_alone_and_keeps_texts_as_text(mpd, tiny_folder):
     assert "--overwrite" in mpd("eval", tiny_folder, "sly.jsonl", "--report", "page.html", fails=True)
 
 
+@pytest.mark.slow
 def test_bench_and_demo(mpd, tiny_folder, tiny_model):
     found = json.loads(mpd("bench", tiny_folder, "test.jsonl", "--accuracy", "--seconds", 0, "--json"))
     assert [row["batch"] for row in found["batches"]] == [1, 8, 64] and found["accuracy"] > 0.7

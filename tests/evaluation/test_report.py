@@ -17,6 +17,8 @@ from tests import tiny
 from tests.browser import chromium
 from tests.storage.test_stored import STORED
 
+pytestmark = pytest.mark.slow
+
 SLY = "<img src=x onerror=alert(1)>" + "w" * 200
 
 
@@ -100,7 +102,7 @@ def test_it_shows_what_is_deployed_and_leaves_training_rows_out(page, mpd, tiny_
     assert page.shown(".lead").text.startswith("It answered 50.0% of 60 texts")
     assert "1 text is a training row, and is left out" in page.shown("#notes").text
     right = np.array(scores.labels(threshold)) == labels
-    recalls = {name: f"{right[np.equal(labels, name)].mean():.0%}" for name in scores.classes}
+    recalls = {name: f"{right[np.equal(labels, name)].mean():.0%}" for name in scores.space.classes}
     names, found = (page.texts(f".classes td:nth-child({column})") for column in (1, 2))
     assert dict(zip(names, found, strict=True)) == recalls and not page.texts(".warning")
 

@@ -58,6 +58,7 @@ def test_in_a_regression_a_weight_is_the_fall_in_the_number():
     assert warning(found, "weak") is None and len(found["nearest"]) == 3
 
 
+@pytest.mark.slow
 def test_a_real_model_is_decided_by_the_word_that_a_person_would_name():
     texts = [
         "A wonderful film.",

@@ -76,6 +76,7 @@ def load_each(names, port, work):
     return json.loads(subprocess.check_output(command, env=kept | settings, cwd=work))
 
 
+@pytest.mark.slow
 def test_a_repository_loads_then_loads_offline_and_every_miss_names_its_cause(hub, tmp_path):
     save_classifier(model := cascade("plain", "two-encoders"), hub.root / "topics")
     (hub.root / "model").mkdir()

@@ -36,6 +36,7 @@ def holding(root, text):
     return {path.relative_to(root).parts[0] for path in files if any(f in path.read_bytes() for f in forms)}
 
 
+@pytest.mark.slow
 def test_a_marker_in_the_texts_is_nowhere_but_in_the_data_folders_and_the_outputs(
     mpd, tiny_model, tmp_path, monkeypatch
 ):
@@ -59,7 +60,8 @@ def test_a_marker_in_the_texts_is_nowhere_but_in_the_data_folders_and_the_output
     mpd("compare", "a", "c", "test.jsonl")
     Path("pickled").write_bytes(pickle.dumps(MPDClassifier.load("b")))
     inputs = {"train.jsonl", "pool.jsonl", "test.jsonl", "more.jsonl"}
-    assert holding(tmp_path, MARKER) == inputs | {"a.data", "b.data", "c.data", "scored.csv"}
+    found = holding(tmp_path, MARKER) - {"e.data"}  # which is there if the frozen model won
+    assert found == inputs | {"a.data", "b.data", "c.data", "scored.csv"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX modes")
@@ -132,7 +134,7 @@ def test_saving_or_deploying_an_older_folder_takes_its_rows_out(version, mpd, tm
         old.first.examples.texts,
         old.first.examples.labels,
     )
-    assert (new.first.pool and new.first.pool.texts) == (old.first.pool and old.first.pool.texts)
+    assert new.first.pool.texts == old.first.pool.texts
     for made in new, load_classifier("work/repository/old/1/classifier"):
         assert made.score(TEXTS, novelty=True).records() == answers
 

@@ -246,7 +246,8 @@ def test_joined_labels_name_the_separator(tmp_path, caplog, joiner, form):
 
 def test_names_that_hold_signs_raise_no_warning(tmp_path, caplog):
     labels = ["C", "C#", "C++", "Sci/Tech"]
-    assert (read_examples(save(tmp_path, "a.csv", csv(labels))).labels, caplog.text) == (labels, "")
+    assert read_examples(save(tmp_path, "a.csv", csv(labels))).labels == labels
+    assert "WARNING" not in caplog.text
 
 
 def test_numbered_labels_point_to_their_names(tmp_path, caplog):

@@ -281,6 +281,7 @@ def test_whatever_pandas_writes_is_read_back(tmp_path_factory, rows, delimiter):
 
 @settings(max_examples=400, deadline=None, derandomize=True)
 @given(st.lists(st.one_of(ROWS, ROWS, ROWS, st.text('a,"\r\n \0\ufeff', max_size=5), st.just("text,b\n"))))
+@pytest.mark.slow
 def test_arrow_and_python_read_csv_alike(tmp_path_factory, pieces):
     path = save(tmp_path_factory.getbasetemp(), "either.csv", "text,b\n" + "".join(pieces))
 

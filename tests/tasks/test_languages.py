@@ -6,6 +6,8 @@ from mpd.tasks.languages import detect_language
 from mpd.training.coverage import load_tokenizer
 from mpd.training.settings import MULTILINGUAL_MODEL
 
+pytestmark = pytest.mark.slow
+
 ENGLISH = ["Where is my parcel?", "The card was declined again", "I want my money back", "Thank you"]
 GERMAN = ["Wo ist mein Paket?", "Die Karte wurde wieder abgelehnt", "Ich will mein Geld zurück", "Danke"]
 PAGE = '<html><head><style>{}</style></head><body><div class="main content"><p>{}</p></div></body></html>'

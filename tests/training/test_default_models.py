@@ -13,7 +13,7 @@ from mpd.tables.examples import read_texts
 from mpd.training.settings import parameters_of
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("tiny_defaults")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tiny_defaults")]
 
 ENGLISH = ["roberta-large", "all-mpnet-base-v2"]
 MULTILINGUAL = ["xlm-roberta-base", "paraphrase-multilingual-MiniLM-L12-v2"]

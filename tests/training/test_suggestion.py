@@ -83,7 +83,8 @@ def test_the_filled_in_file_goes_into_add_and_is_not_suggested_again(mpd, tiny_f
     with Path("next.csv").open(encoding="utf-8-sig") as file:
         rows = [{**row, "label": row["prediction"]} for row in csv.DictReader(file)]
     pd.DataFrame(rows).to_csv("next.csv", index=False)
-    assert "32 training rows" in mpd("add", tiny_folder, "next.csv", "--out", "m")
+    mpd("add", tiny_folder, "next.csv", "--out", "m")
+    assert json.loads(mpd("check", "m", "--json"))["rows"] == 32
     mpd("suggest", "m", "test.jsonl", "--count", 500, "--out", "rest.jsonl")
     rest = {json.loads(line)["text"] for line in Path("rest.jsonl").read_text().splitlines()}
     assert len(rest) == 172 and not rest & {row["text"] for row in rows}
