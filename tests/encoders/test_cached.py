@@ -44,6 +44,7 @@ def test_only_the_owner_can_read_it(encode, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_a_damaged_cache_is_rebuilt(encode, tmp_path, seed):
     encode()
     (path,), rng = (tmp_path / "features").iterdir(), np.random.default_rng(seed)

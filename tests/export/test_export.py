@@ -42,6 +42,7 @@ def encode(encoder, templates, texts, shared=True):
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+@pytest.mark.slow
 def test_fp32_gives_the_logits_of_transformers_on_the_written_out_prompt(tiny_model, kind):
     encoder = exported(tiny_model(kind), "fp32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model(kind))
@@ -98,6 +99,7 @@ def test_an_export_that_differs_from_torch_fails_its_check(tiny_model):
         check_export(exported(tiny_model(), "fp32"), TorchEncoder(changed))
 
 
+@pytest.mark.slow
 def test_the_format_is_pinned(tiny_folder):
     for path in tiny_folder / "head.onnx", tiny_folder / "encoder" / "model.onnx":
         model = onnx.load(path, load_external_data=False)

@@ -120,6 +120,7 @@ def test_small_reg_approaches_the_exact_plan(solve):
 
 @each_scorer
 @pytest.mark.parametrize("p, q", [(3, 3), (2, 4), (16, 5)])
+@pytest.mark.slow
 def test_opposite_vectors_do_not_overflow_at_the_smallest_reg_without_logarithms(scores, p, q):
     rng = np.random.default_rng(1)
     views = rng.choice([-1, 1], (4, p, 1)).astype(np.float32)

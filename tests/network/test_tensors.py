@@ -115,6 +115,7 @@ def damaged(tensors, rng):
     return bytes(body), header
 
 
+@pytest.mark.slow
 def test_damaged_messages_are_read_or_refused():
     tensors = {
         "text": np.array([[b"rain"], [b""], ["猫".encode()]], object),

@@ -107,6 +107,7 @@ def test_only_a_text_that_a_template_follows_gets_a_stop(templates, stops):
 
 @seeded
 @given(messy)
+@pytest.mark.slow
 def test_any_text_keeps_something_to_read_and_the_default_changes_nothing(text):
     assert Preparation()(text) == text
     assert bool(PLAIN(text)) == bool(STRIPPED(text)) == bool(text)
