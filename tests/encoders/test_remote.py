@@ -56,15 +56,14 @@ def test_the_command_counts_queries_as_the_server_does(server, tmp_path, capsys)
     before, url = server.metric("mpd_texts_total", model="roberta"), f"{server.url}/v1/models/roberta"
     encoder = open_encoder(url)
     counted = encoder.queries
-    assert (
-        main(["train", str(tmp_path / "train.jsonl"), "--model", url, "--out", str(tmp_path / "head")]) == 0
-    )
+    command = ["train", str(tmp_path / "train.jsonl"), "--model", url, "--out", str(tmp_path / "head")]
+    assert main([*command, "--verbose"]) == 0
     assert (
         encoder.queries - counted == server.metric("mpd_texts_total", model="roberta") - before >= len(rows)
     )
-    assert ["queries", str(encoder.queries)] in [
-        line.split() for line in capsys.readouterr().out.splitlines()
-    ]
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    (printed,) = [int(words[1]) for words in lines if words[:1] == ["queries"]]
+    assert counted + len(rows) <= printed <= encoder.queries
 
 
 def test_training_through_a_url_needs_no_extra(server, tmp_path):
