@@ -38,6 +38,7 @@ def test_a_cost_estimate_ignores_a_stall_and_follows_a_change():
 
 
 @pytest.mark.parametrize("step", ["tokenising", "head", "reply"])
+@pytest.mark.slow
 def test_every_step_counts_towards_the_wait(tiny_folder, monkeypatch, step):
     """The step is made slow, as a head of 2,000 classes is, while the encoder stays as quick as it was."""
     owner, name = {

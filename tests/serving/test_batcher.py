@@ -69,6 +69,7 @@ def test_requests_of_other_lengths_and_templates_share_a_batch(batcher, held):
     assert [len(batch) for batch in held.batches] == [1, 3]
 
 
+@pytest.mark.slow
 def test_other_encoders_get_their_own_batches(batcher, held, tiny_model):
     other = Watched(open_encoder(locate_encoder(tiny_model("sentence"), "int8", "cpu"), "cpu"))
     requests = [
@@ -122,6 +123,7 @@ def test_requests_share_the_time_of_their_batch_by_their_tokens(batcher, held):
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(1, 600), min_size=1, max_size=60), st.sampled_from([256, 512, 8192]))
+@pytest.mark.slow
 def test_a_batch_holds_the_first_row_and_keeps_to_the_budget(lengths, budget):
     rows = best_batch(np.array(lengths), budget)
     assert rows[0] == 0 and len(set(rows)) == len(rows)

@@ -54,6 +54,7 @@ def mode_of(path):
 
 @pytest.mark.parametrize("command", ["score", "suggest"])
 @pytest.mark.parametrize("form", ["csv", "tsv"])
+@pytest.mark.slow
 def test_formulas_stay_text_unless_cells_are_exact(tiny_folder, command, form):
     assert main([command, str(tiny_folder), "in.csv", "--out", f"safe.{form}"]) == 0
     header, *rows = cells_of(f"safe.{form}")
@@ -73,6 +74,7 @@ def test_a_workbook_holds_no_formula_and_nothing_else_is_left(tiny_folder, comma
 
 
 @pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.slow
 def test_a_killed_runs_files_are_removed_by_the_next(tiny_folder, finished):
     code = (
         "import os, pathlib, mpd.files\n"
@@ -93,6 +95,7 @@ def test_a_killed_runs_files_are_removed_by_the_next(tiny_folder, finished):
     ("source", "replaced", "expected"),
     [(0o644, None, 0o644), (0o600, None, 0o600), (0o640, 0o644, 0o640), (0o644, 0o600, 0o600)],
 )
+@pytest.mark.slow
 def test_an_output_is_no_more_readable_than_its_input_or_what_it_replaces(
     tiny_folder, command, out, source, replaced, expected
 ):

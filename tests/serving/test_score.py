@@ -81,6 +81,7 @@ def lines_of(path):
 
 @pytest.mark.parametrize("out", READERS)
 @pytest.mark.parametrize("source", ["csv", "jsonl", "parquet"])
+@pytest.mark.slow
 def test_any_format_to_any_other(score, tiny_folder, tmp_path, source, out):
     FRAME.to_csv("in.csv", index=False, lineterminator="\r\n")
     FRAME.to_json("in.jsonl", orient="records", lines=True)
@@ -105,6 +106,7 @@ def test_neighbouring_columns_of_floats_keep_their_places_and_gaps(score):
     assert failed == ["", "nan", "-5e-10", *[""] * len(ADDED), "the text is empty"]
 
 
+@pytest.mark.slow
 def test_order_holds_across_windows_and_repeats(score, tiny_folder):
     texts = tiny.examples(1500)[0] + TEXTS * 20
     pd.DataFrame({"text": texts}).to_parquet("in.parquet")
@@ -392,6 +394,7 @@ def test_pairs(score, tiny_pair_folder):
     [[10, 2, 1], [True, False, False], [["a", "b"], ["b"], []], ["Yes, sir", "=no", "猫"]],
     ids=["numbers", "booleans", "several", "odd"],
 )
+@pytest.mark.slow
 def test_labels_keep_their_type(score, tiny_model, tmp_path, names):
     texts, labels = tiny.examples(3)
     classifier = MPDClassifier(model=tiny_model(), device="cpu")
@@ -404,6 +407,7 @@ def test_labels_keep_their_type(score, tiny_model, tmp_path, names):
     assert repr(pq.read_table("out.parquet")["prediction"].to_pylist()) == expected
 
 
+@pytest.mark.slow
 def test_pipes(tiny_folder, tmp_path):
     command = [sys.executable, "-m", "mpd", "score", str(tiny_folder), "-", "--out"]
     data = FRAME.to_csv(index=False, lineterminator="\r\n").encode()
@@ -413,6 +417,7 @@ def test_pipes(tiny_folder, tmp_path):
     assert READERS["csv"](io.BytesIO(piped))["note"].tolist() == [note.replace("=", "'=") for note in NOTES]
 
 
+@pytest.mark.slow
 def test_an_endless_pipe_streams_and_stops_with_its_reader(tiny_folder):
     script = 'yes soup | "$0" -m mpd score "$1" - --input-format txt --out - --quiet | head -n 5000'
     done = subprocess.run(["sh", "-c", script, sys.executable, tiny_folder], capture_output=True, timeout=120)

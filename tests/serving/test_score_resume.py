@@ -58,6 +58,7 @@ def cut_off(model, request, row):
 
 
 @pytest.mark.parametrize("form", ["csv", "jsonl.gz", "parquet", "xlsx"])
+@pytest.mark.slow
 def test_no_text_is_scored_twice(model, request_, monkeypatch, form):
     scored, score = [], Model.score
     monkeypatch.setattr(
@@ -81,6 +82,7 @@ def test_no_text_is_scored_twice(model, request_, monkeypatch, form):
 
 
 @pytest.mark.parametrize("change", ["input", "classifier", "options", "checkpoint"])
+@pytest.mark.slow
 def test_a_change_is_noticed(model, request_, change):
     cut_off(model, request_, 20)
     if change == "input":
@@ -138,6 +140,7 @@ def test_a_run_cut_off_just_after_publishing(model, request_, monkeypatch):
     assert not Path("out.csv.partial").exists()
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_write_one_target(model, request_, tiny_folder):
     second = []
     command = scoring.score_command(tiny_folder, "in.csv", "out.csv", "--overwrite")
@@ -167,6 +170,7 @@ def test_a_full_disk(model, request_, monkeypatch):
 
 
 @pytest.mark.parametrize("lxml", ["True", "False"])
+@pytest.mark.slow
 def test_a_disk_that_fills_while_a_workbook_is_built_gives_one_message(tiny_folder, tmp_path, lxml):
     source = scoring.write_table(TEXTS * 20, tmp_path / "in.csv")
     command = scoring.score_command(tiny_folder, source, tmp_path / "out.xlsx", "--quiet")
@@ -182,6 +186,7 @@ def test_a_disk_that_fills_while_a_workbook_is_built_gives_one_message(tiny_fold
     assert "run the same command" in failed.stderr and not (tmp_path / "out.xlsx").exists()
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(tiny_folder, tmp_path):
     tally = scoring.kills(TEXTS, tiny_folder, tmp_path, rows=5000, count=3)
     assert (tally["identical"], tally["partial_targets"]) == (3, 0)

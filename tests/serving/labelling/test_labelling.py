@@ -18,6 +18,7 @@ from benchmarks.labelling import PageClient, mpd_label
 from benchmarks.serving.servers import wait_until
 from mpd import MPDClassifier, MPDError, Task
 from mpd.dataset import Dataset
+from mpd.inference.embedder import Embedder
 from mpd.serving.labelling import learner
 from mpd.serving.labelling.label_file import LabelFile
 from mpd.serving.labelling.page import LabellingPage
@@ -47,6 +48,7 @@ def rows_of(path):
     return pd.read_csv(path, dtype=str, keep_default_na=False).values.tolist()
 
 
+@pytest.mark.slow
 def test_from_names_alone_it_learns_what_mpd_add_makes_of_its_file(start, from_names, mpd):
     _, client = start()
     assert settled(client)["status"]["accuracy"] is None
@@ -64,6 +66,7 @@ def test_from_names_alone_it_learns_what_mpd_add_makes_of_its_file(start, from_n
     assert view["classes"][0]["name"] == taught.predict(view["texts"])[0]
 
 
+@pytest.mark.slow
 def test_a_kill_loses_no_label_and_a_restart_carries_on(tiny_folder, mpd, tiny_model):
     tiny.write_rows("pool.jsonl", [*POOL[:12], POOL[0], " ", tiny.examples()[0][0]], [None] * 15)
     command = tiny_folder, "pool.jsonl", "--out", "labels.csv"
@@ -81,6 +84,7 @@ def test_a_kill_loses_no_label_and_a_restart_carries_on(tiny_folder, mpd, tiny_m
     assert "3 classes" in mpd("train", "labels.csv", "--model", tiny_model(), "--out", "new")
 
 
+@pytest.mark.slow
 def test_the_command_that_it_prints_learns_its_file(tiny_folder, mpd):
     Path("pool.csv").write_text("text\n=rain+wind\n")
     Path("labels.csv").write_text("text,label\nsome other text,\n")
@@ -93,14 +97,15 @@ def test_the_command_that_it_prints_learns_its_file(tiny_folder, mpd):
     assert load_classifier("NEW").first.examples.texts[-1] == "=rain+wind"
 
 
+@pytest.mark.slow
 def test_labels_go_on_while_the_learner_is_held_up(start, monkeypatch):
-    go_on, read_features = threading.Event(), learner.read_features
+    go_on, embed = threading.Event(), Embedder.embed
 
     def held(*arguments):
         assert threading.current_thread() is threading.main_thread() or go_on.wait(120)
-        return read_features(*arguments)
+        return embed(*arguments)
 
-    monkeypatch.setattr(learner, "read_features", held)
+    monkeypatch.setattr(Embedder, "embed", held)
     _, client = start()
     try:
         assert len(set(label_truly(client, learner.SLICE + 2))) == learner.SLICE + 2
@@ -165,6 +170,7 @@ def test_other_sites_and_bad_requests_are_refused(start, tmp_path):
     assert client.post("label", json=step, headers={"Origin": page.url.rstrip("/")}).status_code == 200
 
 
+@pytest.mark.slow
 def test_a_classifier_without_its_rows_still_suggests_and_says_what_it_lacks(tiny_folder, tmp_path):
     whole = load_classifier(tiny_folder)
     bare = replace(whole.without_rows(), missing_rows="Its rows are in router.data, which is missing.")
@@ -179,6 +185,7 @@ def test_a_classifier_without_its_rows_still_suggests_and_says_what_it_lacks(tin
 
 
 @pytest.mark.parametrize("fault", ["damaged", "unwritable"])
+@pytest.mark.slow
 def test_it_learns_with_a_broken_cache(start, tmp_path, monkeypatch, fault):
     monkeypatch.setenv("MPD_CACHE", str(cache := tmp_path / "cache"))
     if fault == "unwritable":
@@ -320,6 +327,7 @@ def test_a_broken_file_is_refused_and_left_alone(tmp_path, name, content, cause)
     assert path.read_bytes() == content and list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_what_it_cant_work_with_is_refused_and_left_alone(start, tiny_model, from_names, tmp_path):
     (tmp_path / "inbox.csv").write_text("id,text\n1,rain\n")
     with pytest.raises(MPDError, match="its columns are not text, label"):
@@ -348,6 +356,7 @@ SEVERAL = st.lists(st.sampled_from(["a, b", 'say "c"', "猫"]), unique=True)
     st.dictionaries(TYPED, st.sampled_from(["a, b", "007", "猫"]), min_size=1, max_size=4)
     | st.dictionaries(st.tuples(TYPED, TYPED), SEVERAL, min_size=1, max_size=4)
 )
+@pytest.mark.slow
 def test_the_file_gives_back_what_was_written(tmp_path_factory, suffix, labels):
     path, pairs = (
         Path(tmp_path_factory.mktemp("labels"), f"labels{suffix}"),
