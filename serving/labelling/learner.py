@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpd.dataset import Dataset, Features
+from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.heads.head import Head
 from mpd.inference.model import Model
@@ -52,7 +52,7 @@ class ActiveLearner:
         model = model.map_stages(lambda stage: replace(stage, embedder=stage.embedder.cached()))
         # The page refuses no text, so no retraining has to calibrate a threshold again.
         self._base = self._model = model.without_limits()
-        self._features: Features = {}
+        self._features: dict[str, np.ndarray] = {}
         self._unreadable: Set[int] = frozenset()  # rows such as emoji, on which the model has no evidence
         self._read, self._pool = 0, min(len(texts), MAX_READ)
         self._labels: Mapping[Text, Any] = {}

@@ -44,7 +44,7 @@ async def encode(request: Request, model: ServedEncoder, inputs: Tensors) -> Ten
     prompts = _prompts(inputs, model)
     registry_of(request).check_text_count(len(prompts))
     request.scope["texts"] = len(prompts)
-    return await model.encode(prompts)
+    return dict(await model.encode(prompts))
 
 
 @router.get("/v1/models/{name}/tokenizer", responses=GET_ERRORS)
