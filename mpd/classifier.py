@@ -24,7 +24,7 @@ from mpd.tasks.labels import as_labels, matrix_classes, refuse_missing
 from mpd.tasks.task import Task, load_task
 from mpd.texts import Text, as_texts, select_texts
 from mpd.training.distillation import AUTO, DistillOptions
-from mpd.training.rows import training_rows, validation_rows
+from mpd.training.rows import training_sets
 from mpd.training.search import SearchOptions
 from mpd.training.settings import DEFAULT_MODEL, Settings, parameters_of
 from mpd.training.tuning import FinetuneOptions
@@ -65,6 +65,7 @@ class MPDClassifier:
         demonstrations: int = 0,
         strip: Sequence[str] = (),
         language: str = "auto",
+        valid_labels: Sequence[Any] | None = None,
         device: str = "auto",
         threads: int | None = None,
         progress: bool = False,
@@ -415,11 +416,10 @@ class MPDClassifier:
         if dev is not None and not (isinstance(dev, tuple | list) and len(dev) == 2):
             raise MPDError("dev is a pair: (texts, labels).")
         refuse_missing(labels := as_labels(y))
-        given = Dataset.labelled(as_texts(X), labels)
-        task, rows = training_rows(load_task(self.task), given, shots=self._settings.shots)
-        if dev is None:
-            return task, rows, None
-        return task, rows, validation_rows(Dataset.labelled(as_texts(dev[0]), as_labels(dev[1])), rows)
+        task, settings = load_task(self.task), self._settings
+        rows = Dataset.labelled(as_texts(X), labels)
+        held = Dataset.labelled(as_texts(dev[0]), as_labels(dev[1])) if dev else None
+        return training_sets(task, rows, held, settings.valid_labels, settings.shots)
 
     def _texts(self, X: Iterable[Any]) -> list[Text]:
         return as_texts(X, self._model.pairs)

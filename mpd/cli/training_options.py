@@ -1,10 +1,12 @@
 """The flags that train, search and finetune share."""
 
 import argparse
+import os
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
-from mpd.cli.table_options import table_options
+from mpd.cli.table_options import comma_list, table_options
 from mpd.dataset import Dataset
 from mpd.encoders.opening import PRECISIONS
 from mpd.errors import MPDError
@@ -13,7 +15,7 @@ from mpd.prompts.preparation import STRIPS
 from mpd.tables.examples import read_examples
 from mpd.tables.options import TableOptions
 from mpd.tasks.task import Task, load_task, preset_names
-from mpd.training.rows import MAX_ROWS, describe, training_rows, validation_rows
+from mpd.training.rows import MAX_ROWS, training_sets
 from mpd.training.settings import DEFAULT_MODEL, PASSES
 
 
@@ -28,6 +30,12 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--regression", action="store_true", help="the labels are numbers on a scale")
     add("--exact-labels", action="store_true", help="keep apart labels that differ in case, as IT and it")
+    add(
+        "--valid-labels",
+        type=_valid_labels,
+        metavar="A,B,...|FILE",
+        help="leave out the rows that have any other label",
+    )
     add("--shots", type=int, metavar="K", help="use only the first K rows of each class")
     add("--precision", choices=PRECISIONS, default="auto", help="auto is int8 on a CPU and fp16 on CUDA")
     add(
@@ -91,8 +99,19 @@ def read_training_sets(args: argparse.Namespace) -> tuple[Task, Dataset, Dataset
     """The task, the training rows, and the dev rows if there are any."""
     task = read_task(args)
     options = training_table_options(args, task)
-    task, rows = training_rows(task, read_examples(args.train, options, most=MAX_ROWS), shots=args.shots)
-    describe(rows)
-    if not args.dev:
-        return task, rows, None
-    return task, rows, validation_rows(read_examples(args.dev, options, most=MAX_ROWS), rows)
+    rows = read_examples(args.train, options, most=MAX_ROWS)
+    dev = read_examples(args.dev, options, most=MAX_ROWS) if args.dev else None
+    return training_sets(task, rows, dev, args.valid_labels, args.shots)
+
+
+def _valid_labels(text: str) -> list[str]:
+    """The labels in a list with commas, or in the lines of the file that `text` names."""
+    try:
+        names = Path(text).read_text("utf-8-sig").splitlines() if os.path.isfile(text) else comma_list(text)
+    except (OSError, UnicodeDecodeError) as error:
+        raise argparse.ArgumentTypeError(f"{text} can't be read as UTF-8 text: {error}") from None
+    if len(labels := [name.strip() for name in names if name.strip()]) < 2:
+        raise argparse.ArgumentTypeError(
+            f"{text} is neither two or more labels, nor a file with one on each line."
+        )
+    return labels

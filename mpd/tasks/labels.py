@@ -18,6 +18,7 @@ _SEVERAL = list | tuple | set | frozenset | np.ndarray
 _INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u2060\ufeff]")
 _DOTLESS_I = "\u0131"
 _MISSING = "nan", "NaN", "<NA>"  # what `astype(str)` makes of a missing value
+_WRAPPED = re.compile(r"""(\*{1,3}|["'`])(.+)\1\.?|[\u201c\u2018](.+)[\u201d\u2019]\.?""")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0*)?")
 
 
@@ -42,12 +43,17 @@ def as_classes(labels: Sequence[Any], classes: Sequence[Any] = (), exact: bool =
     """Replace each label, in lists too, by the class that it stands for. `exact` is as in `label_key`.
 
     A label that is none of `classes` gets its commonest spelling, converted to the classes' type if possible.
+    Unless `exact`, quotes and Markdown round a label are dropped.
     """
     counts = Counter(part for row in label_sets(labels) for part in row)
     dotless = {_turkish_key(label) for label in (*classes, *counts) if _DOTLESS_I in str(label) and not exact}
 
+    def plain(label: Any) -> Any:
+        return label if exact else _unwrapped(label)
+
     def key(label: Any) -> str:
         """A capital I is read as Turkish if another label has the dotless i in its place."""
+        label = plain(label)
         if dotless and (turkish := _turkish_key(label)) in dotless:
             return turkish
         return label_key(label, exact)
@@ -58,9 +64,23 @@ def as_classes(labels: Sequence[Any], classes: Sequence[Any] = (), exact: bool =
         if label in same or key(label) in by_key:
             spelling[label] = same.get(label, by_key.get(key(label)))
         else:
-            typed = _of_type(label, classes[0]) if len(classes) else label
+            typed = _of_type(plain(label), classes[0]) if len(classes) else plain(label)
             spelling[label] = by_key[key(label)] = same.get(typed, typed)
     return map_labels(spelling.__getitem__, labels)
+
+
+def _unwrapped(label: Any) -> Any:
+    """The label without what an LLM puts round its answer, as in `**timer**` and `"timer"`."""
+    for _ in range(3):
+        if not isinstance(label, str) or not (found := _WRAPPED.fullmatch(label.strip())):
+            break
+        inner = found[2] or found[3]
+        if (found[1] and found[1][0] in inner) or not any(
+            map(str.isalnum, inner)
+        ):  # "a" or "b"; a rating of ***
+            break
+        label = inner.strip()
+    return label
 
 
 def _turkish_key(label: Any) -> str:
@@ -214,7 +234,8 @@ def find_classes(labels: Sequence[Any]) -> list[Any]:
         )
     if len(found) > MAX_CLASSES:
         raise MPDError(
-            f"{len(found):,} classes are over the limit of {MAX_CLASSES:,}. Is that the right column?"
+            f"{len(found):,} classes are over the limit of {MAX_CLASSES:,}. Is that the right column? "
+            "If most are mistakes, name the real classes with --valid-labels."
         )
     return sorted(found)
 

@@ -1,6 +1,7 @@
 """Checking a task's training rows, and settling its classes. Training, search and fine-tuning start here."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -55,6 +56,38 @@ def training_rows(
     return task, rows.first_shots(shots)
 
 
+def training_sets(
+    task: Task, rows: Dataset, dev: Dataset | None, valid: Sequence[Any] | None, shots: int | None
+) -> tuple[Task, Dataset, Dataset | None]:
+    """For search and fine-tuning: the task, the training rows and any dev rows, all checked."""
+    task, rows = training_rows(task, with_valid_labels(rows, valid, task), shots=shots)
+    describe(rows)
+    return task, rows, None if dev is None else validation_rows(with_valid_labels(dev, valid, task), rows)
+
+
+def with_valid_labels(rows: Dataset, valid: Sequence[Any] | None, task: Task) -> Dataset:
+    """Leave out and count the rows that have a label outside `valid`. The rest are spelt as `valid` is."""
+    if valid is None or not rows.labels:
+        return rows
+    if task.regression:
+        raise MPDError("--valid-labels names classes, and a regression has none.")
+    labels, allowed = as_classes(rows.labels, valid, task.exact_labels), set(valid)
+    counts = Counter(label for row in label_sets(labels) for label in row)
+    kept = [index for index, row in enumerate(label_sets(labels)) if allowed.issuperset(row)]
+    others = _listed([f"{label!r:.40} ({n:,})" for label, n in counts.most_common() if label not in allowed])
+    if not kept:
+        raise MPDError(f"No row has only labels that --valid-labels lists. The rows also have: {others}.")
+    if others:
+        log.warning(
+            "Rows left out, as their label is not valid: %s. They have %s.",
+            f"{len(rows) - len(kept):,}",
+            others,
+        )
+    if unused := [repr(label) for label in valid if label not in counts]:
+        log.warning("No row has these valid labels: %s.", _listed(unused))
+    return replace(rows, labels=labels).take(kept)
+
+
 def validation_rows(rows: Dataset, train: Dataset) -> Dataset:
     """Check other rows of the same task, and give them the training rows' label space."""
     check_size(rows)
@@ -80,6 +113,13 @@ def describe(rows: Dataset) -> None:
     each = "one label" if rows.space.exclusive else "any number of labels"
     sizes = [f"{label} ({counts[label]:,})" for label in sorted(classes, key=lambda c: -counts[c])]
     log.info("%s, %s each, in %s classes: %s.", counted, each, f"{len(sizes):,}", _listed(sizes))
+    if chatter := _chatter(counts):
+        log.warning(
+            "Classes that have one row each, and look like remarks and not labels: %d, such as %s. To leave "
+            "their rows out, name the real classes with --valid-labels.",
+            len(chatter),
+            ", ".join(f"{label!r:.60}" for label in chatter[:SHOWN_TEXTS]),
+        )
     if conflicts := _conflicts(rows):
         shown = [
             f"  {str(text)[:80]!r}: {' and '.join(map(str, found))}"
@@ -141,6 +181,22 @@ def _with_classes(task: Task, rows: Dataset, classes: Sequence[Any]) -> Dataset:
     in_columns = kind == "multi" and len(named) == len(every)
     space = LabelSpace.of(kind, named if in_columns else every, task.exact_labels)
     return replace(rows, labels=labels, space=space)
+
+
+def _chatter(counts: Counter[Any]) -> list[Any]:
+    """The one-row classes that are much wordier than the others, or that wrap one of those in more words."""
+    words = {label: re.findall(r"[^\W_]+", str(label).casefold()) for label in counts}
+    usual = [words[label] for label, count in counts.items() if count > 1]
+    if len(usual) < 2:
+        return []
+    longest = sorted(map(len, usual))[len(usual) * 3 // 4] + 2
+    names = {f" {' '.join(name)} " for name in usual}
+
+    def is_remark(label: Any) -> bool:
+        spaced, is_sentence = f" {' '.join(words[label])} ", re.search(r"[:.!?,](\s|$)|\n", str(label))
+        return len(words[label]) > longest or bool(is_sentence and any(name in spaced for name in names))
+
+    return [label for label, count in counts.items() if count == 1 and is_remark(label)]
 
 
 def _conflicts(rows: Dataset) -> dict[Text, list[Any]]:

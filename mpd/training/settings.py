@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from os import PathLike
@@ -15,6 +15,7 @@ from mpd.errors import MPDError, check_choice
 from mpd.export.cache import locate_encoder
 from mpd.inference.stage import Stage
 from mpd.prompts.preparation import STRIPS
+from mpd.tasks.labels import as_labels, find_classes
 from mpd.tasks.task import Task
 
 
@@ -80,6 +81,7 @@ class Settings:
     progress: bool = False
     strip: Sequence[str] = ()
     language: str = "auto"
+    valid_labels: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -106,6 +108,8 @@ class Settings:
             raise MPDError(f'strip is a list such as ["html", "quotes"], not {self.strip!r}.')
         for part in self.strip:
             check_choice("strip", part, STRIPS)
+        if self.valid_labels is not None:
+            object.__setattr__(self, "valid_labels", _valid_labels(self.valid_labels))
         if self.demonstrations and self.windows > 1:
             raise MPDError("Demonstrations and windows can't be combined. Leave one of them out.")
         if self.language != "auto":
@@ -148,6 +152,12 @@ class Settings:
     def chooses_sentence_model(self) -> bool:
         """Whether the recipe may choose the sentence model as well, or instead."""
         return self.chooses_model and self.allows_sentence_model
+
+
+def _valid_labels(given: Any) -> list[Any]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise MPDError(f'valid_labels is a list such as ["billing", "bug"], not {given!r}.')
+    return find_classes(as_labels(list(given)))
 
 
 def _language_code(language: object) -> str:

@@ -11,11 +11,12 @@ from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.inference.model import Model
 from mpd.tasks.label_space import LabelSpace
+from mpd.tasks.labels import as_classes
 from mpd.tasks.task import load_task
 from mpd.texts import Text, as_texts, problem, text_key
 from mpd.training.coverage import readable_rows
 from mpd.training.recipes import AUXILIARY
-from mpd.training.rows import describe, training_rows
+from mpd.training.rows import describe, training_rows, with_valid_labels
 from mpd.training.selection import ModelSelection
 from mpd.training.settings import Settings
 from mpd.training.trainer import POOL_ROWS, Trainer
@@ -36,9 +37,15 @@ def train(
     """
     if not rows.labels:
         rows, unlabelled = Dataset(), [*rows.texts, *unlabelled]
+    task = load_task(settings.task)
+    rows = with_valid_labels(rows, settings.valid_labels, task)
     pool = _sample_pool(unlabelled, rows.texts, settings.seed)
     named = [*classes, *(descriptions or ())]
-    task, rows = training_rows(load_task(settings.task), rows or Dataset(pool), named, settings.shots)
+    if valid := settings.valid_labels:
+        for name in as_classes(named, valid, task.exact_labels):
+            if name not in valid:
+                raise MPDError(f"{name!r} is named as a class, but --valid-labels does not list it.")
+    task, rows = training_rows(task, rows or Dataset(pool), named, settings.shots)
     describe(rows)
     pool = as_texts(pool, rows.pairs or task.pairs)
     described = _by_class(descriptions or {}, rows.space)
