@@ -8,7 +8,7 @@ from unittest.mock import patch
 from benchmarks.accuracy.cell import Cell
 from benchmarks.accuracy.methods import Method, recipe
 from benchmarks.data import Rows
-from mpd.training.recipes import pool
+from mpd.training.recipes import self_training
 
 TEST_ROWS = 500  # of the tasks that a large model reads
 WHOLE_TEST_SETS = "banking77", "clinc150", "tweets-de", "tweets-es"
@@ -23,7 +23,7 @@ def with_pool(cell: Cell) -> dict[str, Any]:
 
 
 def relaxed(cell: Cell, relaxation: float) -> dict[str, Any]:
-    with patch.object(pool, "RELAXATION", relaxation):
+    with patch.object(self_training, "RELAXATION", relaxation):
         return with_pool(cell)
 
 

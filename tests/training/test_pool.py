@@ -9,7 +9,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
-from mpd.training.recipes import FitOptions, auto, pool
+from mpd.heads.head import LabelWords
+from mpd.training.recipes import FitOptions, auto, self_training
 from tests.training.embedded import embedded
 
 WIDTH = 48
@@ -57,6 +58,81 @@ def test_a_pool_unlike_the_labelled_rows_does_no_harm(masked, shares):
     assert accuracy(taught, 4, masked=masked) > accuracy(fitted(data), 4, masked=masked) - 0.02
 
 
+def topics(labels, seed, masked=False):
+    """Rows of classes that each have four subtopics, which self-training can mistake for classes."""
+    centres, rng = np.random.default_rng(0).normal(size=(12, 5, WIDTH)), np.random.default_rng(seed)
+    subtopics = centres[labels, rng.integers(1, 5, len(labels))]
+    domains = np.random.default_rng(1).normal(size=(3, WIDTH))[np.asarray(labels) // 4]
+    vectors = 0.8 * centres[labels, 0] + 0.7 * subtopics + domains + rng.normal(size=(len(labels), WIDTH))
+    vectors = vectors.astype(np.float32)
+    return {"states": np.tile(vectors[:, None, None], (1, 1, 3, 1))} if masked else {"pooled": vectors}
+
+
+def mean_gain(shots, pool_shares, test_shares, masked=False):
+    """The accuracy that a pool adds, as a mean over draws of the labelled rows and of the common class."""
+    gains = []
+    for seed in range(4):
+        rng, labels = np.random.default_rng(seed), np.tile(np.arange(4), shots)
+        hidden, wanted = (
+            rng.choice(len(shares), count, p=np.divide(shares, sum(shares)))
+            for shares, count in ((pool_shares, 200), (test_shares, 1000))
+        )
+        hidden, wanted = (row - row % 4 + (row + seed) % 4 for row in (hidden, wanted))
+        train, test = embedded(topics(labels, 10 + seed, masked), labels, 4), topics(wanted, 20, masked)
+        named = [] if shots else [embedded(topics(np.arange(4), 30 + seed, masked), range(4), 4)]
+        before, after = (
+            np.mean(fitted(train, unlabelled, named).head.fused(test).argmax(axis=1) == wanted)
+            for unlabelled in (None, topics(hidden, 40 + seed, masked))
+        )
+        gains.append(after - before)
+    return np.mean(gains)
+
+
+@pytest.mark.parametrize(("shots", "masked"), [(0, False), (1, False), (4, False), (1, True)])
+@pytest.mark.parametrize("shares", [[7, 1, 1, 1], [57, 1, 1, 1]], ids=["70%", "95%"])
+def test_a_skewed_pool_does_not_split_its_common_class(shots, masked, shares):
+    assert mean_gain(shots, shares, shares, masked) > -0.02
+
+
+@pytest.mark.parametrize("shots", [0, 1, 4])
+def test_a_pool_about_something_else_does_no_harm(shots):
+    assert mean_gain(shots, [0] * 4 + [1] * 4, [1] * 4) > -0.02
+
+
+@pytest.mark.parametrize("shots", [0, 1])
+def test_an_even_pool_helps_with_few_labels(shots):
+    assert mean_gain(shots, [1] * 4, [1] * 4) > 0.05
+
+
+def test_the_choices_say_whether_a_pool_is_even_and_on_topic():
+    labels = np.arange(16) % 4
+    train = embedded(topics(labels, 1), labels, 4)
+    even, skewed, other = (
+        fitted(train, topics(hidden, 2)).choices
+        for hidden in (np.arange(200) % 4, np.maximum(np.arange(200) % 12 - 8, 0), 4 + np.arange(200) % 4)
+    )
+    assert even["pool_evenness"] > 0.9 and skewed["pool_evenness"] < 0.1
+    assert even["pool_coverage"] == 1 and other["pool_coverage"] == other["pool_rows"] == 0
+
+
+@pytest.mark.parametrize(("common", "centring"), [(0.5, 1), (0.95, 0)])
+def test_zero_shot_scores_are_centred_only_on_an_even_pool(common, centring):
+    hidden = (np.arange(200) >= 200 * common).astype(int)
+    features = draw(hidden, 2, masked=True)
+    features["transformed"] = features["states"][:, :1, 0]
+    rows = draw(np.arange(2), 3, spread=0.5)["pooled"][None] / WIDTH
+    words = LabelWords(rows, np.float32([[0.1, 0]]), np.arange(2), ["a", "b"])
+    fit = auto.fit(embedded({}, classes=2), FitOptions(words={True: words}, pool=embedded(features)))
+    assert fit.choices["centring"] == pytest.approx(centring, abs=0.1)
+
+
+@pytest.mark.parametrize("shots", [1, 8])
+def test_a_pool_of_identical_vectors_changes_no_answer(shots):
+    train, new = labelled(3, shots), draw([0, 1, 2], 5, spread=0.3)
+    head = fitted(train, {"pooled": np.ones((60, WIDTH), np.float32)}).head
+    assert head.predict_proba(new).argmax(axis=1).tolist() == [0, 1, 2]
+
+
 def test_a_skewed_pool_does_not_swell_the_rare_class_where_classes_overlap():
     skewed = (np.arange(1500) % 7 == 0).astype(int)
     data, test = labelled(2, 3, spread=2.2, masked=True), draw(skewed, 9, 2.2, True)
@@ -93,21 +169,21 @@ def test_the_pools_plan_is_unbalanced_sinkhorns(seed, relaxation):
     logits = rng.normal(size=(40, 5)) + rng.normal(size=5)
     rows, classes, pull = np.full(40, 1 / 40), np.full(5, 1 / 5), relaxation / (1 - relaxation)
     plan = ot.sinkhorn_unbalanced(rows, classes, -logits, 1, (np.inf, pull))
-    np.testing.assert_allclose(pool.transport_plan(logits, relaxation), 40 * plan, atol=0.01)
+    np.testing.assert_allclose(self_training.transport_plan(logits, relaxation), 40 * plan, atol=0.01)
 
 
 @settings(derandomize=True, deadline=None, max_examples=15)
-@given(st.integers(0, 999), st.integers(pool.NEIGHBOURS + 1, 60), st.floats(0.1, 0.8))
+@given(st.integers(0, 999), st.integers(self_training.NEIGHBOURS + 1, 60), st.floats(0.1, 0.8))
 def test_label_propagation_in_closed_form_matches_its_iteration(seed, count, share):
     rng = np.random.default_rng(seed)
     rows, own = rng.normal(size=(count, 24)).astype(np.float32), rng.dirichlet(np.ones(4), count)
-    links = kneighbors_graph(rows, pool.NEIGHBOURS, mode="distance", metric="cosine")
-    links.data = np.exp(-pool.NEIGHBOUR_INVERSE_TEMPERATURE * links.data)
+    links = kneighbors_graph(rows, self_training.NEIGHBOURS, mode="distance", metric="cosine")
+    links.data = np.exp(-self_training.NEIGHBOUR_INVERSE_TEMPERATURE * links.data)
     links = normalize(links, "l1")
     steps, spread = normalize(links + links.T, "l1"), own
     for _ in range(100):
         spread = (1 - share) * own + share * (steps @ spread)
-    np.testing.assert_allclose(pool.propagation_matrix(rows, share) @ own, spread, atol=1e-4)
+    np.testing.assert_allclose(self_training.propagation_matrix(rows, share) @ own, spread, atol=1e-4)
 
 
 def names(order, seed=4, spread=0.5, masked=False):

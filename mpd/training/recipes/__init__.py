@@ -43,6 +43,10 @@ def mean_shots(train: Dataset) -> float:
     return train.targets.sum() / len(train.space.classes)
 
 
+def most_classes_have_rows(train: Dataset) -> bool:
+    return bool(2 * train.targets.any(axis=0).sum() > len(train.space.classes))
+
+
 def enough_rows(train: Dataset) -> bool:
     """Whether there are enough labelled rows for validation to overrule a default."""
     return len(train) >= max(MIN_ROWS, MIN_SHOTS * len(train.space.classes))

@@ -5,6 +5,7 @@ Every hyperparameter starts from a default, and changes only if the validation l
 """
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,10 +17,10 @@ from mpd.errors import MPDError
 from mpd.heads.head import Head, Transport
 from mpd.kernels.sinkhorn_numpy import RELAXED, transport_scores
 from mpd.training.recipes import MANY_CLASSES, Fit, FitOptions, clearly_better, enough_rows, mean_shots
-from mpd.training.recipes.design import Projection
+from mpd.training.recipes.design import Design, Projection
 from mpd.training.recipes.linear import Hyperparameters, LinearFit, LinearProblem
 from mpd.training.recipes.modes import median_class_size
-from mpd.training.recipes.pool import self_train
+from mpd.training.recipes.pool import assess_clusters, fit_with_pool
 from mpd.training.recipes.scaling import scale_scores
 
 MIN_GAIN = 0.02  # the share by which an alternative must lower the validation loss
@@ -72,11 +73,13 @@ def fit(train: Dataset, options: FitOptions) -> Fit:
     if problem.modes.any_split:
         choices["modes"] = int(problem.modes.counts.max())
     if train.space.kind == "single" and len(options.pool) >= max(MIN_POOL, len(train.space.classes)):
-        with_pool = self_train(problem, best)
-        harms = enough_rows(train) and clearly_better(
-            losses + MAX_POOL_HARM, _validation_losses(problem, with_pool), 0
+        with_pool, measures = fit_with_pool(problem, best)
+        unused = with_pool is best or (
+            enough_rows(train)
+            and clearly_better(losses + MAX_POOL_HARM, _validation_losses(problem, with_pool), 0)
         )
-        best, choices["pool_rows"] = (best, 0) if harms else (with_pool, len(options.pool))
+        best, choices["pool_rows"] = (best, 0) if unused else (with_pool, len(options.pool))
+        choices |= measures
     return _as_head(problem, best, choices)
 
 
@@ -92,13 +95,15 @@ def _default_fit(
 
 
 def _zero_shot(train: Dataset, options: FitOptions) -> Fit:
-    """Score by label words alone, minus the bias towards some classes that a pool reveals."""
+    """Score by label words alone, minus the bias towards some classes that an even pool reveals."""
     if not options.words:
         raise MPDError("With no examples, mpd needs classes whose names are words, or --descriptions.")
     head, centring = Head.of_words(train.space, words := options.words[options.expand]), 0.0
     if pool := options.pool:
+        scores, rows = words.bulk_scores(pool.features), Design(pool.features).rows
         centring = len(pool) / (len(pool) + CENTRING_SHOTS * len(train.space.classes))
-        head = replace(head, biases=-np.float32(centring) * words.bulk_scores(pool.features).mean(axis=0))
+        centring *= math.prod(assess_clusters(rows, scores, rows[:0], train.targets))
+        head = replace(head, biases=-np.float32(centring) * scores.mean(axis=0))
     return Fit(head, {"centring": round(centring, 2)})
 
 

@@ -37,6 +37,15 @@ class Projection:
         )
         return Projection(states, pooled, self.offsets + other.offsets)
 
+    def times(self, factor: float) -> "Projection":
+        scale = np.float32(factor)
+        states, pooled = (None if part is None else scale * part for part in (self.states, self.pooled))
+        return Projection(states, pooled, scale * self.offsets)
+
+    def shifted(self, scores: np.ndarray) -> "Projection":
+        """With `scores[M]` added to every view."""
+        return Projection(self.states, self.pooled, self.offsets + scores.astype(np.float32))
+
 
 class Design:
     """The design matrix, `rows[N, d]`: the mask states of the last `layers` layers, then the sentence vector.

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mpd.dataset import Dataset, concat_features, take_features
-from mpd.training.recipes import FitOptions
+from mpd.training.recipes import FitOptions, most_classes_have_rows
 from mpd.training.recipes.design import Design
 
 MIN_ROWS = 12  # labelled rows, before they can show that the names are uninformative
@@ -18,18 +18,16 @@ def with_names(train: Dataset, options: FitOptions) -> Dataset:
     rows = train
     for names in options.names:
         if _agree(names, train, options.seed):
-            rows = rows.concat(_recentred(names, train, options.pool))
+            rows = rows.concat(_recentred(names, train))
     return rows
 
 
-def _recentred(names: Dataset, train: Dataset, pool: Dataset) -> Dataset:
-    """Move the names' mean to the texts' mean, which removes what names have in common as names."""
-    classes = len(train.space.classes)
-    texts = train if 2 * train.targets.any(axis=0).sum() > classes else pool
-    if not texts or 2 * len(names) <= classes:
+def _recentred(names: Dataset, train: Dataset) -> Dataset:
+    """Move the names' mean to the labelled rows' mean, which removes what names have in common as names."""
+    if not most_classes_have_rows(train) or 2 * len(names) <= len(train.space.classes):
         return names
     moved = {
-        name: (values - _mean(values) + _mean(texts.features[name][:SAMPLE])).astype(values.dtype)
+        name: (values - _mean(values) + _mean(train.features[name][:SAMPLE])).astype(values.dtype)
         for name, values in names.features.items()
     }
     return replace(names, features=moved)

@@ -1,173 +1,201 @@
-"""Self-training on a pool of unlabelled rows.
+"""Learning from a pool of unlabelled rows, as far as the pool supports it.
 
-The model of the labelled rows gives the pool pseudo-labels. Optimal transport balances them over the classes,
-label propagation smooths them between neighbours, and a second model is fitted to the result.
+Self-training gains the most, but it assumes that the classes have about equal shares. A mixture model
+estimates the shares, and gains less. The result is a weighted average of these two and the model of the
+labelled rows, so a pool that is skewed, or about something else, leaves that model nearly as it was.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
-from mpd.dataset import concat_features, take_features
+from mpd.dataset import take_features
+from mpd.kernels.sinkhorn_numpy import unit
 from mpd.tasks.label_space import softmax
-from mpd.training.logistic import fit_logistic
-from mpd.training.recipes import AUXILIARY, MANY_CLASSES
-from mpd.training.recipes.design import Design, Projection, Ridge, leave_one_out
-from mpd.training.recipes.linear import TOLERANCE, LinearFit, LinearProblem, class_balanced
+from mpd.training.recipes.design import Design, Projection
+from mpd.training.recipes.linear import LinearFit, LinearProblem
+from mpd.training.recipes.self_training import SHRINKAGE, Learner, PseudoLabeller, self_trainer
 
-# All of these were set on the pool and dev rows of SST-2, AG News, TREC, CR, Banking77, CLINC150 and
-# German tweets.
-ROUNDS = 4  # of pseudo-labelling and fitting
-POWER = 2  # sharpens the pseudo-labels
-RELAXATION = 0.4  # how hard the classes are pushed to equal shares: at 0 not at all, at 1 exactly
-SINKHORN_ROUNDS = 6
-NEIGHBOURS, NEIGHBOUR_INVERSE_TEMPERATURE = 10, 10.0
-FAR, NEAR = 0.8, 0.5  # label propagation's alpha, with many classes and with few
-# For logistic regression:
-MASS, TOTAL_MASS = 3.0, 36.0  # the most labelled rows that one class's pseudo-labels weigh, or all classes'
-STEPS = 12  # of L-BFGS in each round
-LOGISTIC_PENALTY, LOGISTIC_GAIN = 0.18, 2.0
-# For ridge regression:
-PENALTY = 3.0
-FIRST_GAIN = 2.0  # of the first model's logits, for the first pseudo-labels
-KEEP, GAIN = 1.0, 6.0  # in each round's logits, the weights of the first model and of the leave-one-out fits
-SECOND = 9.0  # in the head's logits, the weight of the last model beside the first
-INTERCEPT = 0.85  # the share of the intercept that is kept; at 0 a rare class swells, and at 1 a common one
-# A model that has learnt its own pseudo-labels is overconfident, so its logits are shrunk.
-SHRINKAGE = {"ridge": 0.35, "logistic": 0.85}
-
-# Takes the labelled rows' model and the fold that it did not see. Gives a new model and its views of those.
-Learner = Callable[[Projection, np.ndarray], tuple[Projection, np.ndarray]]
+# These were set on the pool and training rows of AG News, SST-2, SST-5, TREC, Banking77 and SMS spam.
+ROUNDS = 8  # of expectation-maximisation
+MASS = 20  # the most labelled rows that a class's pool rows weigh in its centroid
+SHARPNESS = 3.0  # the standard deviation of a mixture's logits over the pool
+ANCHOR = 0.5  # the part of those logits that comes from the labelled rows' model, in the anchored mixture
+PRIOR_WEIGHT = 0.5  # of the log of each class's estimated share, likewise
+MIXTURE_WEIGHT = 0.6  # the most weight that the anchored mixture gets in the average
+HALF_SKEW = 0.022  # the skew at which evenness is a half
+# Each of these maps a range of measured values, linearly, to a range of weights.
+AGREEMENT = [0.15, 0.4], [0.25, 1.0]  # the share of the logits' variance that lies between clusters
+COVERAGE = [0.1, 0.35], [0.0, 1.0]  # the labelled rows' mean percentile of density
+NEIGHBOURS = 20  # the most pool rows by which the density round a row is measured
+MIN_WEIGHT = 0.03  # a model with less is not fitted
+SAMPLE = 300  # rows at which the density is measured
+TINY = 1e-6
 
 
-def self_train(problem: LinearProblem, first: LinearFit) -> LinearFit:
-    """Refit with the pool. Each fold does so anew, so no validation row's label reaches the pseudo-labels."""
-    chosen, labeller = first.hyperparameters, PseudoLabeller(problem, first)
-    learn = _by_logistic(labeller) if chosen.solver == "logistic" else _by_ridge(labeller)
-    folds = [learn(problem.fit_without(chosen, fold), fold)[1] for fold in problem.folds]
-    projection, no_views = learn(first.projection, problem.validation[:0])
-    views = np.concatenate([no_views, *folds])
-    return replace(first, projection=projection, validation_views=views, shrinkage=SHRINKAGE[chosen.solver])
+@dataclass(frozen=True)
+class Mixture:
+    """A centroid for each class, fitted to a pool. It adds `rows @ weights + offsets` to a model's logits."""
+
+    posteriors: np.ndarray  # [N, M], of the pool's rows
+    weights: np.ndarray  # [d, M]
+    offsets: np.ndarray  # [M]
 
 
-class PseudoLabeller:
-    """Turns a model's logits for the pool into pseudo-labels."""
+@dataclass(frozen=True)
+class _Member:
+    """One model of the average."""
 
-    def __init__(self, problem: LinearProblem, first: LinearFit) -> None:
-        self.problem, self.features, chosen = problem, problem.options.pool.features, first.hyperparameters
-        both = concat_features([problem.features, self.features])
-        self.design = Design(both, chosen.layers, chosen.sentence_share)
-        self.pool_rows = slice(len(problem.targets), None)  # of that design matrix
-        vectors = self.features.get(AUXILIARY, self.features.get("pooled"))
-        self.sentence_design = Design(self.features if vectors is None else {"pooled": vectors})
-        # Many fine classes are clusters of sentence vectors. A few broad ones, such as opinions, cut across
-        # the clusters, so that propagation swells the commonest. Ridge's fits are smooth enough without it.
-        alpha = FAR if problem.targets.shape[1] >= MANY_CLASSES else NEAR
-        skipped = alpha == NEAR and chosen.solver == "ridge"
-        self.propagation = None if skipped else propagation_matrix(self.sentence_design.rows, alpha)
-        self.word_logits = np.zeros(1, np.float32)
-        if first.words:
-            scores = first.words.bulk_scores(self.features)[:, problem.modes.classes]
-            self.word_logits = np.float32(problem.inverse_temperature * problem.word_weight) * scores
-
-    def logits(self, projection: Projection) -> np.ndarray:
-        scores = projection.views(self.features).mean(axis=1)
-        return np.float32(self.problem.inverse_temperature) * scores + self.word_logits
-
-    def pseudo_labels(self, logits: np.ndarray) -> np.ndarray:
-        plan = transport_plan(logits, RELAXATION)
-        sharpened = (plan if self.propagation is None else self.propagation @ plan) ** POWER
-        return (sharpened / sharpened.sum(axis=1, keepdims=True)).astype(np.float32)
+    learn: Learner
+    weight: float
+    shrinkage: float | None = None  # calibrates its logits; by default it is as sure as the first model
 
 
-def _by_logistic(labeller: PseudoLabeller) -> Learner:
+def fit_with_pool(problem: LinearProblem, first: LinearFit) -> tuple[LinearFit, dict[str, float]]:
+    """The averaged model, or `first` itself if the pool is of no use, and the measures that decided."""
+    labeller = PseudoLabeller(problem, first)
+    known, rows = np.split(labeller.design.rows, [len(problem.targets)])
+    even, agreed = assess_clusters(rows, labeller.logits(first.projection), known, problem.modes.targets)
+    covered = _coverage(problem, labeller.design)
+    # Names are unlike any text, so without labelled rows a low coverage doesn't rule out self-training.
+    self_training = even * agreed * (covered if problem.train else 1.0)
+    mixture = (1 - self_training) * agreed * covered * MIXTURE_WEIGHT
+    members = []
+    if self_training >= MIN_WEIGHT:
+        members.append(_Member(self_trainer(labeller), self_training, SHRINKAGE[labeller.solver]))
+    if mixture >= MIN_WEIGHT:
+        members.append(_Member(_mixture_learner(labeller), mixture))
+    measures = {"pool_evenness": even, "pool_agreement": agreed, "pool_coverage": covered}
+    averaged = _average(labeller, first, members) if members else first
+    return averaged, {name: round(value, 2) for name, value in measures.items()}
+
+
+def assess_clusters(
+    rows: np.ndarray, logits: np.ndarray, known: np.ndarray, targets: np.ndarray
+) -> tuple[float, float]:
+    """Cluster a pool's `rows[N, d]`, and return its evenness and its agreement, each from 0 to 1.
+
+    `logits[N, M]` are a model's for the pool, and `known[n, d]` are the labelled rows, with their `targets`.
+
+    Evenness falls with the skew, which is the squared distance of the classes' shares from equal ones. The
+    clusters' sizes understate the skew, as a common class may fill several clusters. The mean logits
+    overstate it, as they hold the model's bias too. So the geometric mean of the two estimates is used.
+
+    Agreement is low if the clusters are not the classes, but follow something else, such as topic or style.
+    """
+    logits = _centred(logits)
+    posteriors, mean = (
+        fit_mixture(rows, logits, known, targets, anchored=False).posteriors,
+        logits.mean(axis=0),
+    )
+    shares = posteriors.mean(axis=0)
+    cluster_logits = posteriors.T @ logits / (len(rows) * shares[:, None] + TINY)
+    by_sizes = ((shares - shares.mean()) ** 2).sum()
+    by_logits = (mean**2).mean() / ((cluster_logits**2).mean() + TINY)
+    skew = float(np.sqrt(by_sizes * by_logits))
+    between_clusters = (shares @ (cluster_logits - mean) ** 2).mean() / _spread(logits) ** 2
+    return 1 / (1 + (skew / HALF_SKEW) ** 4), float(np.interp(between_clusters, *AGREEMENT))
+
+
+def fit_mixture(
+    rows: np.ndarray, logits: np.ndarray, known: np.ndarray, targets: np.ndarray, anchored: bool
+) -> Mixture:
+    """Soft k-means on a pool's `rows`, from a model's `logits`. The `known` rows stay in their classes.
+
+    An anchored mixture adds those logits, and the classes' estimated shares, to its own in every round.
+    """
+    anchor, prior_weight = (ANCHOR, PRIOR_WEIGHT) if anchored else (0.0, 0.0)
+    spread, targets = _spread(logits), targets.astype(np.float32)
+    sums, counts, squares = targets.T @ known, targets.sum(axis=0), np.einsum("nd,nd->n", rows, rows)[:, None]
+    posteriors = softmax(2 * logits / spread)
+    for _ in range(ROUNDS):
+        sizes = posteriors.sum(axis=0)
+        members = posteriors * (MASS / np.maximum(sizes, MASS))
+        totals = np.maximum(counts + members.sum(axis=0), TINY)
+        centroids = (sums + members.T @ rows) / totals[:, None]
+        offsets = -(centroids**2).sum(axis=1) / 2
+        scores = rows @ centroids.T + offsets - members * squares / totals  # less each row's pull on itself
+        gain = (1 - anchor) * SHARPNESS / _spread(scores)
+        priors = prior_weight * np.log(sizes / sizes.mean() + 0.1)
+        posteriors = softmax(gain * scores + priors + anchor * SHARPNESS / spread * logits)
+    scale = spread / (ANCHOR * SHARPNESS)
+    return Mixture(posteriors, scale * gain * centroids.T, scale * (gain * offsets + priors))
+
+
+def coverage(rows: np.ndarray, known: np.ndarray, classes: int) -> float:
+    """From 0 to 1: how far a pool's `rows[N, d]` are about the same things as the `known[n, d]` ones.
+
+    If they are, then the pool is as dense round a known row as it is round one of its own.
+    """
+    rows, known = unit(rows.astype(np.float32)), unit(known[:: -(-len(known) // SAMPLE)].astype(np.float32))
+    count = min(NEIGHBOURS, max(3, len(rows) // classes // 2))
+
+    def density(cosines: np.ndarray) -> np.ndarray:
+        return np.partition(cosines, -count, axis=1)[:, -count:].mean(axis=1)
+
+    sample = np.arange(0, len(rows), -(-len(rows) // SAMPLE))
+    own = rows[sample] @ rows.T
+    own[np.arange(len(sample)), sample] = -1
+    percentile = (density(known @ rows.T)[:, None] >= density(own)).mean()
+    return float(np.interp(percentile, *COVERAGE))
+
+
+def _average(labeller: PseudoLabeller, first: LinearFit, members: list[_Member]) -> LinearFit:
+    """Average the members' logits and, with the weight that is left, those of `first`.
+
+    Each fold learns from the pool anew, so no validation row's label reaches its own pseudo-labels.
+    """
+    problem = labeller.problem
+
+    def learn(start: Projection, fold: np.ndarray) -> list[tuple[Projection, np.ndarray]]:
+        unchanged = start, start.views(take_features(problem.features, fold))
+        return [unchanged, *(member.learn(start, fold) for member in members)]
+
+    projections, no_views = zip(*learn(first.projection, problem.validation[:0]), strict=True)
+    weights = np.array([1 - sum(member.weight for member in members), *(member.weight for member in members)])
+    spreads = np.array([_spread(labeller.logits(projection)) for projection in projections])
+    factors = np.float32(weights / spreads / (weights / spreads).sum())  # as if all had the same spread
+    views = [np.tensordot(factors, no_views, 1)]
+    for fold in problem.folds:
+        learnt = learn(problem.fit_without(first.hyperparameters, fold), fold)
+        views.append(np.tensordot(factors, [of_fold for _, of_fold in learnt], 1))
+    projection = reduce(Projection.plus, map(Projection.times, projections, factors))
+    calibrated = [spreads[0]] + [
+        member.shrinkage * spread if member.shrinkage else spreads[0]
+        for member, spread in zip(members, spreads[1:], strict=True)
+    ]
+    shrinkage = float(weights @ calibrated / (factors @ spreads))
+    return replace(first, projection=projection, validation_views=np.concatenate(views), shrinkage=shrinkage)
+
+
+def _coverage(problem: LinearProblem, design: Design) -> float:
+    """Of the labelled rows, or else of the names. Sentence vectors are used if the head has them."""
+    count, classes = len(problem.train) or len(problem.targets), len(problem.train.space.classes)
+    if "pooled" in problem.features:
+        return coverage(problem.options.pool.features["pooled"], problem.features["pooled"][:count], classes)
+    return coverage(design.rows[len(problem.targets) :], design.rows[:count], classes)
+
+
+def _mixture_learner(labeller: PseudoLabeller) -> Learner:
     problem, design = labeller.problem, labeller.design
-    mass = max(MASS, TOTAL_MASS / len(problem.modes.classes))
+    known, rows = np.split(design.rows, [len(problem.targets)])
 
     def learn(start: Projection, fold: np.ndarray) -> tuple[Projection, np.ndarray]:
-        targets, logits = problem.modes.targets.astype(np.float32), labeller.logits(start)
-        targets[fold] = 0
-        weights = np.zeros((design.rows.shape[1], targets.shape[1]), np.float32)
-        for _ in range(ROUNDS):
-            pseudo_labels = labeller.pseudo_labels(logits)
-            pseudo_labels *= mass / np.maximum(pseudo_labels.sum(axis=0), mass)
-            weights = fit_logistic(
-                [design.rows],
-                np.vstack([class_balanced(targets), pseudo_labels]),
-                problem.train.space,
-                penalty=LOGISTIC_PENALTY,
-                start=weights,
-                steps=STEPS,
-                tolerance=TOLERANCE,
-            )
-            logits = LOGISTIC_GAIN * (design.rows[labeller.pool_rows] @ weights) + labeller.word_logits
-        projection = design.projection(weights * np.float32(LOGISTIC_GAIN / problem.inverse_temperature))
+        targets = problem.modes.targets.copy()
+        targets[fold] = False
+        mixture = fit_mixture(rows, labeller.logits(start), known, targets, anchored=True)
+        change = design.projection(mixture.weights).shifted(mixture.offsets)
+        projection = start.plus(change.times(1 / problem.inverse_temperature))
         return projection, projection.views(take_features(problem.features, fold))
 
     return learn
 
 
-def _by_ridge(labeller: PseudoLabeller) -> Learner:
-    """Co-training: the head's features and the sentence vectors teach each other by leave-one-out fits."""
-    problem = labeller.problem
-    own, sentence = (_ridge_with_leverage(design) for design in (labeller.design, labeller.sentence_design))
-
-    def learn(start: Projection, fold: np.ndarray) -> tuple[Projection, np.ndarray]:
-        held_out, targets = take_features(problem.features, fold), problem.modes.targets.astype(np.float32)
-        targets[fold] = softmax(problem.inverse_temperature * start.views(held_out).mean(axis=1))
-        first = labeller.logits(start)
-        pseudo_labels = labeller.pseudo_labels(FIRST_GAIN * first)
-        for _ in range(ROUNDS):
-            fits = _smoothed(*own, np.vstack([targets, pseudo_labels]))[labeller.pool_rows]
-            fits = fits + _smoothed(*sentence, pseudo_labels)
-            pseudo_labels = labeller.pseudo_labels(KEEP * first + GAIN * fits)
-        gain, (ridge, leverage) = np.float32(SECOND / problem.inverse_temperature), own
-        centred, intercept = _centred(np.vstack([targets, pseudo_labels]) * gain)
-        second = labeller.design.projection(ridge.weights(centred))
-        second = replace(second, offsets=second.offsets + intercept)
-        unseen = leave_one_out(second.views(held_out), centred[fold] + intercept, leverage[fold])
-        return start.plus(second), start.views(held_out) + unseen
-
-    return learn
+def _centred(logits: np.ndarray) -> np.ndarray:
+    return logits - logits.mean(axis=1, keepdims=True)
 
 
-def _ridge_with_leverage(design: Design) -> tuple[Ridge, np.ndarray]:
-    ridge = Ridge(design.rows, PENALTY)
-    return ridge, ridge.leverage(design, np.arange(len(design.rows)))
-
-
-def _smoothed(ridge: Ridge, leverage: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Each row's leave-one-out prediction, so that no pseudo-label confirms itself."""
-    centred, intercept = _centred(targets)
-    fits = ridge.rows @ ridge.weights(centred)
-    return leave_one_out(fits[:, None], centred, leverage.mean(axis=1, keepdims=True))[:, 0] + intercept
-
-
-def _centred(targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return centred targets and a damped intercept, which preserves class imbalance."""
-    mean = targets.mean(axis=0)
-    return targets - mean, np.float32(INTERCEPT) * (mean - mean.mean())
-
-
-def transport_plan(logits: np.ndarray, relaxation: float) -> np.ndarray:
-    """Unbalanced Sinkhorn: each row sums to 1, and the classes are pushed towards equal shares."""
-    shifts = np.zeros(logits.shape[1], np.float32)
-    for _ in range(SINKHORN_ROUNDS):
-        shares = softmax(logits + shifts).mean(axis=0)
-        shifts = relaxation * (shifts - np.log(len(shares) * shares + 1e-9))
-    return softmax(logits + shifts)
-
-
-def propagation_matrix(rows: np.ndarray, alpha: float) -> np.ndarray:
-    """`[N, N]`: label propagation in closed form, on the rows' nearest-neighbour graph by cosine."""
-    units = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-    cosines = units @ units.T
-    np.fill_diagonal(cosines, -1)
-    nearest = np.argpartition(-cosines, NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
-    closeness = softmax(NEIGHBOUR_INVERSE_TEMPERATURE * np.take_along_axis(cosines, nearest, 1))
-    links = np.zeros_like(cosines)
-    np.put_along_axis(links, nearest, closeness, axis=1)
-    links = links + links.T
-    steps = alpha * links / links.sum(axis=1, keepdims=True)
-    return (1 - alpha) * np.linalg.inv(np.eye(len(rows), dtype=steps.dtype) - steps)
+def _spread(logits: np.ndarray) -> float:
+    """The standard deviation of logits over the rows, less what each row or each class has in common."""
+    return max(float(_centred(logits - logits.mean(axis=0)).std()), TINY)
