@@ -174,7 +174,7 @@ def test_an_explanation_is_admitted_at_the_cost_of_all_its_copies(server, monkey
     assert classify(server, [text], model="topics", explain=True).status_code == 200
     distinct_rows = sum(len(prompts) for prompts, *_ in held.calls)
     assert distinct_rows == 2 + 18
-    with model.admit([text], 0) as plain, model.admit([text], 0, explained=3) as explained:
+    with model.admit([text], 0) as plain, model.admit([text], 0, explained_classes=3) as explained:
         assert explained.seconds >= distinct_rows * plain.seconds > 0
 
 
@@ -185,6 +185,8 @@ def test_pairs_refusals_and_stages(page, folders):
     assert page.shown("#label").text == MPDClassifier.load(folders["pairs"]).predict([("zzz qqq", "rain")])[0]
     Select(page.shown("#model")).select_by_visible_text("strict")
     assert page.texts("#label") == [""]
+    page.shown("#text").clear()
+    page.shown("#text").send_keys(TEXTS[0])  # an off-topic text would get no best guess
     page.shown("button").click()
     assert page.shown("#label").text == "No answer"
     said = page.shown("#summary").text
