@@ -243,7 +243,7 @@ class MPDClassifier:
         gets None too, unless `threshold` is 0 and `max_novelty` is 1. With `skip_blank`, so does a missing or
         blank text, which is otherwise an error.
         """
-        scores, kept = self._score_filled(X, threshold, max_novelty, skip_blank)
+        scores, kept = self._score_non_blank(X, threshold, max_novelty, skip_blank)
         labels, space = _with_gaps(scores.labels(threshold, max_novelty), kept), scores.space
         limits = threshold, max_novelty, scores.limits.threshold, scores.limits.max_novelty
         if any(limit is not None for limit in limits):
@@ -279,12 +279,15 @@ class MPDClassifier:
     ) -> list[dict[str, Any]]:
         """For each text: `label`, `confidence`, the `top_k` `probabilities`, and whether it was `cut`.
 
+        A cascade adds `stage`, a limit on novelty adds `novelty`, and an unreadable text has a `reason`.
         With `skip_blank`, a missing or blank text gets None for its label and confidence, not an error.
         """
-        scores, kept = self._score_filled(X, threshold, max_novelty, skip_blank)
+        scores, kept = self._score_non_blank(X, threshold, max_novelty, skip_blank)
         records = _with_gaps(scores.records(threshold, top_k, max_novelty), kept)
+        absent = dict.fromkeys(name for name in ("novelty", "stage") if getattr(scores, name) is not None)
         return [
-            one or {"label": None, "confidence": None, "probabilities": {}, "cut": False} for one in records
+            one or {"label": None, "confidence": None, "probabilities": {}, "cut": False, **absent}
+            for one in records
         ]
 
     def explain(
@@ -432,10 +435,10 @@ class MPDClassifier:
     def _score(self, X: Iterable[Any], novelty: bool = False) -> Scores:
         return self._model.score(self._texts(X), self.progress, novelty)
 
-    def _score_filled(
+    def _score_non_blank(
         self, X: Iterable[Any], threshold: float | None, max_novelty: float | None, skip_blank: bool
     ) -> tuple[Scores, list[bool]]:
-        """The scores of the texts that are not skipped as blank, and which those are."""
+        """The scores of the texts that are not blank, and for each row of `X` whether it was kept."""
         model = self._model
         novelty = model.check_limits(threshold, max_novelty)
         texts, kept = select_texts(X, model.pairs, skip_blank)

@@ -9,6 +9,10 @@ class MPDError(ValueError):
     """Bad input or a missing piece. The message names the cause and the remedy in a line or two."""
 
 
+class NonFiniteError(MPDError):
+    """The model gave NaN or infinite values. That is no fault of the input."""
+
+
 class NotFittedError(MPDError, AttributeError):
     """A classifier was used before it was trained. `not_fitted` makes one."""
 

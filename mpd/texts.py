@@ -19,7 +19,7 @@ def problem(text: object) -> str | None:
     return _problem(text, "the text")
 
 
-def all_sound(texts: Sequence[Any]) -> bool:
+def all_valid(texts: Sequence[Any]) -> bool:
     """Whether these are all single texts with no `problem`. Much faster than checking each one."""
     filled = set(map(type, texts)) == {str} and all(texts) and not any(map(str.isspace, texts))
     return filled and not any(map(problem, filterfalse(str.isascii, texts)))
@@ -85,15 +85,15 @@ def _listed(rows: Iterable[Any]) -> list[Any]:
 def select_texts(given: Iterable[Any], pairs: bool | None, skip_blank: bool) -> tuple[list[Text], list[bool]]:
     """As `as_texts`, with a flag for each row: whether it was kept. `skip_blank` leaves out blank texts."""
     rows = _listed(given)
-    if all_sound(rows) and not pairs:
+    if all_valid(rows) and not pairs:
         return rows, [True] * len(rows)
     texts, kept = [], []
     for index, text in enumerate(map(_unwrap, rows)):
-        kept.append(not (skip_blank and _is_blank(text)))
+        kept.append(not (skip_blank and is_blank(text)))
         if not kept[-1]:
             continue
         if reason := problem(text):
-            table = len(column_names(given)) == 2 and not _is_blank(text)
+            table = len(column_names(given)) == 2 and not is_blank(text)
             hint = " A table's two columns are read as pairs. For single texts, select their column." * table
             raise MPDError(f"At index {index}, {reason}.{hint}")
         if pairs is None:
@@ -105,9 +105,9 @@ def select_texts(given: Iterable[Any], pairs: bool | None, skip_blank: bool) -> 
     return texts, kept
 
 
-def _is_blank(text: object) -> bool:
+def is_blank(text: object) -> bool:
     if isinstance(text, tuple):
-        return any(map(_is_blank, text))
+        return any(map(is_blank, text))
     return _is_missing(text) or (isinstance(text, str) and not text.strip())
 
 

@@ -1,4 +1,4 @@
-"""The KServe v2 inputs, outputs and parameters of a classifier, shared by `mpd serve` and NVIDIA Triton."""
+"""What `mpd serve` and NVIDIA Triton share: model names, request checks, warm-up texts and KServe tensors."""
 
 import json
 import os
@@ -61,7 +61,11 @@ def outputs(classes: Sequence[Any], novelty: bool = False, cascade: bool = False
 def parameters(space: LabelSpace, fingerprint: str, limits: Limits) -> dict[str, str]:
     """The parameters of the model's configuration, which a client needs to interpret the outputs."""
     stored = {"threshold": limits.threshold, "max_novelty": limits.max_novelty}
-    values = {"classes": json.dumps(space.classes), "kind": space.kind, "fingerprint": short(fingerprint)}
+    values = {
+        "classes": json.dumps(space.classes),
+        "kind": space.kind,
+        "fingerprint": short_fingerprint(fingerprint),
+    }
     return values | {name: json.dumps(limit) for name, limit in stored.items() if limit is not None}
 
 
@@ -99,7 +103,7 @@ def _number(name: str, value: Any) -> float | None:
         raise MPDError(f'The parameter "{name}" is a number from 0 to 1.') from None
 
 
-def short(fingerprint: str) -> str:
+def short_fingerprint(fingerprint: str) -> str:
     return fingerprint[:12]
 
 
@@ -151,7 +155,7 @@ def write_scores(scores: Scores, fingerprint: str, options: RequestOptions) -> T
         "label": strings(labels),
         "probabilities": scores.probabilities,
         "cut": scores.cut[:, None],
-        "fingerprint": strings([short(fingerprint)] * len(labels)),
+        "fingerprint": strings([short_fingerprint(fingerprint)] * len(labels)),
     }
     if scores.novelty is not None:
         tensors["novelty"] = scores.novelty.astype(np.float32)[:, None]

@@ -164,3 +164,8 @@ def test_several_text_columns_are_remembered_and_read_from_the_unlabelled_file(t
 def test_two_spellings_of_a_class_keep_both_descriptions(untrained):
     untrained.fit(classes={"food": "bread", "Food": "soup", "sport": "goal"})
     assert untrained._model.first.descriptions == {"food": "bread soup", "sport": "goal"}
+
+
+def test_a_skipped_row_has_the_keys_of_the_others(tiny_folder):
+    blank, scored = MPDClassifier.load(tiny_folder).classify(["", "rain"], max_novelty=0.9, skip_blank=True)
+    assert blank.keys() == scored.keys()

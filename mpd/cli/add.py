@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
             options = replace(options, skip_unlabelled=True)  # so that an empty list is no label, too
         examples = Dataset()
         if args.rows:
-            examples = read_examples(args.rows, options, skip_unlabelled=True, most=MAX_ROWS)
+            examples = read_examples(args.rows, options, skip_unlabelled=True, max_rows=MAX_ROWS)
         examples = replace(examples, texts=as_texts(examples.texts, old.pairs))
         rename = [_old_and_new(pair, old.classes) for pair in args.rename]
         model = add_examples(

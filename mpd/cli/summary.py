@@ -32,9 +32,11 @@ def print_saved(model: Model, args: argparse.Namespace) -> None:
     findings, texts = check(model) if stage.validation else None, model.kept_texts[:TIMED_TEXTS]
     facts = {"Models": ", ".join(name for one in model.stages for name in one.summary()["models"])}
     facts |= _quality(model, findings)
-    speed = 1 / seconds_per_text(stage, texts, TIMED_SECONDS) if texts and not model.is_cascade else None
+    remote = any(reader.encoder.url for reader in stage.embedder.readers)  # timing it would cost queries
+    timed = texts and not (model.is_cascade or remote)
+    speed = 1 / seconds_per_text(stage, texts, TIMED_SECONDS) if timed else None
     if speed:
-        place = "the GPU" if stage.runner else f"{args.threads or allowed_cpus()} CPU threads"
+        place = "the GPU" if stage.gpu_scorer else f"{args.threads or allowed_cpus()} CPU threads"
         facts["Speed"] = f"about {float(f'{speed:.2g}'):,g} texts a second on {place}"
     facts["Size"] = f"{sum(path.stat().st_size for path in out.rglob('*') if path.is_file()) / 1e6:,.0f} MB"
     if model.kept_texts and not getattr(args, "no_examples", False):

@@ -78,5 +78,5 @@ def table_options(
     if getattr(args, "regression", False):
         given["label_numbers"] = True
     if text_columns and not given["text_column"]:
-        given |= {"text_column": tuple(text_columns), "from_classifier": True}
+        given |= {"text_column": tuple(text_columns), "accept_joined_text": True}
     return TableOptions(**{name: value for name, value in given.items() if value is not None})

@@ -22,12 +22,13 @@ from mpd.errors import MPDError
 from mpd.storage.saving import output_folder, save_classifier
 from mpd.tables.examples import read_descriptions, read_examples, read_texts
 from mpd.tables.options import TableOptions
+from mpd.tables.sources import format_of
 from mpd.training.rows import MAX_ROWS
 from mpd.training.settings import RECIPES, Settings
 from mpd.training.train import train
 from mpd.training.trainer import POOL_ROWS
 
-HELD_ROWS = 10 * POOL_ROWS  # drawn from an unlabelled table, so that a full pool is left without the repeats
+POOL_CANDIDATES = 10 * POOL_ROWS  # sampled from the file, so that POOL_ROWS remain once repeats are dropped
 
 EXAMPLES = """
   mpd train tickets.csv --out router
@@ -48,7 +49,11 @@ def add_parser(commands: Any) -> None:
         "train", nargs="?", metavar="TRAIN", help="a table with the columns text, label and, for pairs, text2"
     )
     add_folder_options(parser)
-    add("--unlabelled", metavar="FILE", help=f"texts with no labels to learn from too; {POOL_ROWS} are used")
+    add(
+        "--unlabelled",
+        metavar="FILE",
+        help=f"texts with no labels to learn from too; up to {POOL_ROWS} are used",
+    )
     add("--descriptions", metavar="FILE", help="a table with the columns label and description")
     add(
         "--classes",
@@ -82,11 +87,13 @@ def run(args: argparse.Namespace) -> None:
         rows, pool = Dataset(), []
         if args.train and names:
             log.info("With --classes, any labels in %s are not used.", args.train)
-            pool += read_texts(args.train, options, HELD_ROWS, args.seed).texts
+            pool += read_texts(args.train, options, POOL_CANDIDATES, args.seed).texts
         elif args.train:
-            rows = read_examples(args.train, options, most=MAX_ROWS)
+            rows = read_examples(args.train, options, max_rows=MAX_ROWS)
         if args.unlabelled:
-            pool += read_texts(args.unlabelled, _pool_options(args, options), HELD_ROWS, args.seed).texts
+            pool += read_texts(
+                args.unlabelled, _pool_options(args, options), POOL_CANDIDATES, args.seed
+            ).texts
         descriptions = read_descriptions(args.descriptions, options) if args.descriptions else None
         model = with_text_columns(
             train(rows, settings, names or rows.space.classes, pool, descriptions), options
@@ -96,12 +103,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _pool_options(args: argparse.Namespace, options: TableOptions) -> TableOptions:
-    """The flags describe TRAIN. A file of another kind shares only the columns' names and the encoding."""
+    """The options for the pool's file. If its format is not TRAIN's, only columns and encoding carry over."""
     if not args.train:
         return options
-    if Path(args.train).suffix != Path(args.unlabelled).suffix:
+    if format_of(Path(args.train)) != format_of(Path(args.unlabelled)):
         options = TableOptions(
             text_column=options.text_column, text2_column=options.text2_column, encoding=options.encoding
         )
     # In place of several text columns, the file may have its texts already joined.
-    return replace(options, from_classifier=len(options.text_columns) > 1)
+    return replace(options, accept_joined_text=len(options.text_columns) > 1)

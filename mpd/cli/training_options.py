@@ -99,8 +99,8 @@ def read_training_sets(args: argparse.Namespace) -> tuple[Task, Dataset, Dataset
     """The task, the training rows, and the dev rows if there are any."""
     task = read_task(args)
     options = training_table_options(args, task)
-    rows = read_examples(args.train, options, most=MAX_ROWS)
-    dev = read_examples(args.dev, options, most=MAX_ROWS) if args.dev else None
+    rows = read_examples(args.train, options, max_rows=MAX_ROWS)
+    dev = read_examples(args.dev, options, max_rows=MAX_ROWS) if args.dev else None
     return training_sets(task, rows, dev, args.valid_labels, args.shots)
 
 

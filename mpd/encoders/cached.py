@@ -17,6 +17,7 @@ from mpd.encoders import Encoder
 from mpd.prompts import Prompts
 
 MAX_BYTES = 4 << 30  # for each encoder; past it, the oldest rows are deleted
+_FORMAT = 2  # in the file's name, so that several versions of mpd can share a cache
 _CHUNK = 64  # rows between two commits, which is all that a killed process loses
 # SQLite's codes for a database that can't be used now. Any other error means that it is damaged.
 _UNAVAILABLE = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_BUSY")
@@ -36,7 +37,7 @@ class CachedEncoder:
         self.device, self.url, self.queries = "cpu", encoder.url, 0
         self.word_rows, self.neighbours = encoder.word_rows, encoder.neighbours
         self.seconds = 0.0  # CPU time spent in `encode`
-        self._path, self._usable = folder / f"{self.spec.hash[:16]}.sqlite", True
+        self._path, self._usable = folder / f"{self.spec.hash[:16]}-{_FORMAT}.sqlite", True
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -14,7 +14,7 @@ from mpd.prompts import Prompts
 Piece = tuple[np.ndarray, dict[str, Any]]
 
 
-def encode_in_place(encoder: Encoder, prompts: Prompts) -> dict[str, Any]:
+def encode_on_device(encoder: Encoder, prompts: Prompts) -> dict[str, Any]:
     """Like `encoder.encode`, but features that a GPU computes stay on it. Returns once they are computed."""
     return dict(getattr(encoder, "encode_on_device", encoder.encode)(prompts))
 

@@ -9,7 +9,7 @@ import numpy as np
 from mpd.dataset import Dataset, Features
 from mpd.encoders import Encoder
 from mpd.encoders.cached import CachedEncoder
-from mpd.errors import MPDError
+from mpd.errors import MPDError, NonFiniteError
 from mpd.export.cache import cache_folder
 from mpd.inference.reader import Reader
 from mpd.prompts import Prompts
@@ -80,7 +80,9 @@ class Embedder:
         for rows, tokenized in self.in_blocks(texts, "Encoding" if progress else None):
             for name, values in self.encode(tokenized.prompts).items():
                 if not np.isfinite(values).all():
-                    raise MPDError("The model gave NaN or infinite states. Train with --precision fp32.")
+                    raise NonFiniteError(
+                        "The model gave NaN or infinite states. Train with --precision fp32."
+                    )
                 if name not in features:
                     features[name] = np.empty((len(texts), *values.shape[1:]), np.float16)
                 features[name][rows] = tokenized.by_text(values)
@@ -113,9 +115,9 @@ class Embedder:
         if self.windows == 1:
             rows[:, 0] = [distinct.setdefault(text, len(distinct)) for text in texts]
         else:
-            before = self.first.preparation.for_windows()[0]  # so that HTML and quotes go before the split
+            before_split, _ = self.first.preparation.for_windows()  # it strips HTML and quotes
             readers = [replace(one, preparation=one.preparation.for_windows()[1]) for one in readers]
-            for index, text in enumerate(map(before, texts)):
+            for index, text in enumerate(map(before_split, texts)):
                 windows = readers[0].windows(text, self.windows)
                 rows[index, : len(windows)] = [distinct.setdefault(one, len(distinct)) for one in windows]
         if (draws := self.first.draws) > 1:

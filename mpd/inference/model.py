@@ -28,9 +28,7 @@ class Model:
 
     stages: Sequence[Stage]
     limits: Limits = field(default_factory=Limits)
-    calibration: Dataset = field(
-        default_factory=Dataset
-    )  # the rows that proved the threshold, if not its own
+    calibration: Dataset = field(default_factory=Dataset)  # the rows that were given to `calibrate`
     hashes: SeenTexts = field(default_factory=SeenTexts)  # of training texts that it does not hold
     text_columns: Sequence[str] = ()  # the columns that were joined into each text, if there were several
     matrix: bool = False  # whether Python's `predict` answers with a 0/1 matrix, as the labels came
@@ -146,7 +144,7 @@ class Walk:
         self.rows = np.arange(len(texts))  # the indices of the texts that have no final answer yet
 
     def __iter__(self) -> Iterator[tuple[int, Sequence[Text]]]:
-        """Yield each stage's index, with the texts that reach it."""
+        """Yield each stage's index, with the texts that reach it. Call `record` once for each."""
         yield 0, self._texts
         while len(self.rows):
             yield self._index, [self._texts[row] for row in self.rows.tolist()]

@@ -134,7 +134,7 @@ class Novelty:
         return np.searchsorted(profile.reference, scores) / len(profile.reference)
 
 
-def novelty_of(
+def lazy_novelty(
     head: Head, examples: Dataset, pool: Dataset, encoder: Encoder | None = None
 ) -> Novelty | None:
     """Fitted lazily to the labelled rows, or else to the unlabelled ones, which the head then groups."""

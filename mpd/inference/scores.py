@@ -19,7 +19,7 @@ UNREADABLE = (
 
 @dataclass(frozen=True)
 class Limits:
-    """When a classifier gives no label. A threshold of 0, or a `max_novelty` of 1, refuses nothing."""
+    """When a classifier gives no label. A threshold of 0, or a `max_novelty` of 1, turns that limit off."""
 
     threshold: float | None = None  # the lowest confidence that is answered
     max_novelty: float | None = None
@@ -94,10 +94,10 @@ class Scores:
     def refused(self, threshold: float | None = None, max_novelty: float | None = None) -> np.ndarray:
         """`[N]`: whether the text is unreadable, below `threshold` in confidence, or above `max_novelty`."""
         check_limits(self.space, threshold, max_novelty)
-        if threshold == 0 and max_novelty == 1:
-            return np.zeros(len(self.probabilities), bool)
         threshold = self.limits.threshold if threshold is None else threshold
         max_novelty = self.limits.max_novelty if max_novelty is None else max_novelty
+        if threshold == 0 and max_novelty == 1:
+            return np.zeros(len(self.probabilities), bool)
         refused = self.confidence < threshold if threshold else np.zeros(len(self.probabilities), bool)
         if needs_novelty(max_novelty):
             if self.novelty is None:
@@ -130,13 +130,13 @@ class Scores:
         return records
 
     def updated(self, rows: np.ndarray, other: "Scores") -> "Scores":
-        """A copy in which `rows` have the other's scores."""
+        """A copy in which `rows` have the other's scores. An array that the other lacks is False there."""
         arrays: dict[str, Any] = {name: values.copy() for name, values in self._arrays.items()}
         for name, values in arrays.items():
             values[rows] = other._arrays.get(name, False)
         return replace(self, **arrays)
 
-    def without_evidence(self, unreadable: np.ndarray) -> "Scores":
+    def with_unreadable(self, unreadable: np.ndarray) -> "Scores":
         """Mark the `unreadable[N]` texts, and give them flat probabilities and a novelty of 1."""
         arrays: dict[str, Any] = {}
         if unreadable.any():

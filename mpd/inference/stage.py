@@ -10,7 +10,7 @@ import numpy as np
 
 from mpd.dataset import Dataset, Features
 from mpd.encoders import EncoderSpec
-from mpd.errors import MPDError
+from mpd.errors import NonFiniteError
 from mpd.files import Scratch
 from mpd.heads.head import Head
 from mpd.inference.embedder import BLOCK, Embedder, Tokenized
@@ -25,8 +25,8 @@ from mpd.texts import Text
 if TYPE_CHECKING:
     from mpd.inference.gpu import GpuScorer
 
-_ROWS = 512  # rows whose features are held at once
-_FEW = 32  # below this many texts, a static student's graph is quicker than its short cut
+_MAX_FEATURE_ROWS = 512  # rows whose features are held at once
+_MIN_SHORT_CUT_TEXTS = 32  # below this many texts, a static student's graph is quicker than its short cut
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Stage:
 
     def score(self, texts: Sequence[Text], progress: bool = False, novelty: bool = False) -> Scores:
         """Score any number of texts, and with `novelty` measure that too."""
-        if len(texts) >= _FEW and not novelty and self.short_cut:
-            return self._checked(texts, *self.short_cut.score(texts), None)
+        if len(texts) >= _MIN_SHORT_CUT_TEXTS and not novelty and self.short_cut:
+            return self._flatten_unreadable(texts, *self.short_cut.score(texts), None)
         if 0 < len(texts) <= BLOCK and not progress:
             return self.score_tokenized(self.embedder.tokenize(texts), novelty)
         fused = np.empty((len(texts), len(self.head.biases)), np.float32)
@@ -65,7 +65,7 @@ class Stage:
             fused[rows], found = self._by_text(tokenized, *self._run(tokenized, novelty))
             if novelty:
                 novelties[rows] = found
-        return self._scores(texts, fused, novelties if novelty else None, cut, excess)
+        return self._to_scores(texts, fused, novelties if novelty else None, cut, excess)
 
     def score_tokenized(self, tokenized: Tokenized, novelty: bool = False) -> Scores:
         return self.score_outputs(tokenized, *self._run(tokenized, novelty))
@@ -77,7 +77,7 @@ class Stage:
     def score_outputs(self, tokenized: Tokenized, fused: np.ndarray, vectors: np.ndarray | None) -> Scores:
         """For a caller that has each prompt's fused scores and, if novelty is wanted, `topic_vectors`."""
         by_text, excess = self._by_text(tokenized, fused, vectors), self._excess_rarity(tokenized)
-        return self._scores(tokenized.texts, *by_text, tokenized.cut, excess)
+        return self._to_scores(tokenized.texts, *by_text, tokenized.cut, excess)
 
     def unsure(self, scores: Scores) -> np.ndarray:
         """The rows of this stage's scores that the next stage must answer."""
@@ -86,7 +86,7 @@ class Stage:
     def unreadable(self, texts: Sequence[Text]) -> np.ndarray:
         """`[N]`: whether none of its models can read the text."""
         found = self.embedder.first.unreadable(texts)
-        if len(rows := np.flatnonzero(found)):  # only now, as finding the scripts may fit the novelty
+        if len(rows := np.flatnonzero(found)):  # `learned_scripts` may fit the novelty, which is slow
             doubtful = [texts[row] for row in rows.tolist()]
             found[rows] = self.embedder.unreadable(doubtful, self.learned_scripts.tolist())
         return found
@@ -105,7 +105,7 @@ class Stage:
         return ShortCut.of(reader.unpadded, reader.encoder, self.head, self._rarity)
 
     @cached_property
-    def runner(self) -> "GpuScorer | None":
+    def gpu_scorer(self) -> "GpuScorer | None":
         """Runs the head on the GPU, if all the encoders are there."""
         encoders = self.embedder.pass_encoders
         if any(encoder.device != "cuda" for encoder in encoders):
@@ -128,16 +128,16 @@ class Stage:
 
     def _run(self, tokenized: Tokenized, novelty: bool) -> tuple[np.ndarray, np.ndarray | None]:
         """Run the encoders and the head. Returns each prompt's fused scores and perhaps its topic vector."""
-        if self.runner:
-            return self.runner.run(tokenized.prompts, novelty)
+        if self.gpu_scorer:
+            return self.gpu_scorer.run(tokenized.prompts, novelty)
 
         def run(prompts: Sequence[Prompts]) -> tuple[np.ndarray, Any]:
             return self._apply_head(self.embedder.encode(prompts), novelty)
 
-        if len(tokenized.prompts[0]) <= _ROWS:
+        if len(tokenized.prompts[0]) <= _MAX_FEATURE_ROWS:
             return run(tokenized.prompts)
         order = np.argsort(tokenized.prompts[0].lengths, kind="stable")
-        parts = np.split(order, range(_ROWS, len(order), _ROWS))
+        parts = np.split(order, range(_MAX_FEATURE_ROWS, len(order), _MAX_FEATURE_ROWS))
         results = [run([one_pass.take(rows) for one_pass in tokenized.prompts]) for rows in parts]
         (fused, vectors), back = zip(*results, strict=True), np.argsort(order)
         return np.vstack(fused)[back], np.vstack(vectors)[back] if novelty else None
@@ -150,7 +150,7 @@ class Stage:
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Each text's fused scores and perhaps its novelty, from those of its prompts."""
         if not np.isfinite(fused).all():
-            raise MPDError(
+            raise NonFiniteError(
                 "The model gave NaN or infinite scores. Export the classifier with --precision fp32."
             )
         if not self.novelty or vectors is None:
@@ -163,12 +163,12 @@ class Stage:
         return self.novelty.rarity if self.novelty else None
 
     def _excess_rarity(self, tokenized: Tokenized) -> np.ndarray:
-        """`[N]`: as `Rarity.excess`, or 0 for a stage that is not a student."""
+        """`[N]`: how far the rarity of each text's tokens is above the limit; 0 if this is no student."""
         if not self._rarity:
             return np.zeros(len(tokenized))
         return tokenized.by_text(self._rarity.excess(*flattened(tokenized.prompts[0])))
 
-    def _scores(
+    def _to_scores(
         self,
         texts: Sequence[Text],
         fused: np.ndarray,
@@ -178,9 +178,11 @@ class Stage:
     ) -> Scores:
         if self._rarity and self.embedder.first.encoder.spec.static:
             dampen(fused, excess)
-        return self._checked(texts, fused, self.head.probabilities(fused), cut, excess > 0, novelties)
+        return self._flatten_unreadable(
+            texts, fused, self.head.probabilities(fused), cut, excess > 0, novelties
+        )
 
-    def _checked(
+    def _flatten_unreadable(
         self,
         texts: Sequence[Text],
         fused: np.ndarray,
@@ -191,7 +193,7 @@ class Stage:
     ) -> Scores:
         """The scores, with those of unreadable texts made flat."""
         scores = Scores(self.head.space, fused, probabilities, cut, novelties, rare=rare)
-        return scores.without_evidence(self.unreadable(texts))
+        return scores.with_unreadable(self.unreadable(texts))
 
 
 def _model_name(spec: EncoderSpec) -> str:

@@ -24,7 +24,7 @@ from mpd.files import Scratch
 from mpd.heads.head import Head
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
-from mpd.inference.novelty import Novelty, TrainingProfile, novelty_of
+from mpd.inference.novelty import Novelty, TrainingProfile, lazy_novelty
 from mpd.inference.reader import Demonstrations, Reader
 from mpd.inference.scores import Limits
 from mpd.inference.seen import SeenTexts
@@ -243,7 +243,7 @@ def _load_arrays(entry: StageEntry, files: Files) -> tuple[Head, Novelty | None,
         examples, pool = Dataset(space=space), examples
     pool = pool or Dataset()
     if NOVELTY not in files:  # format 1 stores none
-        return head, novelty_of(head, examples or Dataset(), pool), examples, pool
+        return head, lazy_novelty(head, examples or Dataset(), pool), examples, pool
     profile = TrainingProfile(**(arrays := _arrays(files[NOVELTY])))
     if "scripts" not in arrays and (rows := examples or pool):  # format 2 does not store the scripts
         return head, Novelty(lambda: replace(profile, scripts=training_scripts(rows.texts))), examples, pool

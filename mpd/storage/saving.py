@@ -64,7 +64,7 @@ def output_folder(folder: Path, overwrite: bool) -> Iterator[None]:
 def save_classifier(model: Model, folder: Path, overwrite: bool = False, keep_examples: bool = True) -> float:
     """Write the classifier into `folder` and, with `keep_examples`, its rows into `DIR.data` beside it.
 
-    Returns the largest error of the heads' graphs, which are checked as they are written.
+    Returns the largest difference between a head's scores and those of the ONNX graph written for it.
     """
     if not keep_examples and any(stage.embedder.first.demonstrations for stage in model.stages):
         raise MPDError("Demonstrations are training rows, so this classifier can't be saved without them.")

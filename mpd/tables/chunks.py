@@ -94,7 +94,7 @@ class Chunk:
     def text_columns(self, options: TableOptions) -> tuple[str, ...]:
         """The columns to read. A file such as `mpd label` writes has them joined already, as `text`."""
         others = (name for name in options.text_columns if plain(name) != "text")
-        if options.from_classifier and self.has("text") and not any(map(self.has, others)):
+        if options.accept_joined_text and self.has("text") and not any(map(self.has, others)):
             return ("text",)
         return options.text_columns
 

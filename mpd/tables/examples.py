@@ -18,7 +18,7 @@ from mpd.tables.sources import find_sources
 from mpd.tables.text_files import with_classes
 from mpd.tasks.label_space import LabelSpace, MultiLabel
 from mpd.tasks.labels import as_classes, label_kind, label_sets, map_labels
-from mpd.texts import problem
+from mpd.texts import is_blank, problem
 
 DEFAULTS = TableOptions()
 MAX_DESCRIPTIONS = 100_000
@@ -35,12 +35,12 @@ def read_examples(
     keep_bad_texts: bool = False,
     *,
     skip_unlabelled: bool = False,
-    most: int | None = None,
+    max_rows: int | None = None,
 ) -> Dataset:
     """Read the first `limit` rows of a file, a folder, a glob or `-`.
 
     Rows with a blank text are left out and counted, unless `keep_bad_texts`. A malformed row is an error.
-    With `labelled` None, labels are read if there are any. More than `most` rows are refused at once.
+    With `labelled` None, labels are read if there are any. More than `max_rows` are refused at once.
     If the labels are columns of 0 and 1, the label space has those classes in order.
     """
     _check_limit(limit)
@@ -53,12 +53,12 @@ def read_examples(
         if row.problem:
             raise MPDError(f"{row.place}: {row.problem[:200]}\nFix or remove the row.")
         if not keep_bad_texts and (reason := problem(row.text)):
-            if not _is_blank(row.text):
+            if not is_blank(row.text):
                 raise MPDError(f"{row.place}: {reason}. Fix or remove the row.")
             reader.left_out.add("with no text to read", row.place)
             continue
-        if len(rows) == most:
-            raise MPDError(f"{name} has over {most:,} rows, which is the limit. Take a sample.")
+        if len(rows) == max_rows:
+            raise MPDError(f"{name} has over {max_rows:,} rows, which is the limit. Take a sample.")
         rows.append(row)
     labels: list[Any] = []
     classes = None
@@ -93,7 +93,7 @@ def read_descriptions(source: str | os.PathLike[str], options: TableOptions = DE
     """Read class descriptions from the columns label and description. Only `options.encoding` is used."""
     options = TableOptions(text_column="description", encoding=options.encoding)
     try:
-        examples = read_examples(source, options, keep_bad_texts=True, most=MAX_DESCRIPTIONS)
+        examples = read_examples(source, options, keep_bad_texts=True, max_rows=MAX_DESCRIPTIONS)
     except MPDError as error:
         cause = str(error).splitlines()[0]
         raise MPDError(f"{cause}\nDescriptions are a table with the columns label and description.") from None
@@ -103,12 +103,6 @@ def read_descriptions(source: str | os.PathLike[str], options: TableOptions = DE
             raise MPDError(f"{place}: each row needs one label, and a text that describes it.")
         descriptions[label] = f"{descriptions.get(label, '')} {text or ''}".strip()
     return descriptions
-
-
-def _is_blank(text: Any) -> bool:
-    if isinstance(text, tuple):
-        return any(map(_is_blank, text))
-    return text is None or (isinstance(text, str) and not text.strip())
 
 
 def _check_limit(limit: int | None) -> None:

@@ -34,7 +34,7 @@ class TableOptions:
     sheet: str | None = None
     # These three are not flags.
     label_flags: bool = True  # whether the command has flags for labels, which a message may then name
-    from_classifier: bool = False  # a classifier named the text columns, so a column `text` will do too
+    accept_joined_text: bool = False  # whether a single column `text` may stand in for the named ones
     classes: tuple[Any, ...] = ()  # of the classifier or task that the labels are for, if there is one
 
     @property
@@ -48,7 +48,7 @@ class TableOptions:
     @property
     def text_name(self) -> str:
         """The column's name for texts that come with none, such as plain lines."""
-        return "text" if self.from_classifier else self.text_columns[0]
+        return "text" if self.accept_joined_text else self.text_columns[0]
 
     @property
     def header_names(self) -> set[str]:

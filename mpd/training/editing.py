@@ -17,7 +17,7 @@ from mpd.tasks.labels import as_labels, find_classes, label_kind, label_sets, ma
 from mpd.tasks.task import Task
 from mpd.texts import text_key
 from mpd.training.calibration import carry_limits, check_provable
-from mpd.training.coverage import readable_rows
+from mpd.training.readability import readable_rows
 from mpd.training.rows import check_size, describe, same_labels
 from mpd.training.trainer import Trainer
 

@@ -1,7 +1,7 @@
 """Model selection: choosing among templates and language models, by cross-validation on a sample of rows."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -17,8 +17,8 @@ from mpd.tasks.languages import UNKNOWN_LANGUAGE
 from mpd.tasks.task import Task
 from mpd.tasks.templates import task_in, template_sets
 from mpd.texts import Text
-from mpd.training.coverage import UnreadableError, check_readable, language_of, readable_rows, remedy
 from mpd.training.memory import check_fitting_memory
+from mpd.training.readability import UnreadableError, check_readable, language_of, readable_rows, remedy
 from mpd.training.recipes import clearly_better, enough_rows
 from mpd.training.settings import (
     DEFAULT_MODEL,
@@ -31,9 +31,11 @@ from mpd.training.settings import (
 from mpd.training.trainer import Trainer
 
 SAMPLE_ROWS, SAMPLE_SHOTS = 256, 4  # the sample has this many rows, or this many a class if that is more
-MIN_GAIN = 0.05  # the share by which other templates, or a further model, must lower the validation loss
-NAMES_WORK = 0.4  # label words alone must get this share of the way from chance to no errors
-MANY_CLASSES = 20  # from here a sentence model is tried first, and is kept alone if it is good
+MIN_MODEL_GAIN = (
+    0.05  # the share by which other templates, or a further model, must lower the validation loss
+)
+LABEL_WORDS_WORK = 0.4  # label words alone must get this share of the way from chance to no errors
+SENTENCE_FIRST_CLASSES = 20  # from here a sentence model is tried first, and is kept alone if it is good
 GOOD = 0.6  # the validation accuracy of a good fit
 
 log = logging.getLogger("mpd")
@@ -49,9 +51,9 @@ class ModelSelection:
         self.language = _language(rows, pool, settings)
         self.pairs = rows.pairs or task.pairs
         self.template_sets = template_sets(task, rows.space.classes, self.pairs)
-        self.comparable = settings.recipe == "auto" and bool(rows.labels) and enough_rows(rows)
+        self.can_validate = settings.recipe == "auto" and bool(rows.labels) and enough_rows(rows)
         self.sample = np.arange(len(rows.labels))
-        if self.comparable:
+        if self.can_validate:
             self.sample = first_shots(rows.targets, max(SAMPLE_SHOTS, SAMPLE_ROWS // len(rows.space.classes)))
         self._try_sentence_model = cache(self._try_sentence_model)  # type: ignore[method-assign]
 
@@ -69,7 +71,7 @@ class ModelSelection:
         return best if readable is best.examples else replace(best, examples=readable)
 
     def open_auxiliary(self) -> Trainer | None:
-        """The sentence model that reads the pool. A local or served model gets one only if named."""
+        """The sentence model that reads the pool. Beside a folder or URL, it must have been named."""
         model = str(self.settings.model)
         return self._open_sentence_model(
             self.settings.default_model or not (is_url(model) or Path(model).exists())
@@ -78,38 +80,43 @@ class ModelSelection:
     def _sentence_model_alone(self) -> Trainer | None:
         """Prompts separate many fine classes no better than a sentence model does, and cost far more."""
         classes = len(self.rows.space.classes)
-        if not self.settings.chooses_sentence_model or self.pairs or classes < MANY_CLASSES:
+        if not self.settings.chooses_sentence_model or self.pairs or classes < SENTENCE_FIRST_CLASSES:
             return None
         alone = self._try_sentence_model()
-        if alone is None or (self.comparable and not _is_good(alone)):
+        if alone is None or (self.can_validate and not _is_good(alone)):
             return None
         log.debug("With %d classes the sentence model works alone. --model names another.", classes)
         return alone
 
     def _in_english(self) -> Trainer:
-        first, *others = self.template_sets
-        best = self._try_main_model(replace(self.task, templates=first))
-        if not best.embedder.first.encoder.spec.masked:
-            return best
-        if not self.comparable:
-            alone = self._try_sentence_model() if self._sentence_view_usually_helps() else None
-            return best.joined(alone) if alone else best
-        alone, names_work = self._try_sentence_model(), _names_work(best)
-        leader = alone if alone and others and _beats(alone, best) else best
-        poor = len(self.rows.space.classes) < MANY_CLASSES and not _is_good(leader)
-        if others and (
-            poor or (leader is best and not names_work)
-        ):  # each set costs an encoding of the sample
-            rivals = (self._try(str(self.settings.model), templates) for templates in others)
-            rival = min(rivals, key=_loss)
-            best = rival if _beats(rival, best) else best
-        if alone is None:
-            return best
-        both = best.joined(alone)
-        if _beats(both, best):
-            return self._cheaper(both, alone)
-        # With no help from the names the sentence view usually gains, by less than a few rows can show.
-        return both if not names_work and not self.pairs and not _beats(best, both) else best
+        """The masked model, the sentence model, or both."""
+        masked = self._try_main_model(replace(self.task, templates=self.template_sets[0]))
+        if not masked.embedder.first.encoder.spec.masked:  # the user named a sentence model
+            return masked
+        if not self.can_validate:
+            sentence = self._try_sentence_model() if self._sentence_view_usually_helps() else None
+            return masked.joined(sentence) if sentence else masked
+        sentence, words_work = self._try_sentence_model(), _label_words_work(masked)
+        masked = self._with_best_templates(masked, sentence, words_work)
+        if sentence is None:
+            return masked
+        both = masked.joined(sentence)
+        if _beats(both, masked):
+            return self._without_useless_masked_model(both, sentence)
+        # Where label words do badly, a sentence vector usually helps, though a few rows can't prove it.
+        return both if not words_work and not self.pairs and not _beats(masked, both) else masked
+
+    def _with_best_templates(self, masked: Trainer, sentence: Trainer | None, words_work: bool) -> Trainer:
+        """Each further set of templates costs an encoding of the sample, so they are tried only if needed."""
+        if not (others := self.template_sets[1:]):
+            return masked
+        best = sentence if sentence and _beats(sentence, masked) else masked
+        is_inaccurate = len(self.rows.space.classes) < SENTENCE_FIRST_CLASSES and not _is_good(best)
+        if not is_inaccurate and (best is sentence or words_work):
+            return masked
+        model, tasks = str(self.settings.model), (replace(self.task, templates=one) for one in others)
+        rival = min((self._with_sample(self._open(model, task)) for task in tasks), key=_loss)
+        return rival if _beats(rival, masked) else masked
 
     def _sentence_view_usually_helps(self) -> bool:
         """Whether to add the sentence view when there are too few rows to validate it."""
@@ -128,8 +135,12 @@ class ModelSelection:
         else:
             best = self._try_main_model(task)
         if best.embedder.first.encoder.spec.masked and (alone := self._try_sentence_model()):
-            best = self._cheaper(best.joined(alone), alone) if self.comparable else best.joined(alone)
-        if detected and self.comparable and (english := self._try_english_if_readable()):
+            best = (
+                self._without_useless_masked_model(best.joined(alone), alone)
+                if self.can_validate
+                else best.joined(alone)
+            )
+        if detected and self.can_validate and (english := self._try_english_if_readable()):
             log.debug(
                 "Validation loss: %.3f with multilingual models, %.3f in English.",
                 _loss(best),
@@ -143,7 +154,7 @@ class ModelSelection:
         log.info("Texts in %s will be read by %s.", named, models)
         return best
 
-    def _cheaper(self, both: Trainer, alone: Trainer) -> Trainer:
+    def _without_useless_masked_model(self, both: Trainer, alone: Trainer) -> Trainer:
         """The sentence model alone, unless the masked model beside it clearly helps or was asked for."""
         if not self.settings.chooses_sentence_model or _beats(both, alone):
             return both
@@ -165,10 +176,11 @@ class ModelSelection:
         spec = trainer.embedder.first.encoder.spec
         if not spec.masked and (self.task.templates or self.task.label_words):
             log.warning("%s has no LM head, so it is read with no templates or label words.", settings.model)
-        if spec.model == default_model(DEFAULT_MODEL) != settings.model and settings.sentence_model == "auto":
+        is_copy_of_default = spec.model == default_model(DEFAULT_MODEL) and settings.model != spec.model
+        if is_copy_of_default and settings.sentence_model == "auto":
             log.info("No sentence model is tried beside a folder or URL. --sentence-model names one.")
         if self.task.label_words:
-            trainer.label_words([False])
+            trainer.label_words(expansions=[False])  # raises now if a label word is unusable
         return self._with_sample(trainer)
 
     def _try_sentence_model(self) -> Trainer | None:
@@ -189,16 +201,13 @@ class ModelSelection:
         except MPDError as error:
             if named:
                 raise
-            log.warning("Going on without a sentence encoder. %s", error)
+            log.warning("Going on without a sentence model. %s", error)
             return None
         if trainer.embedder.first.encoder.spec.masked:
             raise MPDError(
                 f"{settings.sentence_model} is not a sentence model, such as all-mpnet-base-v2 is."
             )
         return trainer
-
-    def _try(self, model: str, templates: Sequence[str]) -> Trainer:
-        return self._with_sample(self._open(model, replace(self.task, templates=templates)))
 
     def _open(self, model: str, task: Task) -> Trainer:
         encoder, location = self.settings.runtime.open(model)
@@ -212,7 +221,7 @@ class ModelSelection:
 
 
 def _language(rows: Dataset, pool: list[Text], settings: Settings) -> str:
-    """The language that the user gave. Otherwise it is detected, if mpd may choose the model."""
+    """The language that the user gave, or else that of the rows or, if those are English, of the pool."""
     if settings.language != "auto":
         return settings.language
     if not settings.chooses_model:
@@ -226,7 +235,7 @@ def _loss(trainer: Trainer) -> float:
 
 
 def _beats(trainer: Trainer, other: Trainer) -> bool:
-    return clearly_better(trainer.fit.losses, other.fit.losses, MIN_GAIN)
+    return clearly_better(trainer.fit.losses, other.fit.losses, MIN_MODEL_GAIN)
 
 
 def _is_good(trainer: Trainer) -> bool:
@@ -234,13 +243,13 @@ def _is_good(trainer: Trainer) -> bool:
     return _accuracy(rows, rows.probabilities) >= GOOD
 
 
-def _names_work(trainer: Trainer) -> bool:
+def _label_words_work(trainer: Trainer) -> bool:
     """Whether the label words alone classify the rows well above chance."""
     words, chance = trainer.fit.head.words, 1 / len(trainer.space.classes)
     if words is None or trainer.space.kind != "single":
         return False
     rows = trainer.examples
-    return _accuracy(rows, words.scores(rows.features)) > chance + NAMES_WORK * (1 - chance)
+    return _accuracy(rows, words.scores(rows.features)) > chance + LABEL_WORDS_WORK * (1 - chance)
 
 
 def _accuracy(rows: Dataset, scores: np.ndarray) -> float:

@@ -142,7 +142,7 @@ class Settings:
 
     @property
     def chooses_model(self) -> bool:
-        """Whether the recipe may choose the masked model, as the user has named neither it nor prompts."""
+        """Whether training may choose the masked model, as the user has named neither it nor prompts."""
         no_prompts = self.task is None or (
             isinstance(self.task, Task) and replace(self.task, regression=False, exact_labels=False) == Task()
         )
@@ -150,7 +150,7 @@ class Settings:
 
     @property
     def chooses_sentence_model(self) -> bool:
-        """Whether the recipe may choose the sentence model as well, or instead."""
+        """Whether training may choose the sentence model as well, or instead."""
         return self.chooses_model and self.allows_sentence_model
 
 

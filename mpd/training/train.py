@@ -14,7 +14,7 @@ from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.labels import as_classes
 from mpd.tasks.task import load_task
 from mpd.texts import Text, as_texts, problem, text_key
-from mpd.training.coverage import readable_rows
+from mpd.training.readability import readable_rows
 from mpd.training.recipes import AUXILIARY
 from mpd.training.rows import describe, training_rows, with_valid_labels
 from mpd.training.selection import ModelSelection
@@ -45,6 +45,7 @@ def train(
         for name in as_classes(named, valid, task.exact_labels):
             if name not in valid:
                 raise MPDError(f"{name!r} is named as a class, but --valid-labels does not list it.")
+    # With no labelled row, the pool shows whether the texts are pairs, and their language.
     task, rows = training_rows(task, rows or Dataset(pool), named, settings.shots)
     describe(rows)
     pool = as_texts(pool, rows.pairs or task.pairs)
@@ -56,10 +57,14 @@ def train(
     if pool and rows.space.kind != "single":
         log.warning("The unlabelled texts are not used: they teach only tasks with one class for each text.")
         pool = []
+    if pool:
+        log.info("Using %s distinct unlabelled texts.", f"{len(pool):,}")
 
     selection = ModelSelection(rows, pool, described, replace(settings, task=task), task)
     trainer = selection.choose()
-    return Model([(_with_pool(trainer, Dataset(pool), selection) if pool else trainer).stage()])
+    if pool:
+        trainer = _with_pool(trainer, Dataset(pool), selection)
+    return Model([trainer.stage()])
 
 
 def _sample_pool(unlabelled: Sequence[Text], labelled: Sequence[Text], seed: int) -> list[Text]:
@@ -70,8 +75,6 @@ def _sample_pool(unlabelled: Sequence[Text], labelled: Sequence[Text], seed: int
     pool = list(distinct.values())
     if len(pool) > POOL_ROWS:
         pool = [pool[row] for row in np.sort(np.random.default_rng(seed).permutation(len(pool))[:POOL_ROWS])]
-    if unlabelled:
-        log.info("Reading %s of %s unlabelled texts.", f"{len(pool):,}", f"{len(unlabelled):,}")
     return pool
 
 

@@ -12,7 +12,7 @@ from mpd.errors import MPDError, require
 from mpd.heads.head import LabelWords
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
-from mpd.inference.novelty import novelty_of
+from mpd.inference.novelty import lazy_novelty
 from mpd.inference.reader import Reader
 from mpd.inference.stage import Stage
 from mpd.prompts import sentence_template
@@ -53,7 +53,10 @@ class Trainer:
         if settings.demonstrations:
             reader = with_demonstrations(reader, task, rows, settings)
         order = [templates[index] for layout in reader.layouts for index in layout.templates]
-        embedder, task = Embedder([reader], pairs, settings.windows), replace(task, templates=order * masked)
+        embedder, task = (
+            Embedder([reader], pairs, settings.windows),
+            replace(task, templates=order if masked else []),
+        )
         return cls(embedder, task, Dataset(space=rows.space), settings.recipe, settings.seed)
 
     @classmethod
@@ -66,8 +69,15 @@ class Trainer:
                 or "This classifier has no training rows to fit its head on again: it is a student, is "
                 "fine-tuned, or was saved without them."
             )
-        made = stage.recipe, stage.seed, stage.pool, stage.descriptions
-        return cls(stage.embedder, stage.task, stage.examples, *made)
+        return cls(
+            stage.embedder,
+            stage.task,
+            stage.examples,
+            stage.recipe,
+            stage.seed,
+            stage.pool,
+            stage.descriptions,
+        )
 
     @property
     def space(self) -> LabelSpace:
@@ -98,7 +108,7 @@ class Trainer:
         return Stage(
             self.embedder,
             head,
-            novelty_of(head, self.examples, self.pool, self.embedder.first.encoder),
+            lazy_novelty(head, self.examples, self.pool, self.embedder.first.encoder),
             task=self.task,
             recipe=self.recipe,
             seed=self.seed,

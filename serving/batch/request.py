@@ -13,7 +13,7 @@ from mpd.tables.chunks import CHUNK_ROWS, Chunk
 from mpd.tables.options import TableOptions, plain
 from mpd.tables.reading import read_chunks
 from mpd.tables.sources import Source
-from mpd.texts import all_sound, problem
+from mpd.texts import all_valid, problem
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +84,7 @@ def require_scored_rows(summary: Summary) -> None:
 def texts_and_errors(chunk: Chunk, options: TableOptions, pairs: bool) -> tuple[list[Any], list[str | None]]:
     """Return each row's text, and its error, which is None if the row can be scored."""
     texts = chunk.texts(options, pairs)
-    errors: list[str | None] = [None] * len(texts) if all_sound(texts) else list(map(problem, texts))
+    errors: list[str | None] = [None] * len(texts) if all_valid(texts) else list(map(problem, texts))
     for index, reason in chunk.problems.items():
         errors[index] = reason
     return texts, errors

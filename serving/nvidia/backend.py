@@ -34,7 +34,7 @@ class TritonPythonModel:
         folder = Path(args["model_repository"], args["model_version"], CLASSIFIER)
         threads = int(values["threads"]) if values["threads"] else None
         self.model = load_classifier(folder, "cuda" if on_gpu else "cpu", threads)
-        if contract.short(self.model.fingerprint) != values["fingerprint"]:
+        if contract.short_fingerprint(self.model.fingerprint) != values["fingerprint"]:
             raise MPDError(
                 f"config.pbtxt describes another classifier than {folder}. Write both with mpd triton."
             )

@@ -1,7 +1,8 @@
 """Admission control: the limits on a request, and the 429 for one that would wait too long.
 
-Each accepted request reserves its estimated seconds of work in a backlog. Requests are served round-robin, so
-a new one waits only for as many turns of the others as it needs itself.
+Each accepted request reserves its estimated seconds of work in a backlog. A turn is one slice or batch of a
+request's work. Requests take turns, so a new one waits only for as many turns of the others as it needs
+itself.
 """
 
 import statistics
@@ -12,7 +13,7 @@ from mpd.errors import MPDError
 from mpd.network.tensors import MAX_STRINGS
 from mpd.serving.contract import MAX_CHARACTERS
 
-_TIMINGS = 15  # in a cost estimate: their median ignores a stall, and follows a lasting change within eight
+_TIMINGS = 15  # kept for a cost estimate: their median ignores one stall, and adapts after eight slow ones
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class ServerLimits:
 
 
 class HttpError(MPDError):
-    """An error with its own HTTP status. Any other MPDError is a 422."""
+    """An error with its own HTTP status. Most other MPDErrors are a 422."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpd.encoders import Encoder
-from mpd.encoders.pieces import Piece, encode_in_place
+from mpd.encoders.pieces import Piece, encode_on_device
 from mpd.inference.scores import Scores
 from mpd.inference.stage import Stage
 from mpd.prompts import PADDING, Prompts
@@ -26,7 +26,7 @@ from mpd.texts import Text
 
 OVERHEAD = 1 / 32  # the fixed cost of a batch, as a share of a full batch's cost
 LOOKAHEAD = 8  # a batch is chosen from this many full batches' worth of waiting rows
-SLICE = 2**14  # the most characters to tokenise, or numbers to write, in one turn: a few milliseconds
+TURN_SIZE = 2**14  # the most characters to tokenise, or numbers to write, in one turn: a few milliseconds
 
 
 @dataclass
@@ -126,7 +126,7 @@ class EncoderBatcher:
     def _encode(self, batch: _Batch) -> None:
         encoder, began = batch[0][0].encoder, time.perf_counter()
         prompts = _stack(batch)
-        outputs, start = encode_in_place(encoder, prompts), 0
+        outputs, start = encode_on_device(encoder, prompts), 0
         seconds, tokens = time.perf_counter() - began, int(prompts.lengths.sum())
         for work, rows in batch:
             own, masks = slice(start, start + len(rows)), work.prompts.mask_positions.shape[1]
@@ -200,7 +200,7 @@ class InlineBatcher:
         self.cost = CostEstimate()
 
     def submit(self, texts: Sequence[Text], size: int) -> asyncio.Future[Scores]:
-        """Queue texts whose `size` is at most `SLICE`. Cancelling the future drops them."""
+        """Queue texts whose `size` is at most `TURN_SIZE`. Cancelling the future drops them."""
         loop = asyncio.get_running_loop()
         if not self._queue:
             loop.call_soon(self._next_batch)
@@ -209,7 +209,7 @@ class InlineBatcher:
 
     def _next_batch(self) -> None:
         batch, size = [], 0
-        while self._queue and size + self._queue[0].size <= SLICE:
+        while self._queue and size + self._queue[0].size <= TURN_SIZE:
             if not (waiting := self._queue.popleft()).future.cancelled():
                 batch.append(waiting)
                 size += waiting.size

@@ -43,7 +43,7 @@ async def encode(request: Request, model: ServedEncoder, inputs: Tensors) -> Ten
     """Validate and encode the input tensors of a KServe infer request."""
     prompts = _prompts(inputs, model)
     registry_of(request).check_text_count(len(prompts))
-    request.scope["texts"] = len(prompts)
+    request.scope["text_count"] = len(prompts)
     return dict(await model.encode(prompts))
 
 

@@ -12,10 +12,10 @@ from pydantic_core import to_json
 from mpd.errors import MPDError
 from mpd.inference import explain
 from mpd.inference.scores import Scores
-from mpd.serving.contract import RequestOptions, short
+from mpd.serving.contract import RequestOptions, short_fingerprint
 from mpd.serving.server import encoder_routes
 from mpd.serving.server.admission import CostEstimate, HttpError
-from mpd.serving.server.batcher import SLICE
+from mpd.serving.server.batcher import TURN_SIZE
 from mpd.serving.server.middleware import header, json_response
 from mpd.serving.server.models import ServedEncoder, ServedModel
 from mpd.serving.server.registry import model_of, registry_of
@@ -53,19 +53,21 @@ async def classify(request: Request) -> Response:
         raise MPDError(f"A request can explain {MAX_EXPLAINED:,} scores. Send fewer texts, or lower top_k.")
     options = RequestOptions.of(model, body.threshold, body.max_novelty, body.novelty)
     texts = registry_of(request).check_texts(body.texts, served)
-    request.scope["texts"] = len(texts)
+    request.scope["text_count"] = len(texts)
 
     record_size = len(model.classes) + _OTHER_FIELDS
     with served.admit(texts, _writing.seconds * record_size * len(texts), explained_classes) as reservation:
         scores, explanations = await served.classify(texts, options, reservation, explained_classes)
-        pieces, step = [], max(1, SLICE // record_size)
+        pieces, step = [], max(1, TURN_SIZE // record_size)
         inline = len(texts) * record_size <= INLINE_SIZE and not explained_classes
         for start in range(0, len(texts), step):
             part = scores.take(slice(start, start + step)) if len(texts) > step else scores
             write = partial(_write_results, part, explanations[start : start + step], options, body.top_k)
-            pieces.append(await served.pool.run(write, inline, _writing, len(part.cut) * record_size))
-    opening = to_json({"model": served.name, "fingerprint": short(served.fingerprint)})[:-1]
-    return Response(b'%s,"results":[%s]}' % (opening, b",".join(pieces)), media_type="application/json")
+            pieces.append(await served.workers.run(write, inline, _writing, len(part.cut) * record_size))
+    opening = to_json({"model": served.name, "fingerprint": short_fingerprint(served.fingerprint)})
+    return Response(
+        b'%s,"results":[%s]}' % (opening.removesuffix(b"}"), b",".join(pieces)), media_type="application/json"
+    )
 
 
 def _parse_body(request: Request) -> ClassifyRequest:
@@ -116,7 +118,7 @@ async def describe_model(name: str, request: Request) -> Response:
 
 
 def _describe(served: ServedModel, request: Request) -> dict[str, Any]:
-    identity = {"name": served.name, "fingerprint": short(served.fingerprint)}
+    identity = {"name": served.name, "fingerprint": short_fingerprint(served.fingerprint)}
     if isinstance(served, ServedEncoder):
         return {
             **identity,

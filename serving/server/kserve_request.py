@@ -12,7 +12,7 @@ from mpd.serving.server.admission import HttpError, too_large
 from mpd.serving.server.middleware import header
 from mpd.serving.server.models import ServedModel
 from mpd.serving.server.registry import registry_of
-from mpd.serving.server.workers import offload
+from mpd.serving.server.workers import run_step
 
 VERSION = "1"  # KServe models have versions, and a folder is always version 1
 INLINE_BYTES, INLINE_VALUES = 2**16, 2**11  # a larger request, or response, is handled on a thread
@@ -30,7 +30,7 @@ class KServeRequest:
     async def read(cls, request: Request, model: ServedModel) -> "KServeRequest":
         body, encoding = request.scope["body"], header(request.scope, b"content-encoding", "identity")
         limit, json_size = registry_of(request).limits.max_body, request.headers.get(HEADER)
-        message, inputs = await offload(
+        message, inputs = await run_step(
             lambda: read_message(_decompress(body, encoding, limit), json_size, "inputs"),
             len(body) <= INLINE_BYTES and encoding == "identity",
         )
@@ -68,7 +68,7 @@ class KServeRequest:
     async def respond(self, outputs: Tensors, requested: dict[str, bool]) -> Response:
         """Like `response`, but a large one is written on a thread."""
         inline = sum(values.size for values in outputs.values()) <= INLINE_VALUES
-        return await offload(lambda: self.response(outputs, requested), inline)
+        return await run_step(lambda: self.response(outputs, requested), inline)
 
     def _in_binary(self) -> bool:
         return parameters(self.message).get("binary_data_output") is True

@@ -38,11 +38,11 @@ async def infer(name: str, request: Request) -> Response:
         return await parsed.respond(await encoder_routes.encode(request, served, parsed.inputs), requested)
     options = contract.read_parameters(served.model, parameters(parsed.message), requested)
     texts = registry_of(request).check_texts(contract.read_texts(parsed.inputs, served.model.pairs), served)
-    request.scope["texts"] = len(texts)
+    request.scope["text_count"] = len(texts)
     values = len(texts) * len(served.model.classes)
     with served.admit(texts, _writing.seconds * values) as reservation:
         scores, _ = await served.classify(texts, options, reservation)
-        return await served.pool.run(
+        return await served.workers.run(
             lambda: parsed.response(contract.write_scores(scores, served.fingerprint, options), requested),
             values <= INLINE_VALUES,
             _writing,
@@ -124,7 +124,7 @@ async def reload_model(name: str, request: Request) -> dict[str, str]:
     """Read the model's folder again now. If it is broken, the answer is 422, and the old model stays."""
     registry = registry_of(request)
     await registry.in_background(registry.reload, model_of(request, name).name)
-    return {"name": name, "fingerprint": contract.short(registry.find(name).fingerprint)}
+    return {"name": name, "fingerprint": contract.short_fingerprint(registry.find(name).fingerprint)}
 
 
 def _signatures(served: ServedModel) -> tuple[Signature, Signature]:

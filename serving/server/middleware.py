@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mpd.errors import MPDError
+from mpd.errors import MPDError, NonFiniteError
 from mpd.network.calls import ServerError
 from mpd.serving.server import metrics
 from mpd.serving.server.admission import HttpError, ServerLimits, too_large
@@ -28,7 +28,7 @@ CLIENT_CLOSED = 499  # nginx's status for a request whose client left before the
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 # POST routes and their handlers, by path. The middleware calls these directly, as FastAPI's routing takes
-# longer than a static model does.
+# longer than scoring a text with a static model.
 FastRoutes = Mapping[str, tuple[BaseRoute, Callable[[Request], Awaitable[Response]]]]
 
 log = logging.getLogger("mpd")
@@ -51,9 +51,9 @@ def header(scope: Scope, name: bytes, default: str = "") -> str:
 
 
 class RequestMiddleware:
-    """Wraps the ASGI application, and shares three keys of the request's scope with the routes.
+    """Wraps the ASGI application, and passes data to and from the routes in the request's scope.
 
-    It sets `body` for a POST. A route sets `model` and `texts`, a count, for the metrics and the log.
+    It sets `body` for a POST. A route sets `model` and `text_count`, for the metrics and the log.
     """
 
     def __init__(self, app: ASGIApp, limits: ServerLimits, key: str | None, fast_routes: FastRoutes) -> None:
@@ -83,7 +83,7 @@ class RequestMiddleware:
                 raise
         except Exception as error:
             scope.pop(TASK, None)
-            if status == CLIENT_CLOSED:  # otherwise FastAPI has responded, and then re-raised
+            if status == CLIENT_CLOSED:  # nothing was sent yet; FastAPI may respond and then re-raise
                 await exception_response(error)(scope, receive, send_and_note_status)
         scope.pop(TASK, None)
         self._record(scope, status, time.perf_counter() - began)
@@ -128,7 +128,7 @@ class RequestMiddleware:
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         route = getattr(scope.get("route"), "path", "")
-        model, texts = scope.get("model", ""), scope.get("texts", 0)
+        model, texts = scope.get("model", ""), scope.get("text_count", 0)
         metrics.labelled(metrics.requests, route, model, status).inc()
         if status == 200 and texts:
             metrics.labelled(metrics.request_seconds, route, model).observe(seconds)
@@ -143,6 +143,9 @@ def exception_response(error: Exception) -> Response:
         return error_response(error.status, str(error))
     if isinstance(error, ServerError):  # from a classifier's remote encoder
         return error_response(502, str(error))
+    if isinstance(error, NonFiniteError):
+        log.error("%s", error)
+        return error_response(500, str(error))
     if isinstance(error, MPDError):
         return error_response(422, str(error))
     # The error's own message is left out, as it may quote a text.
@@ -153,7 +156,7 @@ def exception_response(error: Exception) -> Response:
 class RequestLog:
     """Writes a line for each POST to standard error, in the format of the rest of the log.
 
-    `logging` would take longer than a static model does, so each iteration of the event loop makes one write.
+    `logging` is slower than scoring with a static model, so this writes once per iteration of the event loop.
     """
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from mpd.dataset import Features
 from mpd.encoders import Encoder
 from mpd.encoders.pieces import to_features
 from mpd.encoders.stored import StoredEncoder
-from mpd.errors import MPDError
+from mpd.errors import NonFiniteError
 from mpd.inference.model import Model, Walk
 from mpd.inference.reader import Reader
 from mpd.inference.scores import Scores
@@ -20,7 +20,7 @@ from mpd.serving.contract import RequestOptions, warm_up_texts
 from mpd.serving.server.admission import CostEstimate, Reservation
 from mpd.serving.server.metrics import DriftMetrics
 from mpd.serving.server.stage import Explanations, ServedStage
-from mpd.serving.server.workers import WorkerPools, offload
+from mpd.serving.server.workers import WorkerPools, run_step
 from mpd.texts import Text
 
 
@@ -29,13 +29,16 @@ class ServedClassifier:
 
     def __init__(self, name: str, model: Model, pools: WorkerPools) -> None:
         self.name, self.model, self.fingerprint = name, model, model.fingerprint
+        last = len(model.stages) - 1
         # Novelty is measured for every text, since /metrics shows it.
         self._stages = [
-            ServedStage(stage, pools.find(stage.embedder.first.encoder, later), model.has_novelty)
-            for stage, later in zip(model.stages, reversed(range(len(model.stages))), strict=True)
+            ServedStage(
+                stage, pools.get_or_start(stage.embedder.first.encoder, last - index), model.has_novelty
+            )
+            for index, stage in enumerate(model.stages)
         ]
         self.encoders = [encoder for stage in self._stages for encoder in stage.encoders]
-        self.pool = self._stages[0].pool  # also writes its responses
+        self.workers = self._stages[0].workers  # these also write its responses
         self.drift = DriftMetrics(model)
 
     def admit(
@@ -79,12 +82,12 @@ class ServedEncoder:
         self.name, self.encoder, self.fingerprint = name, encoder, encoder.spec.hash
         self.encoders: list[Encoder] = [encoder]
         self.vocabulary = len(encoder.output_layer()[0])
-        self._pool, self._cost = pools.find(encoder), CostEstimate()  # per token
+        self._workers, self._cost = pools.get_or_start(encoder), CostEstimate()  # per token
 
     async def encode(self, prompts: Prompts) -> Features:
         tokens = int(prompts.lengths.sum())
         turns = math.ceil(tokens / self.encoder.token_budget)
-        with self._pool.backlog.admit(self._cost.seconds * tokens, turns):
+        with self._workers.backlog.admit(self._cost.seconds * tokens, turns):
             return await self._encode(prompts)
 
     async def warm_up(self) -> None:
@@ -94,11 +97,11 @@ class ServedEncoder:
             await self._encode(reader.prompts(texts)[0][0])
 
     async def _encode(self, prompts: Prompts) -> Features:
-        (encoded,) = await self._pool.encode(self.encoders, [prompts])
+        (encoded,) = await self._workers.encode(self.encoders, [prompts])
         self._cost.record(encoded.seconds, int(prompts.lengths.sum()))
-        features = await offload(lambda: to_features(encoded.pieces), self.encoder.device == "cpu")
+        features = await run_step(lambda: to_features(encoded.pieces), self.encoder.device == "cpu")
         if not all(np.isfinite(values).all() for values in features.values()):
-            raise MPDError("The model gave NaN or infinite states. Export it with --precision fp32.")
+            raise NonFiniteError("The model gave NaN or infinite states. Export it with --precision fp32.")
         return features
 
 

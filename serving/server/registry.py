@@ -96,11 +96,14 @@ class ModelRegistry:
             asyncio.run(model.warm_up())
             old, self.models[name] = self.models.get(name), model
             if old:
-                metrics.model_info.remove(name, contract.short(old.fingerprint))
-            metrics.model_info.labels(name, contract.short(model.fingerprint)).set(1)
+                metrics.model_info.remove(name, contract.short_fingerprint(old.fingerprint))
+            metrics.model_info.labels(name, contract.short_fingerprint(model.fingerprint)).set(1)
         devices = {e.url or f"{e.device} in {e.spec.precision}" for e in model.encoders}
         log.info(
-            "Loaded %s (%s), on %s.", name, contract.short(model.fingerprint), " and ".join(sorted(devices))
+            "Loaded %s (%s), on %s.",
+            name,
+            contract.short_fingerprint(model.fingerprint),
+            " and ".join(sorted(devices)),
         )
 
     def reload(self, name: str) -> None:
@@ -136,10 +139,11 @@ def registry_of(request: Request) -> ModelRegistry:
 
 
 def model_of(request: Request, name: str | None) -> ServedModel:
-    """The model that a request names, checked against its If-Match header if it has one."""
+    """The model that a request names. An encoder is checked against any If-Match header."""
     model = registry_of(request).find(name)
     request.scope["model"] = model.name
-    if header(request.scope, b"if-match", "*") not in ("*", f'"{model.fingerprint}"'):
+    wanted = header(request.scope, b"if-match", "*") if isinstance(model, ServedEncoder) else "*"
+    if wanted not in ("*", f'"{model.fingerprint}"'):
         raise HttpError(
             412,
             f"{model.name} has been replaced. A head works only with the encoder that it was "

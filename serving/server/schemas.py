@@ -137,14 +137,14 @@ class ErrorResponse(BaseModel):
 def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """OpenAPI descriptions of these error statuses, for a route's `responses`."""
     meanings = {
-        400: "The body can't be decoded.",
+        400: "The body can't be decoded. Invalid JSON is a 422.",
         401: "The API key is missing or wrong.",
         404: "There is no such model.",
         408: "The body came too slowly.",
         412: "The encoder is not the one named in If-Match.",
         413: "The body is too large.",
         422: "The request is invalid, or has too many texts or characters.",
-        429: "The queue is full.",
+        429: "The server is busy: too many requests or bytes, or too long a wait.",
         502: "The classifier's remote encoder failed.",
         503: "The models are still loading.",
     }

@@ -19,13 +19,13 @@ from mpd.inference.stage import Stage
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN
 from mpd.serving.contract import characters
 from mpd.serving.server.admission import CostEstimate, Reservation
-from mpd.serving.server.batcher import SLICE, InlineBatcher
+from mpd.serving.server.batcher import TURN_SIZE, InlineBatcher
 from mpd.serving.server.workers import INLINE_SIZE, WorkerPool, is_static
 from mpd.texts import Text
 
 TYPICAL_CHARACTERS = 4  # per token, in English; the measured costs correct for other texts
 INLINE_SCORES = 256  # texts times classes that a transport head scores in about a millisecond
-BATCHED_SLICE = 4 * SLICE  # large enough to fill a GPU's batch
+BATCHED_TURN_SIZE = 4 * TURN_SIZE  # large enough to fill a GPU's batch
 
 Passes = Sequence[Sequence[Piece]]
 Explanations = list[dict[str, Any]]  # extra fields for each text's record; empty unless requested
@@ -34,8 +34,8 @@ Explanations = list[dict[str, Any]]  # extra fields for each text's record; empt
 class ServedStage:
     """Runs a `Stage` one step at a time on a worker pool. With `novelty`, it measures that of every text."""
 
-    def __init__(self, stage: Stage, pool: WorkerPool, novelty: bool) -> None:
-        self._stage, self.pool, self._novelty = stage, pool, novelty
+    def __init__(self, stage: Stage, workers: WorkerPool, novelty: bool) -> None:
+        self._stage, self.workers, self._novelty = stage, workers, novelty
         self.encoders, first = stage.embedder.pass_encoders, stage.embedder.first
         static = all(map(is_static, self.encoders)) and not first.demonstrations
         self._inline_batcher = InlineBatcher(stage, novelty) if static else None
@@ -50,24 +50,24 @@ class ServedStage:
 
     def admit(self, texts: Sequence[Text], explained_classes: int, extra_seconds: float = 0) -> Reservation:
         """Reserve the time that the texts will take, plus the caller's `extra_seconds`, or raise a 429."""
-        size = sum(self._sizes(texts))
-        if self._inline_batcher and size <= SLICE * len(texts):
-            seconds, turns = self._inline_batcher.cost.seconds * size, size / SLICE
+        size = sum(self._costs(texts))
+        if self._inline_batcher and size <= TURN_SIZE * len(texts):
+            seconds, turns = self._inline_batcher.cost.seconds * size, size / TURN_SIZE
         else:
             seconds = self._seconds(texts)
-            turns = max(size / BATCHED_SLICE, self._tokens(texts) / self.encoders[0].token_budget)
+            turns = max(size / BATCHED_TURN_SIZE, self._tokens(texts) / self.encoders[0].token_budget)
         if explained_classes:
-            factor = sum(self._explained_sizes(texts)) / size
+            factor = sum(self._explained_costs(texts)) / size
             seconds = seconds * factor + (self._occluding.seconds + self._explaining.seconds) * len(texts)
             turns *= factor
-        return self.pool.backlog.admit(seconds + extra_seconds, math.ceil(turns))
+        return self.workers.backlog.admit(seconds + extra_seconds, math.ceil(turns))
 
     async def score(
         self, texts: Sequence[Text], explained_classes: int, reservation: Reservation | None = None
     ) -> tuple[Scores, Explanations]:
         """Score the texts at this stage, and explain each one's likeliest `explained_classes` classes."""
-        limit = SLICE if self._inline_batcher and not explained_classes else BATCHED_SLICE
-        sizes_of = self._explained_sizes if explained_classes else self._sizes
+        limit = TURN_SIZE if self._inline_batcher and not explained_classes else BATCHED_TURN_SIZE
+        sizes_of = self._explained_costs if explained_classes else self._costs
         if (size := sum(sizes_of(texts))) <= limit:
             return await self._score_slice(texts, size, explained_classes)
         distinct = sorted(dict.fromkeys(texts), key=characters)  # so that batches need little padding
@@ -85,19 +85,21 @@ class ServedStage:
     async def _score_slice(
         self, texts: Sequence[Text], size: int, explained_classes: int
     ) -> tuple[Scores, Explanations]:
-        if self._inline_batcher and not explained_classes and size <= SLICE:
+        if self._inline_batcher and not explained_classes and size <= TURN_SIZE:
             return await self._inline_batcher.submit(texts, size), []
-        embedder, pool, length = self._stage.embedder, self.pool, self._characters(texts)
+        embedder, workers, length = self._stage.embedder, self.workers, self._characters(texts)
         inline = length <= INLINE_SIZE and not embedder.first.demonstrations  # choosing them runs a model
-        tokenized = await pool.run(lambda: embedder.tokenize(texts), inline, self._tokenising, length)
+        tokenized = await workers.run(lambda: embedder.tokenize(texts), inline, self._tokenising, length)
 
-        passes = await pool.encode(self.encoders, tokenized.prompts)
+        passes = await workers.encode(self.encoders, tokenized.prompts)
         self._encoding.record(sum(each.seconds for each in passes), self._tokens(texts))
 
         pieces = [each.pieces for each in passes]
         on_host = all(encoder.device != "cuda" for encoder in self.encoders)
         inline = on_host and max(len(tokenized), len(tokenized.prompts[0])) * self._classes <= INLINE_SCORES
-        scores = await pool.run(lambda: self._run_head(tokenized, pieces), inline, self._scoring, len(texts))
+        scores = await workers.run(
+            lambda: self._run_head(tokenized, pieces), inline, self._scoring, len(texts)
+        )
         if not explained_classes:
             return scores, []
         return scores, await self._explain(tokenized, pieces, scores, explained_classes)
@@ -111,19 +113,19 @@ class ServedStage:
             occluded = explain.occlusions(self._stage, tokenized, scores)
             return occluded, explain.texts_to_rescore(occluded)
 
-        occluded, copies = await self.pool.run(occlude, False, self._occluding, len(tokenized))
+        occluded, copies = await self.workers.run(occlude, False, self._occluding, len(tokenized))
         rescored = (await self.score(copies, 0))[0].probabilities if copies else np.empty(0)
 
         def describe() -> Explanations:
             features = _features(passes)
             return explain.explanations(self._stage, tokenized, features, scores, occluded, rescored, top_k)
 
-        return await self.pool.run(describe, False, self._explaining, len(tokenized))
+        return await self.workers.run(describe, False, self._explaining, len(tokenized))
 
     def _run_head(self, tokenized: Tokenized, passes: Passes) -> Scores:
         """Run the head. On a GPU it runs there too, and only its scores are copied to the host."""
-        if runner := self._stage.runner:
-            return self._stage.score_outputs(tokenized, *runner.finish(passes, self._novelty))
+        if gpu_scorer := self._stage.gpu_scorer:
+            return self._stage.score_outputs(tokenized, *gpu_scorer.finish(passes, self._novelty))
         return self._stage.score_features(tokenized, _features(passes), self._novelty)
 
     def _seconds(self, texts: Sequence[Text]) -> float:
@@ -134,19 +136,19 @@ class ServedStage:
             + self._scoring.seconds * len(texts)
         )
 
-    def _sizes(self, texts: Sequence[Text]) -> list[int]:
+    def _costs(self, texts: Sequence[Text]) -> list[int]:
         """Each text's cost, in characters. Scoring a class takes about as long as tokenising a character."""
         most, classes = self._max_tokens * CHARACTERS_PER_TOKEN, self._classes
         return [min(characters(text), most) + classes for text in texts]
 
-    def _explained_sizes(self, texts: Sequence[Text]) -> list[int]:
-        """Like `_sizes`, but including the occluded copies that an explanation scores."""
-        readable, sizes = self._max_tokens * TYPICAL_CHARACTERS, self._sizes(texts)
+    def _explained_costs(self, texts: Sequence[Text]) -> list[int]:
+        """Like `_costs`, but including the occluded copies that an explanation scores."""
+        readable, sizes = self._max_tokens * TYPICAL_CHARACTERS, self._costs(texts)
         return [size * (1 + copies_scored(text, readable)) for text, size in zip(texts, sizes, strict=True)]
 
     def _characters(self, texts: Sequence[Text]) -> int:
         """The number of characters that the tokenizer gets."""
-        return sum(self._sizes(texts)) - len(texts) * self._classes
+        return sum(self._costs(texts)) - len(texts) * self._classes
 
     def _tokens(self, texts: Sequence[Text]) -> int:
         """An estimate of the number of tokens, made before tokenising."""

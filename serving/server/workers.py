@@ -25,13 +25,13 @@ class WorkerPool:
         self._batcher, self._workers = EncoderBatcher(), ThreadPoolExecutor(WORKERS)
 
     async def run(self, step: Callable[[], T], inline: bool, cost: CostEstimate, size: int) -> T:
-        """Run a step as `offload` does, and record its time for `size` units in `cost`."""
+        """Run a step as `run_step` does, and record its time for `size` units in `cost`."""
 
         def timed() -> tuple[T, float]:
             began = time.perf_counter()
             return step(), time.perf_counter() - began
 
-        result, seconds = await offload(timed, inline, self._workers)
+        result, seconds = await run_step(timed, inline, self._workers)
         cost.record(seconds, size)
         return result
 
@@ -61,8 +61,8 @@ class WorkerPools:
         self._max_wait = max_wait
         self._pools: dict[tuple[str | None, bool, int], WorkerPool] = {}
 
-    def find(self, encoder: Encoder, later_stages: int = 0) -> WorkerPool:
-        """The pool for an encoder whose stage has `later_stages` after it. It is started on first use."""
+    def get_or_start(self, encoder: Encoder, later_stages: int = 0) -> WorkerPool:
+        """The pool for an encoder whose stage has `later_stages` after it."""
         if (key := (encoder.url, is_static(encoder), later_stages)) not in self._pools:
             self._pools[key] = WorkerPool(self._max_wait)
         return self._pools[key]
@@ -74,9 +74,9 @@ class WorkerPools:
 
 def is_static(encoder: Encoder) -> bool:
     """Whether it is a local table of token vectors, which reads a text in microseconds."""
-    return encoder.spec.depth == 0 and encoder.url is None
+    return encoder.spec.static and encoder.url is None
 
 
-async def offload(step: Callable[[], T], inline: bool, threads: Executor | None = None) -> T:
+async def run_step(step: Callable[[], T], inline: bool, threads: Executor | None = None) -> T:
     """Run a step on a thread or, if it is quicker than a switch of threads, `inline` on the event loop."""
     return step() if inline else await asyncio.get_running_loop().run_in_executor(threads, step)

@@ -1,5 +1,6 @@
 """Notes are printed where the user can act on them, and only there."""
 
+import gzip
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from mpd.encoders.stored import read_spec
 from mpd.storage.loading import load_classifier
 from mpd.training import selection
+from tests import tiny
 from tests.stored_folders import FORMAT_1
 
 
@@ -39,3 +41,14 @@ def test_the_cpu_is_mentioned_only_beside_an_idle_gpu(mpd, caplog, monkeypatch, 
     monkeypatch.setattr(shutil, "which", {"nvidia-smi": driver}.get)
     mpd("predict", FORMAT_1 / "plain", "rain")
     assert ("--precision fp16" in caplog.text) == bool(driver)
+
+
+def test_a_compressed_pool_of_the_same_format_shares_the_tables_flags(mpd, tiny_model, caplog):
+    texts, labels = tiny.examples()
+    Path("rows.csv").write_text(
+        "".join(f"{text}~{label}\n" for text, label in zip(texts, labels, strict=True))
+    )
+    Path("pool.csv.gz").write_bytes(gzip.compress(b"rain and soup~\ngoal and wind~\n"))
+    flags = "--delimiter", "~", "--columns", "text,label", "--model", tiny_model("sentence")
+    mpd("train", "rows.csv", "--unlabelled", "pool.csv.gz", *flags, "--out", "m")
+    assert load_classifier("m").first.pool.texts == ["rain and soup", "goal and wind"]

@@ -63,7 +63,7 @@ def test_the_command_counts_queries_as_the_server_does(server, tmp_path, capsys)
     )
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     (printed,) = [int(words[1]) for words in lines if words[:1] == ["queries"]]
-    assert counted + len(rows) <= printed <= encoder.queries
+    assert counted + len(rows) <= printed == encoder.queries
 
 
 def test_training_through_a_url_needs_no_extra(server, tmp_path):

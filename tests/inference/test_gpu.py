@@ -124,7 +124,7 @@ def places_of(model, folder, device="cuda"):
         found, expected = (stage.score(NEW_TEXTS, novelty=True) for stage in stages)
         np.testing.assert_allclose(found.probabilities, expected.probabilities, atol=0.03)
         np.testing.assert_allclose(found.novelty, expected.novelty, atol=0.1)
-        assert not stages[0].runner or stages[0].runner.gpu_head
+        assert not stages[0].gpu_scorer or stages[0].gpu_scorer.gpu_head
     return [[each.encoder.device for each in stage.embedder.readers] for stage in on_gpu.stages]
 
 

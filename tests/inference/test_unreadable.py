@@ -31,7 +31,7 @@ def test_every_kind_refuses_them_unless_both_limits_are_turned_off(kind):
     scores = stored(kind).score(TEXTS)
     assert_refused(scores.records())
     assert scores.refused(threshold=0).tolist() == scores.refused(max_novelty=1).tolist() == EXPECTED
-    assert None not in scores.labels(0, 1)
+    assert None not in scores.labels(0, 1) + scores.with_limits(0, 1).labels()
     assert kind != "multi-label" or scores.labels(0, 1)[1] == []
 
 

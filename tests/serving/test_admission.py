@@ -77,6 +77,6 @@ def test_an_abandoned_request_is_tokenised_no_further(tiny_folder, monkeypatch):
         finally:
             held.go.set()
         assert classify(server, ["rain"]).status_code == 200
-        assert not server.registry.models["left"].pool.backlog.reservations
+        assert not server.registry.models["left"].workers.backlog.reservations
     (_, first), (_, second) = held.calls
     assert len(first) < len(texts) / 10 and second == ["rain"]

@@ -16,7 +16,7 @@ from mpd.inference.embedder import Embedder
 from mpd.inference.scores import Scores
 from mpd.serving.contract import RequestOptions
 from mpd.serving.server import metrics
-from mpd.serving.server.batcher import SLICE, InlineBatcher
+from mpd.serving.server.batcher import TURN_SIZE, InlineBatcher
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from mpd.tasks.label_space import MultiLabel
@@ -118,9 +118,9 @@ def test_limits_are_described_and_bad_ones_refused(server, folders):
 
 @pytest.mark.parametrize("name", ["cascade", "light"])
 def test_a_large_request_comes_back_in_order_from_its_slices(server, folders, monkeypatch, name):
-    monkeypatch.setattr("mpd.serving.server.stage.BATCHED_SLICE", 300)
-    monkeypatch.setattr("mpd.serving.server.stage.SLICE", 300)
-    monkeypatch.setattr("mpd.serving.server.json_routes.SLICE", 100)
+    monkeypatch.setattr("mpd.serving.server.stage.BATCHED_TURN_SIZE", 300)
+    monkeypatch.setattr("mpd.serving.server.stage.TURN_SIZE", 300)
+    monkeypatch.setattr("mpd.serving.server.json_routes.TURN_SIZE", 100)
     model = load_classifier(folders[name]).without_rows()
     expected = explain.explain(model, ASKED)
     assert classify(server, ASKED, model=name, explain=True).json()["results"] == expected
@@ -133,7 +133,7 @@ def test_an_easy_text_passes_hard_ones_which_share_a_batch(server, folders, monk
     scores = load_classifier(folders[name]).score(texts)
     easy, hard = (np.flatnonzero(scores.stage == stage)[:4] for stage in (1, 2))
     model = server.registry.models[name]
-    teacher, waiting = model.encoders[-1], server.registry.models["topics"].pool.backlog.reservations
+    teacher, waiting = model.encoders[-1], server.registry.models["topics"].workers.backlog.reservations
     held = Held(monkeypatch, teacher, "encode")
     with ThreadPoolExecutor(5) as pool:
         try:
@@ -168,7 +168,7 @@ def test_a_static_models_requests_are_scored_together_and_a_bad_one_fails_alone(
         return [len(texts) for _, texts in watched.calls], results[3:]
 
     assert asyncio.run(gather(10)) == ([5], [])
-    assert asyncio.run(gather(SLICE // 2)) == ([4, 1], [])
+    assert asyncio.run(gather(TURN_SIZE // 2)) == ([4, 1], [])
     batches, (failed,) = asyncio.run(gather(10, [None]))
     assert batches == [6, 1, 3, 1, 1] and isinstance(failed, Exception)
 
@@ -223,3 +223,11 @@ def test_drift_has_a_bounded_number_of_series(tiny_folder):
         "class 3": 1,
         "(other)": 2,
     }
+
+
+def test_nan_scores_are_the_servers_fault(tiny_folder):
+    with in_process({"topics": tiny_folder}) as server:
+        head = server.registry.models["topics"].model.first.head
+        object.__setattr__(head, "biases", np.float32([0, np.nan, 0]))
+        reply = classify(server, ["rain"])
+    assert (reply.status_code, "NaN" in reply.text) == (500, True)

@@ -309,7 +309,7 @@ def test_a_partly_filled_file_of_suggestions_gives_its_filled_rows(tmp_path, cap
 def test_limits_refuse_before_the_rest_is_read(tmp_path):
     path = save(tmp_path, "a.csv", "text,label\n" + "a,b\n" * 9000 + '"never closed')
     with pytest.raises(MPDError, match="over 10 rows"):
-        read_examples(path, most=10)
+        read_examples(path, max_rows=10)
     with pytest.raises(MPDError, match="--limit must be 1 or more"):
         read_examples(path, limit=-1)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from mpd.tasks.languages import detect_language
-from mpd.training.coverage import load_tokenizer
+from mpd.training.readability import load_tokenizer
 from mpd.training.settings import MULTILINGUAL_MODEL
 
 pytestmark = pytest.mark.slow

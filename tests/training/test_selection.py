@@ -23,6 +23,6 @@ def test_names_that_work_spare_other_templates_only_if_the_fit_is_good(
         return really_open(self, model, task)
 
     monkeypatch.setattr(ModelSelection, "_open", watched)
-    monkeypatch.setattr(selection, "_names_work", lambda *_: True)  # no names do with random weights
+    monkeypatch.setattr(selection, "_label_words_work", lambda *_: True)  # no names do with random weights
     MPDClassifier(model=tiny_model("roberta"), device="cpu").fit(texts, labels)
     assert tried == expected

@@ -29,7 +29,7 @@ def make(tiny_model):
 def test_the_command_and_the_class_learn_the_same_from_a_pool(mpd, make, tiny_model, kind, caplog):
     Path("pool.txt").write_text("\n".join(POOL))
     mpd("train", "train.jsonl", "--unlabelled", "pool.txt", "--model", tiny_model(kind), "--out", "a")
-    assert "Reading 120 of 120 unlabelled texts" in caplog.text
+    assert "Using 120 distinct unlabelled texts" in caplog.text
     fitted, plain = make(kind).fit(*tiny.examples(), unlabelled=POOL), make(kind).fit(*tiny.examples())
     assert fitted.choices_["pool_rows"] == 120
     np.testing.assert_allclose(

@@ -22,7 +22,7 @@ from mpd.tasks.label_words import choose_words
 from mpd.tasks.task import Task
 from mpd.tasks.templates import template_sets
 from mpd.texts import tidied
-from mpd.training.coverage import check_readable, readable_rows
+from mpd.training.readability import check_readable, readable_rows
 from mpd.training.recipes import clearly_better
 from mpd.training.rows import require_one_label, required_words
 from mpd.training.search import SearchOptions

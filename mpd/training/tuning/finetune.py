@@ -22,7 +22,7 @@ from mpd.inference.seen import SeenTexts, text_hashes
 from mpd.inference.stage import Stage
 from mpd.manifest import value_hash
 from mpd.tasks.task import Task
-from mpd.training.coverage import readable_rows
+from mpd.training.readability import readable_rows
 from mpd.training.recipes.scaling import fit_weights
 from mpd.training.rows import require_one_label, required_words
 from mpd.training.selection import ModelSelection

@@ -53,7 +53,7 @@ def language_of(texts: Sequence[Text]) -> str:
 
 
 def readable_rows(embedder: Embedder, rows: Dataset) -> Dataset:
-    """The rows that the embedder can read. The rest all look alike, so each would attract every other."""
+    """The rows that the embedder can read. The rest have near-identical features, which mislead."""
     unread = _unreadable(embedder, rows)
     if not unread.any():
         return rows
