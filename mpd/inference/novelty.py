@@ -29,6 +29,11 @@ MIN_SAMPLE, SAMPLE_SHOTS = 300, 16  # texts that `fit_novelty` embeds; 300 give 
 TOPIC_WEIGHT, FEW_ROWS = 0.5, 64  # with more rows than this, the weight falls in proportion
 FRAGMENT_WEIGHT, USUAL_FRAGMENTS = 80.0, 0.28  # a share of fragments up to this far above the mean is ignored
 SLACK = 3.0  # over the square root of the rows: a small sample shows too few styles, so allow for others
+# Confidence falls between these scores, counted from the training texts' median in units of the distance from
+# there to their 90th percentile. So about five familiar texts in six keep their probabilities exactly.
+DISCOUNT_RANGE, MAX_DISCOUNT = (0.8, 2.7), 0.8
+FAR_RATIO, FAR_DISTANCE = 2.2, 1.1  # the fall ends no sooner than so many medians, or this squared distance
+MIN_DISCOUNT_ROWS = 16  # fewer training texts say too little about what is familiar
 _MIN_DEVIATIONS = 0.05, 0.005  # of the log distance and the topic
 _STEPS = 2048  # in a unit of length. Products of such integers add up exactly in float32, in any batch.
 _ROUNDING = 1.5  # steps by which rounding may change a unit vector's length
@@ -97,6 +102,22 @@ class TrainingProfile:
         words = wording(self.word_cosines, tokenizer, texts)
         return _combined(np.column_stack([np.log1p(distances), words]), self.scaling)
 
+    def percentiles(self, scores: np.ndarray) -> np.ndarray:
+        """`[N]`, from 0 to 1: the novelty of texts that have these `scores`."""
+        return np.searchsorted(self.reference, scores) / len(self.reference)
+
+    def discounted(self, probabilities: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Move the probabilities of unfamiliar texts towards equal ones. The classes keep their order."""
+        count = len(self.reference)
+        median, high = float(self.reference[count // 2]), float(self.reference[count * 9 // 10])
+        if count < MIN_DISCOUNT_ROWS or high <= median:
+            return probabilities
+        start, end = median + (high - median) * np.array(DISCOUNT_RANGE)
+        if not len(self.word_cosines):  # rows made from templates vary too little to show what is far
+            end = max(end, min(FAR_RATIO * median, FAR_DISTANCE * _STEPS**2))
+        shares = np.clip((scores - start) / (end - start), 0, MAX_DISCOUNT)[:, None]
+        return ((1 - shares) * probabilities + shares / probabilities.shape[1]).astype(np.float32)
+
     def anonymised(self) -> "TrainingProfile":
         """With each centroid of a single row, which has unit length, merged with its nearest neighbours."""
         single = np.linalg.norm(self.means, axis=1) > _STEPS - _ROUNDING
@@ -124,14 +145,6 @@ class Novelty:
     def rarity(self) -> Rarity | None:
         """Only a student has one. It is never fitted lazily, so asking for it fits nothing."""
         return None if callable(self._profile) else self._profile.rarity
-
-    def __call__(
-        self, vectors: np.ndarray, texts: Sequence[Text] = (), tokenizer: Tokenizer | None = None
-    ) -> np.ndarray:
-        """`[N]`, from 0 to 1, from the texts and their `topic_vectors`."""
-        profile = self.profile
-        scores = profile.scores(vectors, texts, tokenizer)
-        return np.searchsorted(profile.reference, scores) / len(profile.reference)
 
 
 def lazy_novelty(

@@ -37,6 +37,7 @@ class Stage:
     head: Head
     novelty: Novelty | None = None
     min_margin: float | None = None  # in a cascade, a text with a lower margin goes to the next stage
+    discounts_novel: bool = False  # whether confidence falls for texts that are unlike the training texts
 
     # How it was trained. Scoring needs none of this.
     task: Task = field(default_factory=Task)  # with the templates that were used, in the head's order
@@ -54,30 +55,64 @@ class Stage:
 
     def score(self, texts: Sequence[Text], progress: bool = False, novelty: bool = False) -> Scores:
         """Score any number of texts, and with `novelty` measure that too."""
-        if len(texts) >= _MIN_SHORT_CUT_TEXTS and not novelty and self.short_cut:
-            return self._flatten_unreadable(texts, *self.short_cut.score(texts), None)
+        if len(texts) >= _MIN_SHORT_CUT_TEXTS and not self.needs_vectors(novelty) and self.short_cut:
+            fused, probabilities, cut, rare = self.short_cut.score(texts)
+            scores = Scores(self.head.space, fused, probabilities, cut, rare=rare)
+            return scores.with_unreadable(self.unreadable(texts))
         if 0 < len(texts) <= BLOCK and not progress:
             return self.score_tokenized(self.embedder.tokenize(texts), novelty)
-        fused = np.empty((len(texts), len(self.head.biases)), np.float32)
-        cut, excess, novelties = np.empty(len(texts), bool), np.empty(len(texts)), np.empty(len(texts))
-        for rows, tokenized in self.embedder.in_blocks(texts, "Scoring" if progress else None):
-            cut[rows], excess[rows] = tokenized.cut, self._excess_rarity(tokenized)
-            fused[rows], found = self._by_text(tokenized, *self._run(tokenized, novelty))
-            if novelty:
-                novelties[rows] = found
-        return self._to_scores(texts, fused, novelties if novelty else None, cut, excess)
+        if not texts:
+            empty = np.empty((0, len(self.head.biases)), np.float32)
+            none = np.empty(0, bool)
+            return Scores(
+                self.head.space,
+                empty,
+                empty,
+                none,
+                np.empty(0) if novelty else None,
+                unreadable=none,
+                rare=none,
+            )
+        blocks = self.embedder.in_blocks(texts, "Scoring" if progress else None)
+        rows, parts = zip(
+            *((rows, self.score_tokenized(block, novelty)) for rows, block in blocks), strict=True
+        )
+        return Scores.concat(parts).take(np.argsort(np.concatenate(rows)))
 
     def score_tokenized(self, tokenized: Tokenized, novelty: bool = False) -> Scores:
-        return self.score_outputs(tokenized, *self._run(tokenized, novelty))
+        return self.score_outputs(tokenized, *self._run(tokenized, self.needs_vectors(novelty)), novelty)
 
     def score_features(self, tokenized: Tokenized, features: Features, novelty: bool = False) -> Scores:
         """For a caller that has already encoded the prompts."""
-        return self.score_outputs(tokenized, *self._apply_head(features, novelty))
+        return self.score_outputs(
+            tokenized, *self._apply_head(features, self.needs_vectors(novelty)), novelty
+        )
 
-    def score_outputs(self, tokenized: Tokenized, fused: np.ndarray, vectors: np.ndarray | None) -> Scores:
-        """For a caller that has each prompt's fused scores and, if novelty is wanted, `topic_vectors`."""
-        by_text, excess = self._by_text(tokenized, fused, vectors), self._excess_rarity(tokenized)
-        return self._to_scores(tokenized.texts, *by_text, tokenized.cut, excess)
+    def score_outputs(
+        self, tokenized: Tokenized, fused: np.ndarray, vectors: np.ndarray | None, novelty: bool
+    ) -> Scores:
+        """For a caller that has each prompt's fused scores and, if `needs_vectors`, its `topic_vectors`."""
+        if not np.isfinite(fused).all():
+            raise NonFiniteError(
+                "The model gave NaN or infinite scores. Export the classifier with --precision fp32."
+            )
+        encoder, texts = self.embedder.first.encoder, tokenized.texts
+        fused, excess = tokenized.by_text(fused), self._excess_rarity(tokenized)
+        if self._rarity and encoder.spec.static:
+            dampen(fused, excess)
+        probabilities, percentiles = self.head.probabilities(fused), None
+        if self.novelty and vectors is not None:
+            profile = self.novelty.profile
+            distances = profile.scores(tokenized.by_text(vectors), texts, encoder.tokenizer)
+            percentiles = profile.percentiles(distances) if novelty else None
+            if self.discounts_novel:
+                probabilities = profile.discounted(probabilities, distances)
+        scores = Scores(self.head.space, fused, probabilities, tokenized.cut, percentiles, rare=excess > 0)
+        return scores.with_unreadable(self.unreadable(texts))
+
+    def needs_vectors(self, novelty: bool) -> bool:
+        """Whether scoring needs the texts' `topic_vectors`, with or without `novelty` in its results."""
+        return novelty or (self.discounts_novel and self.novelty is not None)
 
     def unsure(self, scores: Scores) -> np.ndarray:
         """The rows of this stage's scores that the next stage must answer."""
@@ -126,13 +161,13 @@ class Stage:
             **({"queries": queries} if queries else {}),
         }
 
-    def _run(self, tokenized: Tokenized, novelty: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    def _run(self, tokenized: Tokenized, with_vectors: bool) -> tuple[np.ndarray, np.ndarray | None]:
         """Run the encoders and the head. Returns each prompt's fused scores and perhaps its topic vector."""
         if self.gpu_scorer:
-            return self.gpu_scorer.run(tokenized.prompts, novelty)
+            return self.gpu_scorer.run(tokenized.prompts, with_vectors)
 
         def run(prompts: Sequence[Prompts]) -> tuple[np.ndarray, Any]:
-            return self._apply_head(self.embedder.encode(prompts), novelty)
+            return self._apply_head(self.embedder.encode(prompts), with_vectors)
 
         if len(tokenized.prompts[0]) <= _MAX_FEATURE_ROWS:
             return run(tokenized.prompts)
@@ -140,23 +175,10 @@ class Stage:
         parts = np.split(order, range(_MAX_FEATURE_ROWS, len(order), _MAX_FEATURE_ROWS))
         results = [run([one_pass.take(rows) for one_pass in tokenized.prompts]) for rows in parts]
         (fused, vectors), back = zip(*results, strict=True), np.argsort(order)
-        return np.vstack(fused)[back], np.vstack(vectors)[back] if novelty else None
+        return np.vstack(fused)[back], np.vstack(vectors)[back] if with_vectors else None
 
-    def _apply_head(self, features: Features, novelty: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        return self.head.fused(features), topic_vectors(features) if novelty else None
-
-    def _by_text(
-        self, tokenized: Tokenized, fused: np.ndarray, vectors: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each text's fused scores and perhaps its novelty, from those of its prompts."""
-        if not np.isfinite(fused).all():
-            raise NonFiniteError(
-                "The model gave NaN or infinite scores. Export the classifier with --precision fp32."
-            )
-        if not self.novelty or vectors is None:
-            return tokenized.by_text(fused), None
-        tokenizer = self.embedder.first.encoder.tokenizer
-        return tokenized.by_text(fused), self.novelty(tokenized.by_text(vectors), tokenized.texts, tokenizer)
+    def _apply_head(self, features: Features, with_vectors: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        return self.head.fused(features), topic_vectors(features) if with_vectors else None
 
     @cached_property
     def _rarity(self) -> Rarity | None:
@@ -167,33 +189,6 @@ class Stage:
         if not self._rarity:
             return np.zeros(len(tokenized))
         return tokenized.by_text(self._rarity.excess(*flattened(tokenized.prompts[0])))
-
-    def _to_scores(
-        self,
-        texts: Sequence[Text],
-        fused: np.ndarray,
-        novelties: np.ndarray | None,
-        cut: np.ndarray,
-        excess: np.ndarray,
-    ) -> Scores:
-        if self._rarity and self.embedder.first.encoder.spec.static:
-            dampen(fused, excess)
-        return self._flatten_unreadable(
-            texts, fused, self.head.probabilities(fused), cut, excess > 0, novelties
-        )
-
-    def _flatten_unreadable(
-        self,
-        texts: Sequence[Text],
-        fused: np.ndarray,
-        probabilities: np.ndarray,
-        cut: np.ndarray,
-        rare: np.ndarray,
-        novelties: np.ndarray | None,
-    ) -> Scores:
-        """The scores, with those of unreadable texts made flat."""
-        scores = Scores(self.head.space, fused, probabilities, cut, novelties, rare=rare)
-        return scores.with_unreadable(self.unreadable(texts))
 
 
 def _model_name(spec: EncoderSpec) -> str:

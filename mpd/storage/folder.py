@@ -48,6 +48,7 @@ _DEFAULTS: StageEntry = {
     "threshold": None,
     "max_novelty": None,
     "margin": None,
+    "discounts_novel": False,
     "matrix": False,
     "rows": None,
     "promise": None,

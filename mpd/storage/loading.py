@@ -218,6 +218,7 @@ def _load_stage(entry: StageEntry, files: Files, open_reader: ReaderOpener, fold
         head,
         novelty,
         entry["margin"],
+        entry["discounts_novel"],
         task=Task(**entry["task"]),
         recipe=entry["recipe"],
         seed=entry["seed"],

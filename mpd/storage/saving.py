@@ -180,6 +180,7 @@ def _write_stage(stage: Stage, root: Path, prefix: str, encoders: dict[str, str]
         "descriptions": list(stage.descriptions.items()),  # as pairs, since a class need not be a string
         "pairs": stage.embedder.pairs,
         "windows": stage.embedder.windows,
+        "discounts_novel": stage.discounts_novel,
         "margin": stage.min_margin,
         "task": asdict(replace(stage.task, exact_labels=stage.head.space.exact)),
         "recipe": stage.recipe,

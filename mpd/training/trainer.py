@@ -109,6 +109,7 @@ class Trainer:
             self.embedder,
             head,
             lazy_novelty(head, self.examples, self.pool, self.embedder.first.encoder),
+            discounts_novel=self.recipe == "auto" and self.space.kind == "single",
             task=self.task,
             recipe=self.recipe,
             seed=self.seed,
@@ -122,7 +123,11 @@ class Trainer:
     def refitted(self, old: Stage) -> Stage:
         """`old`, with this trainer's rows and head."""
         return replace(
-            self.stage(), min_margin=old.min_margin, checkpoints=old.checkpoints, scratch=old.scratch
+            self.stage(),
+            min_margin=old.min_margin,
+            discounts_novel=old.discounts_novel,
+            checkpoints=old.checkpoints,
+            scratch=old.scratch,
         )
 
     def options(self) -> FitOptions:

@@ -7,7 +7,7 @@ from sklearn.metrics import pairwise_distances, roc_auc_score
 
 from mpd import MPDClassifier, MPDError
 from mpd.inference import novelty
-from mpd.inference.novelty import Novelty, TrainingProfile
+from mpd.inference.novelty import TrainingProfile
 from tests.stored_folders import TEXTS, stored, with_limits
 
 CENTRES = np.random.default_rng(0).standard_normal((40, 96))
@@ -19,7 +19,11 @@ def draw(centres, seed):
 
 
 def fitted(centres, targets):
-    return Novelty(TrainingProfile.fit({"pooled": draw(centres, 1)}, targets))
+    return measure_of(TrainingProfile.fit({"pooled": draw(centres, 1)}, targets))
+
+
+def measure_of(profile):
+    return lambda vectors: profile.percentiles(profile.scores(vectors, (), None))
 
 
 @pytest.mark.parametrize("shots", [8, 16, 150])
@@ -55,7 +59,7 @@ def test_distances_are_exact_so_no_batch_can_change_them():
 
 def test_identical_and_zero_vectors_do_no_harm():
     for vectors in (np.ones((40, 8), np.float32), np.zeros((2, 8), np.float32)):
-        measure = Novelty(TrainingProfile.fit({"pooled": vectors}, np.ones((len(vectors), 1), bool)))
+        measure = measure_of(TrainingProfile.fit({"pooled": vectors}, np.ones((len(vectors), 1), bool)))
         assert measure(vectors[:1]).tolist() == [0]
 
 
