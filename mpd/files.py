@@ -1,4 +1,8 @@
-"""Safe writing: one writer at a time, in a private folder beside the target, and then an atomic rename."""
+"""Safe writing: one writer at a time, in a private folder beside the target, and then an atomic rename.
+
+`staged` writes a file or folder, `claimed` reserves its name beforehand, `work_folder` keeps a long run's
+progress, and `Scratch` holds temporary files.
+"""
 
 import os
 import shutil
@@ -38,8 +42,8 @@ def claimed(target: Path) -> Iterator[Path]:
             if not (lock := _try_lock(work)):
                 raise MPDError(f"Another run is writing {target}. Wait for it, or choose another name.")
             stack.callback(_remove, work, lock)
-            _tidy(work, target, everything=True)  # after a run that was killed
-            stack.callback(_tidy, work, target, everything=True)
+            _clean_up(work, target, everything=True)  # after a run that was killed
+            stack.callback(_clean_up, work, target, everything=True)
         _claims.add(claim)
         stack.callback(_claims.remove, claim)
         yield work
@@ -61,7 +65,7 @@ def staged(target: Path, inputs: Iterable[Path | None] = ()) -> Iterator[Path]:
                 target.rename(work / "old")  # a rename can't replace a folder that has files
             new.replace(target)
         finally:
-            _tidy(work, target)
+            _clean_up(work, target)
 
 
 @contextmanager
@@ -80,7 +84,7 @@ def work_folder(folder: Path, progress: str) -> Iterator[Path]:
         make_private_folder(folder)
         (folder / _WORK_MARKER).touch()
         if not (lock := _try_lock(folder, _WORK_LOCK)):
-            raise MPDError(f"Another run is working in {folder}. Wait for it, or choose another --out.")
+            raise MPDError(f"Another run is writing {folder}. Wait for it, or choose another --out.")
     succeeded = False
     try:
         yield folder
@@ -90,12 +94,8 @@ def work_folder(folder: Path, progress: str) -> Iterator[Path]:
             lock.release()
         else:
             # The progress goes first and the marker last, in case this process is killed in between.
-            _delete(
-                [
-                    *folder.glob(progress),
-                    *set(folder.iterdir()) - {folder / _WORK_LOCK, folder / _WORK_MARKER},
-                ]
-            )
+            _delete(list(folder.glob(progress)))
+            _delete(set(folder.iterdir()) - {folder / _WORK_LOCK, folder / _WORK_MARKER})
             _delete([folder / _WORK_MARKER])
             _remove(folder, lock)
 
@@ -115,18 +115,18 @@ def open_private(path: Path) -> IO[bytes]:
 
 def restrict_access(new: Path, replaced: Path, inputs: Iterable[Path | None] = ()) -> None:
     """Take away access to `new` from those who can't read the file that it replaces, or one of its inputs."""
-    models = [path.stat() for path in inputs if path and path.is_file()]  # a pipe's mode says nothing
+    sources = [path.stat() for path in inputs if path and path.is_file()]  # a pipe's mode says nothing
     if replaced.exists():
-        models.append(replaced.stat())
+        sources.append(replaced.stat())
         if os.name == "posix":
             with suppress(OSError):  # only a member of the group may do this
-                os.chown(new, -1, models[-1].st_gid)
+                os.chown(new, -1, sources[-1].st_gid)
     found = new.stat()
     mode = stat.S_IMODE(found.st_mode)
-    for model in models:
-        if not model.st_mode & stat.S_IROTH:
+    for source in sources:
+        if not source.st_mode & stat.S_IROTH:
             mode &= ~stat.S_IRWXO
-        if not model.st_mode & (stat.S_IRGRP if model.st_gid == found.st_gid else stat.S_IROTH):
+        if not source.st_mode & (stat.S_IRGRP if source.st_gid == found.st_gid else stat.S_IROTH):
             mode &= ~stat.S_IRWXG
     if mode != stat.S_IMODE(found.st_mode):
         new.chmod(mode)
@@ -197,7 +197,7 @@ def _try_lock(folder: Path, name: str = "lock") -> Any:
     return lock
 
 
-def _tidy(work: Path, target: Path, everything: bool = False) -> None:
+def _clean_up(work: Path, target: Path, everything: bool = False) -> None:
     """Restore the old folder if it was never replaced. Delete what `staged` made, or all but the lock."""
     if (work / "old").exists() and not target.exists():
         (work / "old").rename(target)

@@ -77,6 +77,7 @@ def test_a_tuned_model_learns_and_is_an_ordinary_folder(finetune, mpd, flags):
     assert tuned.score(NEW, NEW_LABELS) > 0.85 and len(tuned.choices_["models"]) == (
         3 if "--ensemble" in flags else 1
     )
+    assert load_classifier("m").seen.contains(TEXTS + tiny.examples(4, seed=3)[0]).all()
     mpd("export", "m", "--precision", "fp32", "--out", "exact")
     exact = MPDClassifier.load("exact").predict_proba(NEW)
     assert np.abs(exact - tuned.predict_proba(NEW)).mean() < 0.05

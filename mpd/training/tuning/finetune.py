@@ -77,7 +77,7 @@ def finetune(
     options = replace(options, method=_method(frozen, options))
 
     tuner = _Tuner(named or find_model(main.first.encoder.spec.model), settings, options, work)
-    stage = tuner.better_stage(frozen, dev)
+    stage = tuner.best_stage(frozen, dev)
     return Model([stage], hashes=SeenTexts.of([*frozen.examples.texts, *dev.texts]))
 
 
@@ -117,43 +117,50 @@ def _method(frozen: Trainer, options: FinetuneOptions) -> str:
 
 @dataclass(frozen=True)
 class _Tuner:
+    """One run of fine-tuning, whose method has been chosen."""
+
     source: ModelSource
     settings: Settings
     options: FinetuneOptions
     work: Path
 
-    def better_stage(self, frozen: Trainer, dev: Dataset) -> Stage:
+    def best_stage(self, frozen: Trainer, dev: Dataset) -> Stage:
         """The tuned classifier, unless the frozen one is better on the dev rows or on held-out rows."""
-        rows, options, progress = frozen.examples, self.options, self.settings.progress
-        is_held = np.zeros(len(rows), bool) if dev or options.keep_tuned else hold_out(rows, frozen.seed)
-        validation = dev or rows.take(np.flatnonzero(is_held))
+        rows, keep_tuned = frozen.examples, self.options.keep_tuned
+        is_held = np.zeros(len(rows), bool) if dev or keep_tuned else hold_out(rows, frozen.seed)
         trial = replace(frozen, examples=rows.take(np.flatnonzero(~is_held))) if is_held.any() else frozen
         tuned = self._tune(trial, dev, "model")
-        if validation:
-            scores, prefix = tuned.score(validation.texts), "dev" if dev else "held_out"
-            name, tuned_value = main_metric(validation, scores)
-            _, frozen_value = main_metric(validation, trial.stage().score(validation.texts))
-            where = f"{len(validation):,} {'dev' if dev else 'held-out training'} rows"
-            log.info("%s on %s: %.3f tuned, %.3f frozen.", name.title(), where, tuned_value, frozen_value)
-            metrics = {f"{prefix}_{name}": round(tuned_value, 4), f"frozen_{name}": round(frozen_value, 4)}
-            if tuned_value < frozen_value and not options.keep_tuned:
-                log.warning("Tuning did not help, so the model stays frozen. --keep-tuned overrules this.")
-                stage = (frozen.with_rows(dev, progress) if dev else frozen).stage()
-                return replace(stage, choices={"method": "frozen"} | stage.choices)
-            if is_held.mean() > NEGLIGIBLE_SHARE:
-                log.info("Tuning again, with the held-out rows too.")
-                tuned = self._tune(frozen, dev, "final")
-            head = replace(tuned.head, temperature=_temperature(scores.fused, validation))
-            tuned = replace(tuned, head=head, choices=tuned.choices | metrics)
-        elif not options.keep_tuned:
-            log.warning(
-                "With no row to spare, the tuned model can't be compared with the frozen. Pass --dev."
-            )
+        if not (validation := dev or rows.take(np.flatnonzero(is_held))):
+            if not keep_tuned:
+                log.warning("With no row to spare, tuning can't be compared with not tuning. Pass --dev.")
+            return self._finish(tuned, rows)
 
-        rows = replace(rows, features={}).concat(dev)
-        if options.head == "mpd":
-            return _with_fitted_head(tuned, rows, progress)
-        return replace(tuned, novelty=fit_novelty(tuned.embedder, rows.texts, rows.targets))
+        scores = tuned.score(validation.texts)
+        name, tuned_value = main_metric(validation, scores)
+        _, frozen_value = main_metric(validation, trial.stage().score(validation.texts))
+        where = f"{len(validation):,} {'dev' if dev else 'held-out training'} rows"
+        report = f"{name.title()} on {where}: {tuned_value:.3f} tuned, {frozen_value:.3f} frozen."
+        if tuned_value < frozen_value and not keep_tuned:
+            log.warning("%s Tuning did not help, so the model stays frozen (see --keep-tuned).", report)
+            stage = (frozen.with_rows(dev, self.settings.progress) if dev else frozen).stage()
+            return replace(stage, choices={"method": "frozen"} | stage.choices)
+        log.info("%s", report)
+        if is_held.mean() > NEGLIGIBLE_SHARE:
+            log.info("Tuning again, with the held-out rows too.")
+            tuned = self._tune(frozen, dev, "final")
+        metrics = {f"{'dev' if dev else 'held_out'}_{name}": tuned_value, f"frozen_{name}": frozen_value}
+        choices = tuned.choices | {key: round(value, 4) for key, value in metrics.items()}
+        head = replace(tuned.head, temperature=_temperature(scores.fused, validation))
+        return self._finish(replace(tuned, head=head, choices=choices), rows.concat(dev))
+
+    def _finish(self, tuned: Stage, rows: Dataset) -> Stage:
+        """Fit the novelty to the rows, and with `--head mpd` the automatic recipe's head too."""
+        if self.options.head != "mpd":
+            return replace(tuned, novelty=fit_novelty(tuned.embedder, rows.texts, rows.targets))
+        trainer = Trainer(tuned.embedder, tuned.task, Dataset(space=rows.space), seed=tuned.seed)
+        stage = trainer.with_rows(replace(rows, features={}), self.settings.progress).refitted(tuned)
+        # The model has memorised the training rows, so the head's cross-validation overstates its accuracy.
+        return replace(stage, choices=tuned.choices | stage.choices, validation=Dataset())
 
     def _tune(self, frozen: Trainer, dev: Dataset, name: str) -> Stage:
         """Tune on the frozen trainer's rows: one model, or one for each template."""
@@ -223,11 +230,3 @@ def _temperature(logits: np.ndarray, rows: Dataset) -> float:
     terms = logits[..., None].astype(np.float64)
     (scale,) = fit_weights(terms, rows.targets, rows.space, np.ones(1), np.array([SCALE_STD]))
     return 1 / max(float(scale), MIN_SCALE)
-
-
-def _with_fitted_head(tuned: Stage, rows: Dataset, progress: bool) -> Stage:
-    """The tuned model under the automatic recipe's head, which is fitted to `rows`."""
-    trainer = Trainer(tuned.embedder, tuned.task, Dataset(space=rows.space), seed=tuned.seed)
-    stage = trainer.with_rows(rows, progress).refitted(tuned)
-    # The model has memorised the training rows, so the head's cross-validation overstates its accuracy.
-    return replace(stage, choices=tuned.choices | stage.choices, validation=Dataset())
