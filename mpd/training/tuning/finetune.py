@@ -37,8 +37,10 @@ NEGLIGIBLE_SHARE = 0.1  # if more of the rows were held out, the model is tuned 
 
 MIN_STEPS, EPOCHS, BATCH, RATE, LORA_RATE = 100, 3, 8, 2e-5, 3e-4
 # For a sentence model. Its batch grows with the rows, and its rate with the root of the batch.
-SENTENCE_EPOCHS, MAX_BATCH, STEPS_PER_EPOCH, WARM_UP = 4, 32, 100, 0.1
-SENTENCE_RATE, SENTENCE_WIDTH = 1e-4, 384  # at MAX_BATCH; a wider model gets a lower rate
+MAX_BATCH, STEPS_PER_EPOCH, WARM_UP = 32, 50, 0.1
+SENTENCE_RATE, SENTENCE_WIDTH = 1.4e-4, 384  # at MAX_BATCH; a wider model gets a lower rate
+# The frozen head already fits most training rows. Softer logits and targets let every row give a gradient.
+START_TEMPERATURE, LABEL_SMOOTHING = 2.0, 0.1
 
 # The inverse temperature has a normal prior around 1, so that a few rows can't flatten the probabilities.
 SCALE_STD, MIN_SCALE = 0.5, 0.05
@@ -94,13 +96,14 @@ def hold_out(rows: Dataset, seed: int) -> np.ndarray:
 
 def choose_schedule(spec: EncoderSpec, rows: int, options: FinetuneOptions, seed: int) -> Schedule:
     """The schedule for tuning a model on so many rows. What the user chose is kept."""
-    batch, epochs, rate, warm_up = options.batch or BATCH, EPOCHS, RATE, 0.0
+    batch, rate, warm_up = options.batch or BATCH, RATE, 0.0
     if not spec.masked:
         batch = options.batch or min(max(rows // STEPS_PER_EPOCH, BATCH), MAX_BATCH)
-        epochs, warm_up = SENTENCE_EPOCHS, WARM_UP
+        warm_up = WARM_UP
         rate = SENTENCE_RATE * math.sqrt(batch / MAX_BATCH) * min(1, SENTENCE_WIDTH / spec.width)
-    steps = options.steps or max(MIN_STEPS, math.ceil(epochs * rows / batch))
-    return Schedule(steps, batch, options.rate or (LORA_RATE if options.lora else rate), seed, warm_up)
+    steps = options.steps or max(MIN_STEPS, math.ceil(EPOCHS * rows / batch))
+    rate = options.rate or (LORA_RATE if options.lora else rate)
+    return Schedule(steps, batch, rate, seed, warm_up, dropout=spec.masked)
 
 
 def _method(frozen: Trainer, options: FinetuneOptions) -> str:
@@ -179,8 +182,12 @@ class _Tuner:
         checkpoint = load_checkpoint(self.source, pooled=spec.masked and options.method == "standard")
         checkpoint.model.to(training_device(settings.device))
         torch.manual_seed(settings.seed)
+        targets = train.targets
         if not spec.masked:
             tunable = tunable_model.from_frozen_head(checkpoint, frozen)
+            if train.space.kind == "single":
+                tunable = tunable.softened(START_TEMPERATURE)
+                targets = (1 - LABEL_SMOOTHING) * targets + LABEL_SMOOTHING / targets.shape[1]
         elif options.method == "standard":
             tunable = tunable_model.standard(checkpoint, task, train, settings)
         else:
@@ -194,7 +201,7 @@ class _Tuner:
         inputs = [self.source.revision, asdict(task), [(rows.texts, rows.labels) for rows in (train, dev)]]
         recipe = [options.method, options.lora, asdict(schedule), reading, asdict(tunable.reader.preparation)]
         progress = Progress(folder.with_suffix(".safetensors"), value_hash([inputs, recipe]))
-        tune(tunable, train.texts, train.targets, schedule, progress, dev)
+        tune(tunable, train.texts, targets, schedule, progress, dev)
         if adapted:
             adapted.merge_and_unload()
 
@@ -226,7 +233,7 @@ def _ensemble(members: list[Stage]) -> Stage:
 
 
 def _temperature(logits: np.ndarray, rows: Dataset) -> float:
-    """The temperature that calibrates the rows' logits, as a tuned model is overconfident."""
+    """The temperature that calibrates the rows' logits."""
     terms = logits[..., None].astype(np.float64)
     (scale,) = fit_weights(terms, rows.targets, rows.space, np.ones(1), np.array([SCALE_STD]))
     return 1 / max(float(scale), MIN_SCALE)

@@ -47,6 +47,10 @@ class TunableModel:
         every = {**dict(self.encoder.model.named_parameters()), "rows": self.rows, "biases": self.biases}
         return {name: values for name, values in every.items() if values.requires_grad}
 
+    def softened(self, temperature: float) -> "TunableModel":
+        """The same model, with its linear layer divided by `temperature`."""
+        return replace(self, rows=self.rows / temperature, biases=self.biases / temperature)
+
     def head(self) -> Head:
         """A head that gives the mean of these logits over the templates."""
         if self.words:
