@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import fields, replace
+from dataclasses import replace
+from itertools import compress
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -17,6 +18,7 @@ from mpd.evaluation.metrics import accuracy, evaluate
 from mpd.inference import explain
 from mpd.inference.model import Model
 from mpd.inference.scores import Scores
+from mpd.records import field_names, join_records, refuse_label_field
 from mpd.storage import pickling  # noqa: F401 (it registers how a model is pickled)
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
 
 TextsAndLabels = tuple[Iterable[Any], Iterable[Any]]
 
-_PARAMETERS = [field.name for field in fields(Settings)]
+_PARAMETERS = list(Settings.__annotations__)
 
 log = logging.getLogger("mpd")
 
@@ -42,7 +44,8 @@ log = logging.getLogger("mpd")
 class MPDClassifier:
     """A text classifier from a few examples. The parameters are the flags of `mpd train`.
 
-    `X` is a list, array or column of texts; for pairs, a list of 2-tuples or a table of two columns.
+    `X` is a list, array or column of texts; for pairs, a list of 2-tuples or a table of two columns. A text
+    with several fields is a dict.
     """
 
     task: Task | str | PathLike[str] | None
@@ -95,8 +98,11 @@ class MPDClassifier:
         descriptions = (
             dict(zip(names, classes.values(), strict=True)) if isinstance(classes, Mapping) else None
         )
-        texts, kept = select_texts(X, None, skip_blank)
-        pool, in_pool = select_texts(() if unlabelled is None else unlabelled, None, skip_blank)
+        X, fields = _with_fields(X)
+        unlabelled, pool_fields = _with_fields(() if unlabelled is None else unlabelled)
+        fields = fields or pool_fields
+        texts, kept = select_texts(join_records(X, fields), None, skip_blank)
+        pool, in_pool = select_texts(join_records(unlabelled, fields), None, skip_blank)
         if blank := kept.count(False) + in_pool.count(False):
             log.warning("Rows left out, as their text is blank: %d.", blank)
         labels, columns = [], None
@@ -104,8 +110,10 @@ class MPDClassifier:
             y = list(y) if isinstance(y, Iterator) else y
             labels, columns = as_labels(y, names, kept), matrix_classes(y, names)
             refuse_missing(labels, names)
+            if fields:
+                refuse_label_field(list(compress(X, kept)), labels)
         model = train(Dataset(texts, labels), self._settings, columns or names, pool, descriptions)
-        self._fitted = replace(model, matrix=columns is not None)
+        self._fitted = replace(model, matrix=columns is not None, text_columns=fields)
         return self
 
     def finetune(
@@ -115,7 +123,9 @@ class MPDClassifier:
         require("train", "torch", "transformers", "onnx", "peft")
         from mpd.training.tuning.finetune import finetune
 
-        self._fitted = finetune(*self._training_sets(X, y, dev), self._settings, FinetuneOptions(**options))
+        X, fields = _with_fields(X)
+        model = finetune(*self._training_sets(X, y, dev), self._settings, FinetuneOptions(**options))
+        self._fitted = replace(model, text_columns=fields)
         return self
 
     def search(
@@ -177,7 +187,7 @@ class MPDClassifier:
 
         shared = {name: getattr(self, name) for name in ("seed", "device", "threads", "progress")}
         chosen = DistillOptions(model, agreement, drop_limits=drop_limits, **shared | options)
-        student = distill(self._model, X, chosen)
+        student = distill(self._model, self._texts(X), chosen)
         return self._copy_with(student.model)
 
     def calibrate(
@@ -420,12 +430,15 @@ class MPDClassifier:
             raise MPDError("dev is a pair: (texts, labels).")
         refuse_missing(labels := as_labels(y))
         task, settings = load_task(self.task), self._settings
-        rows = Dataset.labelled(as_texts(X), labels)
-        held = Dataset.labelled(as_texts(dev[0]), as_labels(dev[1])) if dev else None
+        X, fields = _with_fields(X)
+        if fields:
+            refuse_label_field(list(X), labels)
+        rows = Dataset.labelled(as_texts(join_records(X, fields)), labels)
+        held = Dataset.labelled(as_texts(join_records(dev[0], fields)), as_labels(dev[1])) if dev else None
         return training_sets(task, rows, held, settings.valid_labels, settings.shots)
 
     def _texts(self, X: Iterable[Any]) -> list[Text]:
-        return as_texts(X, self._model.pairs)
+        return as_texts(join_records(X, self._model.text_columns), self._model.pairs)
 
     def _rows(self, X: Iterable[Any], y: Iterable[Any]) -> Dataset:
         texts, space = self._texts(X), self._model.space
@@ -441,8 +454,14 @@ class MPDClassifier:
         """The scores of the texts that are not blank, and for each row of `X` whether it was kept."""
         model = self._model
         novelty = model.check_limits(threshold, max_novelty)
-        texts, kept = select_texts(X, model.pairs, skip_blank)
+        texts, kept = select_texts(join_records(X, model.text_columns), model.pairs, skip_blank)
         return model.score(texts, self.progress, novelty), kept
+
+
+def _with_fields(X: Iterable[Any]) -> tuple[Iterable[Any], tuple[str, ...]]:
+    """The rows, which can then be read again, and their fields if they are a list of records."""
+    X = list(X) if isinstance(X, Iterator) else X
+    return X, field_names(X) if isinstance(X, list | tuple) else ()
 
 
 def _with_gaps(answers: list[Any], kept: list[bool]) -> list[Any]:

@@ -28,6 +28,8 @@ def all_valid(texts: Sequence[Any]) -> bool:
 def _problem(text: object, name: str) -> str | None:
     if _is_missing(text):
         return f"{name} is missing"
+    if isinstance(text, Mapping):
+        return f"{name} is a dict, which only a classifier that was trained on several text fields can read"
     if not isinstance(text, str):
         return f"{name} is of type {type(text).__name__}, not a string"
     if not text or text.isspace():

@@ -2,11 +2,12 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from mpd.errors import MPDError
+from mpd.records import join_fields
 from mpd.tables.hints import ROWS, likely_flags
 from mpd.tables.nested import follow
 from mpd.tables.options import TableOptions, plain
@@ -145,15 +146,6 @@ def _times_as_strings(kind: Any) -> Any:
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         return pa.large_list(_times_as_strings(kind.value_type))
     return pa.string() if pa.types.is_temporal(kind) else kind
-
-
-def join_fields(fields: Sequence[Any]) -> Any:
-    """Join a row's text columns with newlines, leaving out the blank ones."""
-    present = [cell for cell in fields if cell is not None]
-    for cell in present:
-        if not isinstance(cell, str):
-            return cell  # so that the row is reported as having a text of the wrong type
-    return "\n".join(cell for cell in present if cell.strip())
 
 
 def _as_text(value: Any) -> Any:

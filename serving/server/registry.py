@@ -16,6 +16,7 @@ from mpd.encoders.opening import open_encoder
 from mpd.errors import MPDError
 from mpd.files import Scratch
 from mpd.inference.model import Model
+from mpd.records import join_records
 from mpd.serving import contract
 from mpd.serving.server import metrics
 from mpd.serving.server.admission import HttpError, ServerLimits
@@ -76,6 +77,8 @@ class ModelRegistry:
 
     def check_texts(self, rows: Sequence[Any], served: ServedClassifier) -> list[Text]:
         self.check_text_count(len(rows))
+        if served.model.text_columns:
+            rows = list(join_records(rows, served.model.text_columns))
         return contract.check_texts(rows, served.model.pairs, self.limits.max_characters)
 
     async def in_background(self, step: Callable[..., T], *arguments: Any) -> T:

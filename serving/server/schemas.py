@@ -15,7 +15,9 @@ class ClassifyRequest(BaseModel):
         extra="forbid", strict=True, json_schema_extra={"examples": [{"texts": ["A joy to watch."]}]}
     )
 
-    texts: list[str | Pair] = Field(min_length=1, fail_fast=True, description="Texts, or pairs of texts.")
+    texts: list[str | Pair | dict[str, Any]] = Field(
+        min_length=1, fail_fast=True, description="Texts, pairs of texts, or records of a text's fields."
+    )
     model: str | None = Field(None, description="A folder's name. Optional if the server has one model.")
     top_k: int | None = Field(None, ge=1, le=MAX_CLASSES, description="Give only the likeliest classes.")
     threshold: float | None = Field(
