@@ -12,6 +12,7 @@ from benchmarks.accuracy.baselines import BASELINES
 from benchmarks.accuracy.cell import Bench, Cell
 from benchmarks.accuracy.heads import HEADS
 from benchmarks.accuracy.methods import ABLATIONS, RECIPES, TEMPLATE_ABLATIONS
+from benchmarks.accuracy.shares import CLASS_ROWS, POOLS, SHARES
 from benchmarks.accuracy.tables import print_tables
 from benchmarks.accuracy.unlabelled import UNLABELLED
 from benchmarks.data import RESULTS, SEEDS, add_results, read_results
@@ -20,7 +21,7 @@ from mpd.training.settings import DEFAULT_MODEL
 NINE = ["sst2", "imdb", "yelp", "agnews", "dbpedia", "yahoo", "rte", "snli", "mnli"]
 POOLED = ["sst2", "agnews", "trec", "cr", "sst5", "subj", "mpqa"]
 INTENTS = ["banking77", "clinc150"]
-METHODS = RECIPES | UNLABELLED | HEADS | ABLATIONS | TEMPLATE_ABLATIONS | BASELINES
+METHODS = RECIPES | UNLABELLED | SHARES | HEADS | ABLATIONS | TEMPLATE_ABLATIONS | BASELINES
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ SUITES = {
     "zero-shot": Suite(NINE, ["prompting", "auto", "auto, no task"], (0,), SEEDS[:1]),
     "pool": Suite(POOLED, ["no pool", "pool"], (0, 1, 4, 16), SEEDS[:3]),
     "intents": Suite(INTENTS, ["no pool", "pool"], (0, 1, 5, 16), SEEDS[:3]),
+    **{
+        f"shares-{models}": Suite(
+            list(tasks), [f"{models}, {kind} pool" for kind in POOLS], (0, 1, 4, 16), SEEDS[:1]
+        )
+        for models, tasks in CLASS_ROWS.items()
+    },
     "languages": Suite(["tweets-de", "tweets-es"], ["no pool", "pool"], (1, 4, 16), SEEDS[:3]),
     "transport": Suite([*POOLED, *INTENTS], ["pool, no transport", "pool, equal classes"], (1,), SEEDS[:3]),
     "strangers": Suite(INTENTS, ["half the classes", "half the classes, pool"], (1, 5), SEEDS[:3]),

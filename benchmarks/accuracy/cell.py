@@ -34,6 +34,7 @@ class Bench:
     model: str
     threads: int | None
     encoders: dict[str, CachedEncoder] = field(default_factory=dict)
+    embedded: dict[tuple[str, str], Any] = field(default_factory=dict)  # rows, by task and models
 
     @contextmanager
     def caching(self) -> Iterator[None]:

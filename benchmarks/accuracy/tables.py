@@ -6,7 +6,7 @@ from typing import Any
 
 # For each measure, its factor and its decimals.
 MEASURES = {
-    **dict.fromkeys(("accuracy", "accuracy_alone", "other_found", "micro_f1"), (100, 1)),
+    **dict.fromkeys(("accuracy", "accuracy_alone", "other_found", "micro_f1", "gain"), (100, 1)),
     "calibration_error": (1, 3),
     "train_seconds": (1, 1),
 }

@@ -25,6 +25,7 @@ def make(tiny_model):
     return lambda kind="sentence", **settings: MPDClassifier(model=tiny_model(kind), device="cpu", **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sentence", "roberta"])
 def test_the_command_and_the_class_learn_the_same_from_a_pool(mpd, make, tiny_model, kind, caplog):
     Path("pool.txt").write_text("\n".join(POOL))

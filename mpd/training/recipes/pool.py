@@ -17,16 +17,17 @@ from mpd.training.recipes.design import Design, Projection
 from mpd.training.recipes.linear import LinearFit, LinearProblem
 from mpd.training.recipes.self_training import SHRINKAGE, Learner, PseudoLabeller, self_trainer
 
-# These were set on the pool and training rows of AG News, SST-2, SST-5, TREC, Banking77 and SMS spam.
+# These were set on the pool and training rows of AG News, SST-2, SST-5, TREC, Subj, CR, MPQA, SMS spam,
+# Banking77 and CLINC150.
 ROUNDS = 8  # of expectation-maximisation
 MASS = 20  # the most labelled rows that a class's pool rows weigh in its centroid
 SHARPNESS = 3.0  # the standard deviation of a mixture's logits over the pool
 ANCHOR = 0.5  # the part of those logits that comes from the labelled rows' model, in the anchored mixture
 PRIOR_WEIGHT = 0.5  # of the log of each class's estimated share, likewise
 MIXTURE_WEIGHT = 0.6  # the most weight that the anchored mixture gets in the average
-HALF_SKEW = 0.022  # the skew at which evenness is a half
+HALF_SKEW = 0.028  # over the sixth root of the classes: the skew at which evenness is a half
 # Each of these maps a range of measured values, linearly, to a range of weights.
-AGREEMENT = [0.15, 0.4], [0.25, 1.0]  # the share of the logits' variance that lies between clusters
+AGREEMENT = [0.05, 0.4], [0.25, 1.0]  # the share of the logits' variance that lies between clusters
 COVERAGE = [0.1, 0.35], [0.0, 1.0]  # the labelled rows' mean percentile of density
 NEIGHBOURS = 20  # the most pool rows by which the density round a row is measured
 MIN_WEIGHT = 0.03  # a model with less is not fitted
@@ -93,7 +94,7 @@ def assess_clusters(
     cluster_logits = posteriors.T @ logits / (len(rows) * shares[:, None] + TINY)
     by_sizes = ((shares - shares.mean()) ** 2).sum()
     by_logits = (mean**2).mean() / ((cluster_logits**2).mean() + TINY)
-    skew = float(np.sqrt(by_sizes * by_logits))
+    skew = float(np.sqrt(by_sizes * by_logits)) * len(shares) ** (1 / 6)
     between_clusters = (shares @ (cluster_logits - mean) ** 2).mean() / _spread(logits) ** 2
     return 1 / (1 + (skew / HALF_SKEW) ** 4), float(np.interp(between_clusters, *AGREEMENT))
 
