@@ -15,6 +15,7 @@ from mpd.dataset import Dataset
 from mpd.errors import MPDError, not_fitted, require
 from mpd.evaluation.bounds import CONFIDENCE
 from mpd.evaluation.metrics import accuracy, evaluate
+from mpd.evaluation.shares import bin_counts, estimate_shares
 from mpd.inference import explain
 from mpd.inference.model import Model
 from mpd.inference.scores import Scores
@@ -194,12 +195,17 @@ class MPDClassifier:
         self,
         X: Iterable[Any] | None = None,
         y: Iterable[Any] | None = None,
-        accuracy: float | None = 0.95,
+        accuracy: float | str | None = AUTO,
         max_novelty: float | None = None,
         confidence: float = CONFIDENCE,
+        *,
+        min_recall: Mapping[Any, float] | None = None,
+        min_precision: Mapping[Any, float] | None = None,
     ) -> Self:
         """A new classifier, which answers only where it is right at least `accuracy` of the time.
 
+        `min_recall` and `min_precision` promise those for some classes, as in `{"spam": 0.9}`. With either,
+        no accuracy is promised unless it is given; otherwise it is 0.95.
         The rows must be new to it. With none, it uses cross-validated scores of its training rows.
         """
         from mpd.training.calibration import calibrate
@@ -207,9 +213,15 @@ class MPDClassifier:
         if (X is None) != (y is None):
             raise MPDError("Give both texts and their labels, or neither, to calibrate on the training rows.")
         rows = None if X is None or y is None else self._rows(X, y)
-        return self._copy_with(
-            calibrate(self._model, rows, accuracy, max_novelty, confidence, self.progress)[0]
-        )
+        rates = min_recall, min_precision
+        promised: Any = accuracy if accuracy != AUTO else 0.95 if rates == (None, None) else None
+        model, _ = calibrate(self._model, rows, promised, max_novelty, confidence, self.progress, *rates)
+        return self._copy_with(model)
+
+    def class_shares(self, X: Iterable[Any]) -> list[dict[str, Any]]:
+        """The estimated true `share` of `X` and its `interval`, for each `label` whose share can be told."""
+        counts = bin_counts(self._score(X).probabilities).tolist()
+        return estimate_shares(self._model.classes, self._model.limits.confusion, counts)
 
     def suggest(self, X: Iterable[Any], count: int = 50, sample: int | None = None) -> list[int]:
         """The indices in `X` of the texts most worth labelling, the best first."""
@@ -239,6 +251,11 @@ class MPDClassifier:
         """The confidence threshold that `calibrate` stored, or None."""
         return self._model.limits.threshold
 
+    @property
+    def class_thresholds_(self) -> dict[Any, float]:
+        """The thresholds that `calibrate` stored for single classes."""
+        return {self._model.classes[index]: value for index, value in self._model.limits.class_thresholds}
+
     def predict(
         self,
         X: Iterable[Any],
@@ -259,9 +276,9 @@ class MPDClassifier:
         if any(limit is not None for limit in limits):
             return _array(labels)
         if self._model.matrix and not skip_blank:  # an unreadable text has no label, so its row is zeros
-            return space.targets(scores.predictions).astype(int)
+            return (scores.given & ~scores.refused()[:, None]).astype(int)
         if space.kind == "single" and None not in labels:
-            return self.classes_[scores.probabilities.argmax(axis=1)]
+            return self.classes_[space.decide(scores.probabilities, scores.limits.class_thresholds)]
         return _array(labels)
 
     def predict_proba(self, X: Iterable[Any]) -> np.ndarray:

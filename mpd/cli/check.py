@@ -5,7 +5,7 @@ from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.printing import print_table
-from mpd.cli.summary import expected_accuracy
+from mpd.cli.summary import expected_accuracy, expected_distance
 from mpd.storage.loading import load_classifier
 from mpd.training.checking import check
 
@@ -31,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(found)
         return
+    if "error_interval" in found:
+        print(f"Expected error: {expected_distance(found)}.")
     estimate = f"Expected {'error' if found['accuracy'] is None else 'accuracy'}: {expected_accuracy(found)}"
     print(f"{estimate}, on texts like its {found['rows']:,} training rows.", *found["notes"], sep="\n")
     weak = sorted((one for one in found["classes"] if one["needs_rows"]), key=lambda one: one["recall"])

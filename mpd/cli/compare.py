@@ -56,15 +56,25 @@ def run(args: argparse.Namespace) -> int:
     return DROPPED
 
 
+def _verdict(low: float, high: float) -> str:
+    """From the interval of a gain."""
+    return "better" if low > 0 else "worse" if high < 0 else "not clearly better or worse"
+
+
 def _print(found: dict[str, Any]) -> None:
     print(
         f"{found['changed']:,} of {found['rows']:,} answers changed ({found['changed'] / found['rows']:.1%})."
     )
+    if "error_difference" in found:
+        low, high = found["error_interval"]
+        print(
+            f"The new one is {_verdict(-high, -low)} by distance: {found['error_difference']:+.2f} grades of mean "
+            f"error, likely from {low:+.2f} to {high:+.2f}."
+        )
     if "difference" in found:
         (low, high), measure = found["interval"], next(iter(found["old"]))
-        verdict = "better" if low > 0 else "worse" if high < 0 else "not clearly better or worse"
         print(
-            f"The new one is {verdict}: {100 * found['difference']:+.1f} points of {measure}, "
+            f"The new one is {_verdict(low, high)}: {100 * found['difference']:+.1f} points of {measure}, "
             f"likely from {100 * low:+.1f} to {100 * high:+.1f}."
         )
     for key in "added_classes", "removed_classes":

@@ -59,10 +59,13 @@ def run(args: argparse.Namespace) -> None:
         return
     metrics = dict(evaluation.metrics)
     stages, classes = metrics.pop("stages", []), metrics.pop("classes", [])
+    thresholds = metrics.pop("class_thresholds", [])
     print_figures(metrics)
     print_table(stages)
+    print_table(thresholds, ["threshold", "label"])
+    columns = ["precision", "recall", "f1", "average_precision", "rows"]
     if "answered" in metrics:
         title = "By class, as deployed: a refused text counts as not found."
-        print_table(classes, ["precision", "recall", "f1", "rows", "refused", "label"], title)
+        print_table(classes, [*columns, "refused", "label"], title)
     else:
-        print_table(classes, ["precision", "recall", "f1", "rows", "label"])
+        print_table(classes, [*columns, "label"])

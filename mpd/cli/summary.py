@@ -27,6 +27,8 @@ def print_saved(model: Model, args: argparse.Namespace) -> None:
     gives = (
         f"for numbers from {classes[0]:g} to {classes[1]:g}" if regression else f"with {len(classes)} classes"
     )
+    if grades := model.space.grades:
+        gives = f"with {len(grades)} grades from {grades[0]} to {grades[-1]}"
     print(f"Saved {args.out}, {gives}.")
 
     findings, texts = check(model) if stage.validation else None, model.kept_texts[:TIMED_TEXTS]
@@ -60,10 +62,17 @@ def expected_accuracy(findings: dict[str, Any]) -> str:
     return f"{findings['accuracy']:.1%}, likely from {low:.0%} to {high:.0%}"
 
 
+def expected_distance(findings: dict[str, Any]) -> str:
+    """For ordered classes, the error that `check` found, with its interval."""
+    low, high = findings["error_interval"]
+    return f"{findings['mean_absolute_error']:.2f} grades on average, likely from {low:.2f} to {high:.2f}"
+
+
 def _quality(model: Model, findings: dict[str, Any] | None) -> dict[str, str]:
     if findings:
         name = "Error" if findings["accuracy"] is None else "Accuracy"
-        return {name: f"{expected_accuracy(findings)}, on texts like the training rows"}
+        error = {"Error": expected_distance(findings)} if model.space.grades else {}
+        return error | {name: f"{expected_accuracy(findings)}, on texts like the training rows"}
     choices = model.first.choices
     if (agreement := choices.get("cascade_agreement", choices.get("agreement"))) is not None:
         return {"Agreement": f"{agreement:.1%} with its teacher, on {choices['held_out_rows']:,} test texts"}

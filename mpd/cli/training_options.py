@@ -29,6 +29,7 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
         help="a name on the hub, or a folder (default: chosen by the language and the number of classes)",
     )
     add("--regression", action="store_true", help="the labels are numbers on a scale")
+    add("--ordered", type=comma_list, metavar="A,B,...", help="the labels are these grades, the lowest first")
     add("--exact-labels", action="store_true", help="keep apart labels that differ in case, as IT and it")
     add(
         "--valid-labels",
@@ -82,11 +83,12 @@ def read_task(args: argparse.Namespace) -> Task:
         task,
         regression=task.regression or args.regression,
         exact_labels=task.exact_labels or args.exact_labels,
+        ordered=args.ordered or task.ordered,
     )
 
 
 def training_table_options(args: argparse.Namespace, task: Task) -> TableOptions:
-    options = table_options(args, classes=task.label_words)
+    options = table_options(args, classes=task.ordered or task.label_words)
     return replace(options, label_numbers=True) if task.regression else options
 
 

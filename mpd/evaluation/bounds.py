@@ -9,6 +9,7 @@ _HALVINGS = 40
 STEPS = 100  # thresholds that are tried, at most
 # The first threshold answers this share of the rows, up to this multiple of the fewest that prove anything.
 FIRST_SHARE, FIRST_MULTIPLE = 0.25, 8
+GROWTHS = 2, 3, 4, 6, 8, 12, 16, 24, 32  # multiples of the rows, tried to estimate how many are needed
 
 
 def allowed_misses(trials: int, rate: float, confidence: float = CONFIDENCE) -> int:
@@ -49,23 +50,26 @@ def proved_threshold(
     accuracy: float,
     confidence: float = CONFIDENCE,
     distinct: np.ndarray | None = None,
+    span: tuple[int, int] | None = None,
 ) -> float | None:
     """The lowest threshold at which these rows `[N]` prove `accuracy` for the texts that reach it, if any.
 
     If the mask `distinct` marks one row of each message, those rows must also prove it by themselves.
     Thresholds are tested from high to low, and the first failure ends the search, so trying many costs no
     confidence. The highest are skipped, since one error among so few rows would end the search.
+    `span` replaces the numbers of distinct rows that the first and the last threshold answer.
     """
     distinct = np.ones(len(right), bool) if distinct is None else distinct
     fewest, rows = trials_needed(accuracy, confidence), int(distinct.sum())
     first = min(max(int(FIRST_SHARE * rows), fewest), FIRST_MULTIPLE * fewest)
-    if first > rows:
+    first, last = (max(span[0], fewest), min(span[1], rows)) if span else (first, rows)
+    if first > last:
         return None
 
     def passes(answers: np.ndarray) -> bool:
         return bool((~answers).sum() <= allowed_misses(len(answers), accuracy, confidence))
 
-    counts = np.unique(np.linspace(first, rows, STEPS).astype(int))
+    counts = np.unique(np.linspace(first, last, STEPS).astype(int))
     proved = None
     for threshold in map(_rounded_down, np.sort(confidences[distinct])[::-1][counts - 1].tolist()):
         answered = confidences >= threshold
@@ -75,9 +79,45 @@ def proved_threshold(
     return proved
 
 
+def accuracy_threshold(
+    confidences: np.ndarray,
+    right: np.ndarray,
+    distinct: np.ndarray,
+    flagged: np.ndarray,
+    accuracy: float,
+    confidence: float = CONFIDENCE,
+) -> float | None:
+    """As `proved_threshold`, where the rows in the mask `flagged` are answered at any threshold."""
+    if not flagged.any():
+        return proved_threshold(confidences, right, accuracy, confidence, distinct)
+    # The flagged rows' errors weigh less as more rows are answered, so a high threshold may fail where a low
+    # one holds. Two searches share the risk: one answers everything, and one starts halfway.
+    rows, each = int(distinct.sum()), (1 + confidence) / 2
+    proof = np.where(flagged, 1, confidences), right, accuracy, each, distinct
+    halfway = (rows + int((flagged & distinct).sum())) // 2
+    found = (proved_threshold(*proof, (first, rows)) for first in (rows, halfway))
+    return next((threshold for threshold in found if threshold is not None), None)
+
+
+def recall_threshold(
+    found: np.ndarray, recall: float, confidence: float, distinct: np.ndarray
+) -> float | None:
+    """The highest threshold that a class's rows prove `recall` of its texts to reach, if there is one.
+
+    `found[N]` is each row's probability of the class, or negative if no threshold can give it the class.
+    The rows in the mask `distinct` must also prove it by themselves.
+    """
+    lowest = 1.0
+    for values in found, found[distinct]:
+        if (misses := allowed_misses(len(values), recall, confidence)) < 0:
+            return None
+        lowest = min(lowest, float(np.sort(values)[misses]))
+    return _rounded_down(lowest) if lowest >= 0 else None
+
+
 def _rounded_down(threshold: float) -> float:
-    """Round down to a short number, keeping three significant digits of its distance from 1."""
-    scale = 10 ** (2 - math.floor(math.log10(max(1 - threshold, 1e-7))))
+    """Round down to a short number, keeping three significant digits of its distance from 0 or 1."""
+    scale = 10 ** (2 - math.floor(math.log10(max(min(threshold, 1 - threshold), 1e-7))))
     return math.floor(threshold * scale) / scale
 
 

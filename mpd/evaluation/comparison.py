@@ -12,10 +12,10 @@ from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.evaluation.bounds import CONFIDENCE
 from mpd.evaluation.labelled import checked_labels, scorable_rows, training_rows_note, without_training_rows
-from mpd.evaluation.metrics import are_right, correlation, refusals
+from mpd.evaluation.metrics import are_right, correlation, mean_interval
 from mpd.inference.model import Model
 from mpd.inference.scores import Scores
-from mpd.tasks.labels import as_classes, label_sets
+from mpd.tasks.labels import as_classes, label_kind, label_sets
 from mpd.texts import Text
 
 EXAMPLES, MAX_CHANGES = 3, 100  # texts shown for each kind of change, and kinds of change shown
@@ -44,7 +44,7 @@ def compare(old: Model, new: Model, examples: Dataset, progress: bool = False) -
     before, after = old.score(rows.texts, progress), new.score(rows.texts, progress)
     if not regression:
         labels, after = old.space.match(labels), _with_class_names_of(after, before)
-    found = {
+    found: dict[str, Any] = {
         "rows": len(rows.texts),
         "skipped": len(examples.texts) - len(usable.texts),
         **counts,
@@ -54,11 +54,27 @@ def compare(old: Model, new: Model, examples: Dataset, progress: bool = False) -
         **_changes(rows.texts, labels, before, after),
         **({} if regression else _classes(labels, before, after)),
     }
+    if labels and (errors := _distances(labels, before, after)):
+        for name, own in zip(("old", "new"), errors, strict=True):
+            found[name]["mean_absolute_error"] = float(own.mean())
+        change = errors[1] - errors[0]
+        found |= {"error_difference": float(change.mean()), "error_interval": mean_interval(change)}
     return {**found, "notes": _notes(before, after, labels, counts)}
 
 
 def _with_class_names_of(scores: Scores, other: Scores) -> Scores:
-    return replace(scores, space=replace(scores.space, classes=other.space.match(scores.space.classes)))
+    classes, grades = (other.space.match(names) for names in (scores.space.classes, scores.space.grades))
+    return replace(scores, space=replace(scores.space, classes=classes, grades=tuple(grades)))
+
+
+def _distances(labels: list[Any], before: Scores, after: Scores) -> list[np.ndarray]:
+    """Each classifier's errors in grades, if either has a scale that holds all the labels and classes."""
+    if not (before.space.exclusive and after.space.exclusive) or label_kind(labels) == "multi":
+        return []
+    for space in after.space, before.space:
+        if set(space.grades).issuperset([*labels, *before.space.classes, *after.space.classes]):
+            return [space.distances(labels, scores.predictions) for scores in (before, after)]
+    return []
 
 
 def _summary(scores: Scores, labels: list[Any]) -> dict[str, Any]:
@@ -69,7 +85,11 @@ def _summary(scores: Scores, labels: list[Any]) -> dict[str, Any]:
     predictions = scores.predictions
     if scores.space.kind == "regression":
         return {"pearson": correlation(np.array(labels), np.array(predictions)), **found}
-    return {"accuracy": float(are_right(labels, predictions).mean()), **found, **refusals(labels, scores)}
+    right, answered = are_right(labels, predictions), ~scores.refused()
+    found = {"accuracy": float(right.mean()), **found}
+    if answered.all() and set(limits.values()) == {None}:
+        return found
+    return found | {"answered_accuracy": float(right[answered].mean()) if answered.any() else None}
 
 
 def _difference(labels: list[Any], before: Scores, after: Scores) -> dict[str, Any]:
@@ -161,6 +181,8 @@ def _notes(before: Scores, after: Scores, labels: list[Any], counts: dict[str, A
         after.limits.max_novelty,
     ):
         notes.append("The two refuse texts at different limits: see the share that each answers.")
+    if before.limits.by_class(before.space.classes) != after.limits.by_class(after.space.classes):
+        notes.append("The two have different thresholds for some classes: see the recall of each class.")
     if note := training_rows_note(counts):
         notes.append(note)
     classes = {*before.space.classes, *after.space.classes}

@@ -49,6 +49,8 @@ def evaluate_model(
     metrics = evaluate(labels, scores) | refusals(labels, scores) | stage_shares(labels, scores)
     if "answered" in metrics and "classes" in metrics:
         metrics["classes"] = deployed_classes(labels, scores)
+    if thresholds := scores.limits.by_class(model.classes):
+        metrics["class_thresholds"] = thresholds
     metrics["skipped"] = len(rows) - len(usable)
     return Evaluation(tested.texts, labels, scores, metrics | counts)
 

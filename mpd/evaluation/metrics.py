@@ -1,5 +1,6 @@
 """How well predictions match labels."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,9 +44,26 @@ def decisions(labels: Sequence[Any], scores: Scores) -> tuple[np.ndarray, np.nda
     """Each decision's confidence, and whether it was right. With several labels, each yes or no is one."""
     if scores.space.kind == "single":
         return scores.confidence, are_right(labels, scores.predictions)
-    probabilities = scores.probabilities
-    right = (probabilities >= 0.5) == scores.space.targets(labels)
-    return np.maximum(probabilities, 1 - probabilities).ravel(), right.ravel()
+    probabilities, given = scores.probabilities, scores.given
+    return np.where(given, probabilities, 1 - probabilities).ravel(), (
+        given == scores.space.targets(labels)
+    ).ravel()
+
+
+def precision_recall(probabilities: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One class's precision and recall at each of its probabilities as the threshold, the highest first."""
+    order = np.argsort(-probabilities)
+    ends = np.flatnonzero(np.diff(probabilities[order], append=-1))  # equal probabilities go together
+    hits = truth[order].cumsum()[ends]
+    return hits / (ends + 1), hits / hits[-1]
+
+
+def average_precision(probabilities: np.ndarray, truth: np.ndarray) -> float | None:
+    """The area under one class's precision-recall curve. None if no row has the class."""
+    if not truth.any():
+        return None
+    precision, recall = precision_recall(probabilities, truth)
+    return float(precision @ np.diff(recall, prepend=0))
 
 
 def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
@@ -60,12 +78,14 @@ def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
             **common,
         }
 
-    truth, answers = scores.space.targets(labels), scores.space.targets(predictions)
+    truth, answers = scores.space.targets(labels), scores.given
     hits, support, predicted = _counts(truth, answers)
     f1 = _f1(hits, support, predicted)
     counts, confidence, right = reliability(*decisions(labels, scores))
     found = {
+        **_mean_distance(labels, scores, "mean_absolute_error"),
         "accuracy": accuracy(labels, predictions),
+        "majority_accuracy": max(Counter(map(frozenset, label_sets(labels))).values()) / len(labels),
         "macro_f1": float(f1[support + predicted > 0].mean()) if (support + predicted).any() else 0.0,
         "calibration_error": float(np.average(np.abs(confidence - right), weights=counts)),
     }
@@ -73,7 +93,7 @@ def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
         found["matthews"] = correlation(truth, answers)
     else:
         found["micro_f1"] = float(2 * hits.sum() / max(support.sum() + predicted.sum(), 1))
-    return {**found, **common, "classes": _by_class(scores.space.classes, truth, answers)}
+    return {**found, **common, "classes": _by_class(scores, truth, answers)}
 
 
 def deployed_classes(labels: Sequence[Any], scores: Scores) -> list[dict[str, Any]]:
@@ -82,8 +102,8 @@ def deployed_classes(labels: Sequence[Any], scores: Scores) -> list[dict[str, An
     Each class also has `refused`, the number of its texts that get no answer.
     """
     truth, refused = scores.space.targets(labels), scores.refused()
-    answers = scores.space.targets(scores.predictions) & ~refused[:, None]
-    classes, counts = _by_class(scores.space.classes, truth, answers), truth[refused].sum(axis=0).tolist()
+    answers = scores.given & ~refused[:, None]
+    classes, counts = _by_class(scores, truth, answers), truth[refused].sum(axis=0).tolist()
     return [{**one, "refused": count} for one, count in zip(classes, counts, strict=True)]
 
 
@@ -95,7 +115,8 @@ def refusals(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
     if not limits and answered.all():
         return {}
     name, values = _row_metric(labels, scores)
-    return {**limits, "answered": float(answered.mean()), f"answered_{name}": _mean(values[answered])}
+    found = {**limits, "answered": float(answered.mean()), f"answered_{name}": _mean(values[answered])}
+    return found | _mean_distance(labels, scores, "answered_mean_absolute_error", answered)
 
 
 def stage_shares(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
@@ -121,13 +142,17 @@ def _f1(hits: np.ndarray, support: np.ndarray, predicted: np.ndarray) -> np.ndar
     return 2 * hits / np.maximum(support + predicted, 1)
 
 
-def _by_class(classes: Sequence[Any], truth: np.ndarray, answers: np.ndarray) -> list[dict[str, Any]]:
+def _by_class(scores: Scores, truth: np.ndarray, answers: np.ndarray) -> list[dict[str, Any]]:
     hits, support, predicted = _counts(truth, answers)
-    columns = hits / np.maximum(predicted, 1), hits / np.maximum(support, 1), _f1(hits, support, predicted)
-    return [
-        {"label": label, **dict(zip(("precision", "recall", "f1", "rows"), values, strict=True))}
-        for label, *values in zip(classes, *(column.tolist() for column in (*columns, support)), strict=True)
-    ]
+    columns = {
+        "label": scores.space.classes,
+        "precision": (hits / np.maximum(predicted, 1)).tolist(),
+        "recall": (hits / np.maximum(support, 1)).tolist(),
+        "f1": _f1(hits, support, predicted).tolist(),
+        "average_precision": list(map(average_precision, scores.probabilities.T, truth.T)),
+        "rows": support.tolist(),
+    }
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
 def _row_metric(labels: Sequence[Any], scores: Scores) -> tuple[str, np.ndarray]:
@@ -135,6 +160,18 @@ def _row_metric(labels: Sequence[Any], scores: Scores) -> tuple[str, np.ndarray]
     if scores.space.kind == "regression":
         return "mean_absolute_error", np.abs(np.subtract(scores.predictions, labels))
     return "accuracy", are_right(labels, scores.predictions)
+
+
+def _mean_distance(labels: Sequence[Any], scores: Scores, name: str, rows: Any = ...) -> dict[str, Any]:
+    """For JSON: the mean error in grades on these rows, if the classes are ordered."""
+    space = scores.space
+    return {name: _mean(space.distances(labels, scores.predictions)[rows])} if space.grades else {}
+
+
+def mean_interval(values: np.ndarray) -> list[float]:
+    """The mean, less and plus two standard errors."""
+    mean, reach = float(values.mean()), 2 * float(values.std()) / max(len(values) - 1, 1) ** 0.5
+    return [mean - reach, mean + reach]
 
 
 def _mean(values: np.ndarray) -> float | None:

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from mpd.evaluation.bounds import CONFIDENCE, interval, proved_threshold, trials_needed
+from mpd.evaluation.bounds import CONFIDENCE, accuracy_threshold, interval, trials_needed
 from mpd.evaluation.copies import Sample
 from mpd.evaluation.labelled import Evaluation, training_rows_note
-from mpd.evaluation.metrics import are_right, decisions, reliability
+from mpd.evaluation.metrics import are_right, decisions, precision_recall, reliability
 
 ACCURACIES = 0.9, 0.95, 0.99  # for which a threshold is sought
 MAX_MATRIX = 30  # classes; with more, there is no confusion matrix
 LISTED = 15  # items of a list that are shown before it is opened
 QUOTED = 10  # texts under each confusion
 EXCERPT = 400  # characters of a text
+CURVES = 10  # classes whose precision-recall curve is drawn
 POINTS = 200  # of a curve
 
 
@@ -62,6 +63,7 @@ def _classification(evaluation: Evaluation) -> dict[str, Any]:
         "mistakes": mistakes[:LISTED],
         "reliability": _reliability(evaluation),
         "coverage": _coverage(right[order]),
+        "curves": _curves(evaluation),
     }
 
 
@@ -82,9 +84,9 @@ def _threshold(
     """
     scores = evaluation.scores
     eligible, needed = ~scores.refused(threshold=0), trials_needed(accuracy)
-    threshold = proved_threshold(
-        scores.confidence[eligible], right[eligible], accuracy, CONFIDENCE, distinct[eligible]
-    )
+    columns = scores.confidence, right, distinct, scores.flagged
+    confidences, right_ones, distinct_ones, flagged = (column[eligible] for column in columns)
+    threshold = accuracy_threshold(confidences, right_ones, distinct_ones, flagged, accuracy)
     found = {"accuracy": accuracy, "threshold": threshold}
     if threshold is None:
         return found | {"rows_needed": needed if distinct[eligible].sum() < needed else None}
@@ -105,7 +107,8 @@ def _confusions(labels: list[Any], mistakes: list[dict[str, Any]]) -> list[dict[
 
 def _matrix(evaluation: Evaluation) -> list[dict[str, Any]]:
     """A row for each class: how often its texts got each label, and how often they were refused."""
-    classes, totals = evaluation.scores.space.classes, Counter(evaluation.labels)
+    space = evaluation.scores.space
+    classes, totals = space.grades or space.classes, Counter(evaluation.labels)
     counts = Counter(zip(evaluation.labels, evaluation.scores.labels(), strict=True))
     columns = [*classes, None] if "answered" in evaluation.metrics else classes
     return [
@@ -124,6 +127,20 @@ def _coverage(right: np.ndarray) -> list[tuple[float, float]]:
     """Points of accuracy against the share of texts answered. `right` begins with the most confident."""
     counts = np.unique(np.linspace(1, len(right), POINTS).astype(int))
     return list(zip(counts / len(right), right.cumsum()[counts - 1] / counts, strict=True))
+
+
+def _curves(evaluation: Evaluation) -> list[dict[str, Any]]:
+    """Precision against recall, for the classes that have a threshold and then for the rarest."""
+    scores, classes = evaluation.scores, evaluation.metrics["classes"]
+    truth, thresholds = scores.space.targets(evaluation.labels), dict(scores.limits.class_thresholds)
+    present = np.flatnonzero(truth.any(axis=0)).tolist()
+    curves = []
+    for index in sorted(present, key=lambda c: (c not in thresholds, classes[c]["rows"]))[:CURVES]:
+        precision, recall = precision_recall(scores.probabilities[:, index], truth[:, index])
+        kept = np.unique(np.searchsorted(recall, np.linspace(0, 1, POINTS)))
+        points = list(zip(recall[kept], precision[kept], strict=True))
+        curves.append(classes[index] | {"points": points, "threshold": thresholds.get(index)})
+    return curves
 
 
 def _shown(value: Any) -> str:

@@ -14,9 +14,10 @@ from mpd.heads.head import Linear
 from mpd.inference.embedder import Tokenized
 from mpd.inference.model import Model, Walk
 from mpd.inference.occlusion import Occlusion
-from mpd.inference.scores import Scores
+from mpd.inference.scores import Limits, Scores
 from mpd.inference.stage import Stage
 from mpd.kernels import sinkhorn_numpy
+from mpd.tasks.label_space import ClassThresholds
 from mpd.tasks.labels import label_sets
 from mpd.texts import Text
 
@@ -45,10 +46,13 @@ def explain(
         if not isinstance(value, Integral) or value < least:
             raise MPDError(f"{name} must be {least} or more, not {value!r}.")
     shown, results = model.check_limits(threshold, max_novelty) or model.needs_novelty(novelty), []
+    thresholds = model.limits.class_thresholds
     for start in range(0, len(texts), _TEXTS):
         walk, found = Walk(model, texts[start : start + _TEXTS]), dict[int, dict[str, Any]]()
         for index, waiting in walk:
-            scores, explained = _explain(model.stages[index], waiting, top_k, neighbours, model.has_novelty)
+            scores, explained = _explain(
+                model.stages[index], thresholds, waiting, top_k, neighbours, model.has_novelty
+            )
             found.update(zip(walk.rows.tolist(), explained, strict=True))
             walk.record(scores)
         scores = walk.scores if shown else replace(walk.scores, novelty=None)
@@ -116,11 +120,17 @@ def explanations(
 
 
 def _explain(
-    stage: Stage, texts: Sequence[Text], top_k: int, neighbours: int, novelty: bool
+    stage: Stage,
+    thresholds: ClassThresholds,
+    texts: Sequence[Text],
+    top_k: int,
+    neighbours: int,
+    novelty: bool,
 ) -> tuple[Scores, list[dict[str, Any]]]:
     tokenized = stage.embedder.tokenize(texts)
     features = stage.embedder.encode(tokenized.prompts)
     scores = stage.score_features(tokenized, features, novelty)
+    scores = scores.changed(limits=Limits(class_thresholds=thresholds))
     occluded = occlusions(stage, tokenized, scores)
     rescored = stage.score(copies).probabilities if (copies := texts_to_rescore(occluded)) else np.empty(0)
     return scores, explanations(stage, tokenized, features, scores, occluded, rescored, top_k, neighbours)
@@ -128,9 +138,15 @@ def _explain(
 
 def _winners(scores: Scores, row: int) -> list[int]:
     """The indices of the classes that a text is given, the likeliest first. If none is, the likeliest one."""
-    probabilities = scores.probabilities[row]
-    count = int((probabilities >= 0.5).sum()) if scores.space.kind == "multi" else 1
-    return np.argsort(-probabilities, kind="stable")[: max(count, 1)].tolist()
+    given, others = _ranked(scores, row)
+    return given or others[:1]
+
+
+def _ranked(scores: Scores, row: int) -> tuple[list[int], list[int]]:
+    """The indices of the classes that a text is given, and of the others, each with the likeliest first."""
+    order = np.argsort(-scores.probabilities[row], kind="stable")
+    given = scores.take(slice(row, row + 1)).given[0, order]
+    return order[given].tolist(), order[~given].tolist()
 
 
 def _warnings(
@@ -153,14 +169,13 @@ def _warnings(
 
 
 def _weak_message(scores: Scores, row: int) -> str:
-    probabilities = scores.probabilities[row]
+    probabilities, (given, others) = scores.probabilities[row], _ranked(scores, row)
     if scores.space.kind == "multi":
-        index = np.abs(probabilities - 0.5).argmin()
+        index = min([*given, *others], key=lambda c: probabilities[c] if c in given else 1 - probabilities[c])
         label = scores.space.classes[index]
         return f"It is unsure whether “{label}” applies: that has {probabilities[index]:.0%}."
     first, second = (
-        f"“{scores.space.classes[index]}” has {probabilities[index]:.0%}"
-        for index in np.argsort(-probabilities, kind="stable")[:2]
+        f"“{scores.space.classes[index]}” has {probabilities[index]:.0%}" for index in (given[0], others[0])
     )
     return f"It is unsure: {first}, and {second}."
 
@@ -175,19 +190,16 @@ def _cut_message(occlusion: Occlusion) -> str:
 
 
 def _runner_up(scores: Scores, row: int) -> dict[str, Any] | None:
-    """The likeliest class that was not given, and how far its probability is from what would have won."""
-    probabilities = scores.probabilities[row]
-    multi = scores.space.kind == "multi"
-    given, needed = (int((probabilities >= 0.5).sum()), 0.5) if multi else (1, probabilities.max())
-    if scores.space.kind == "regression" or given == len(probabilities):
+    """The likeliest class that was not given, and how far its probability is from what would have won.
+
+    That distance is negative if a class threshold made a less likely class win.
+    """
+    probabilities, (given, others) = scores.probabilities[row], _ranked(scores, row)
+    if scores.space.kind == "regression" or not others:
         return None
-    index = np.argsort(-probabilities, kind="stable")[given]
-    probability = float(probabilities[index])
-    return {
-        "label": scores.space.classes[index],
-        "probability": probability,
-        "behind": float(needed) - probability,
-    }
+    index, usual = others[0], float(probabilities[given[0]]) if scores.space.exclusive else 0.5
+    needed, probability = dict(scores.limits.class_thresholds).get(index, usual), float(probabilities[index])
+    return {"label": scores.space.classes[index], "probability": probability, "behind": needed - probability}
 
 
 def _classes(

@@ -1,7 +1,7 @@
 """A classifier's answers for some texts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from mpd.dataset import Dataset, Rows
 from mpd.errors import MPDError
-from mpd.tasks.label_space import LabelSpace
+from mpd.tasks.label_space import ClassThresholds, LabelSpace
 
 UNREADABLE = (
     "The model cannot read this text: its vocabulary lacks most of the characters, as happens with emoji or "
@@ -19,11 +19,32 @@ UNREADABLE = (
 
 @dataclass(frozen=True)
 class Limits:
-    """When a classifier gives no label. A threshold of 0, or a `max_novelty` of 1, turns that limit off."""
+    """When a classifier gives which label, or none, and what was measured of it.
+
+    A threshold of 0, or a `max_novelty` of 1, turns that limit off.
+    """
 
     threshold: float | None = None  # the lowest confidence that is answered
     max_novelty: float | None = None
-    promise: dict[str, float] | None = None  # the `accuracy` and `confidence` that the threshold proves
+    # The `confidence` of the proofs, and any of `accuracy`, `min_recall` and `min_precision`. The last two
+    # are lists of a class and its rate.
+    promise: dict[str, Any] | None = None
+    class_thresholds: ClassThresholds = ()
+    # For each true class, how its test rows were scored, as counts. `mpd.evaluation.shares` uses it.
+    confusion: list[list[int]] | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        pairs = tuple((int(index), float(threshold)) for index, threshold in self.class_thresholds)
+        object.__setattr__(self, "class_thresholds", pairs)  # JSON gives lists
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Limits":
+        """From a manifest, or any other mapping that has some of the fields among its keys."""
+        return cls(**{one.name: values[one.name] for one in fields(cls) if one.name in values})
+
+    def by_class(self, classes: Sequence[Any]) -> list[dict[str, Any]]:
+        """The class thresholds under their classes' names, for JSON."""
+        return [{"label": classes[index], "threshold": value} for index, value in self.class_thresholds]
 
 
 @dataclass(frozen=True)
@@ -58,20 +79,33 @@ class Scores:
     def take(self, rows: Rows) -> "Scores":
         return self.changed(**{name: values[rows] for name, values in self._arrays.items()})
 
-    def changed(self, **fields: Any) -> "Scores":
+    def changed(self, **values: Any) -> "Scores":
         """A faster `dataclasses.replace`, as the server calls it several times for each request."""
         new = object.__new__(Scores)
-        vars(new).update(vars(self), **fields)
+        vars(new).update(vars(self), **values)
         return new
 
     @property
     def predictions(self) -> list[Any]:
-        """The likeliest answer for each text, with none refused."""
-        return self.space.labels(self.probabilities)
+        """The answer for each text, with none refused."""
+        return self.space.labels(self.probabilities, self.limits.class_thresholds)
+
+    @property
+    def given(self) -> np.ndarray:
+        """The predictions as a mask, `[N, C]`."""
+        return self.space.given(self.probabilities, self.limits.class_thresholds)
 
     @property
     def confidence(self) -> np.ndarray:
-        return self.space.confidence(self.probabilities)
+        return self.space.confidence(self.probabilities, self.limits.class_thresholds)
+
+    @property
+    def flagged(self) -> np.ndarray:
+        """`[N]`: whether the text reaches the threshold of some class."""
+        flagged = np.zeros(len(self.probabilities), bool)
+        for index, threshold in self.limits.class_thresholds:
+            flagged |= self.probabilities[:, index] >= threshold
+        return flagged
 
     @property
     def cascade_margin(self) -> np.ndarray:
@@ -92,13 +126,18 @@ class Scores:
         return replace(self, limits=replace(self.limits, **changes))
 
     def refused(self, threshold: float | None = None, max_novelty: float | None = None) -> np.ndarray:
-        """`[N]`: whether the text is unreadable, below `threshold` in confidence, or above `max_novelty`."""
+        """`[N]`: whether the text is unreadable, below `threshold` in confidence, or above `max_novelty`.
+
+        A flagged text is not refused for its confidence, as that would break its class's promise.
+        """
         check_limits(self.space, threshold, max_novelty)
         threshold = self.limits.threshold if threshold is None else threshold
         max_novelty = self.limits.max_novelty if max_novelty is None else max_novelty
         if threshold == 0 and max_novelty == 1:
             return np.zeros(len(self.probabilities), bool)
         refused = self.confidence < threshold if threshold else np.zeros(len(self.probabilities), bool)
+        if threshold and self.limits.class_thresholds:
+            refused &= ~self.flagged
         if needs_novelty(max_novelty):
             if self.novelty is None:
                 raise MPDError("These scores have no novelty. Score the texts with novelty=True.")

@@ -57,7 +57,7 @@ def _task(model: Model) -> str:
     if model.space.kind == "regression":
         gives = f"a number from {classes[0]:g} to {classes[1]:g}"
     else:
-        gives = f"{'any number' if model.space.kind == 'multi' else 'one'} of {len(classes):,} labels"
+        gives = f"{'any number' if model.space.kind == 'multi' else 'one'} of {len(classes):,} {'ordered grades' if model.space.grades else 'labels'}"
     sentences = [f"This classifier was made with mpd. It gives each {each} {gives}."]
     if model.is_cascade:
         sentences.append(
@@ -66,6 +66,8 @@ def _task(model: Model) -> str:
         )
     if model.limits.threshold:
         sentences.append(f"It gives no answer where its confidence is below {model.limits.threshold:.3g}.")
+    if thresholds := len(model.limits.class_thresholds):
+        sentences.append(f"For {thresholds:,} of its labels, a stored threshold decides whether it is given.")
     if model.limits.max_novelty is not None:
         sentences.append(
             f"It gives no answer where a text's novelty is above {model.limits.max_novelty:.3g}."

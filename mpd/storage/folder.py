@@ -12,6 +12,7 @@ from mpd.encoders.opening import is_url
 from mpd.errors import MPDError
 from mpd.inference.model import MAX_STAGES
 from mpd.manifest import REMEDY, check_files, read_manifest
+from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import MAX_TEMPLATES
 
 FORMAT = 3
@@ -84,6 +85,11 @@ def listed_stages(folder: Path) -> list[StageEntry]:
         if not is_url(name) and name not in (*ENCODERS, *DEMONSTRATION_ENCODERS):
             raise MPDError(f"{folder} names an encoder outside itself, {name}. {REMEDY}")
     return stages
+
+
+def label_space(stage: StageEntry) -> LabelSpace:
+    exact, grades = stage["task"].get("exact_labels", False), stage["task"].get("ordered", ())
+    return LabelSpace.of(stage["head"]["kind"], stage["classes"], exact, grades)
 
 
 def encoders_of(stages: list[StageEntry]) -> list[str]:

@@ -44,13 +44,13 @@ from mpd.storage.folder import (
     SEEN,
     STAGES,
     StageEntry,
+    label_space,
     listed_stages,
     reading,
 )
 from mpd.storage.head_arrays import unflatten
 from mpd.storage.hub import find_folder
 from mpd.storage.rows import data_folder, json_texts, read_rows, stored_rows
-from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import Task
 
 log = logging.getLogger("mpd")
@@ -140,7 +140,7 @@ def load_folder(
         ]
         model = Model(
             stages,
-            Limits(first["threshold"], first["max_novelty"], first["promise"]),
+            _limits(first),
             hashes=SeenTexts(**_arrays(files[0][SEEN])) if SEEN in files[0] else SeenTexts(),
             text_columns=tuple(first["text_columns"]),
             matrix=first["matrix"],
@@ -154,6 +154,13 @@ def read_novelties(folder: Path) -> list[Novelty | None]:
     with reading(folder):
         entries = listed_stages(folder)
         return [_load_arrays(*stage)[1] for stage in zip(entries, _stage_files(folder, entries), strict=True)]
+
+
+def _limits(entry: StageEntry) -> Limits:
+    limits, count = Limits.of(entry), len(entry["classes"])
+    if not all(0 <= index < count for index, _ in limits.class_thresholds):
+        raise ValueError("a threshold is for no class")
+    return limits
 
 
 def _leaves_a_gpu_idle(model: Model) -> bool:
@@ -232,7 +239,7 @@ def _load_stage(entry: StageEntry, files: Files, open_reader: ReaderOpener, fold
 
 def _load_arrays(entry: StageEntry, files: Files) -> tuple[Head, Novelty | None, Dataset | None, Dataset]:
     """A stage's head and novelty, and the examples and pool that formats 1 and 2 keep with them."""
-    space = LabelSpace.of(entry["head"]["kind"], entry["classes"], entry["task"].get("exact_labels", False))
+    space = label_space(entry)
     head = unflatten(_arrays(files[HEAD]), entry["head"], space)
     examples, pool = (
         replace(stored_rows(files[f"{name}.json"], files[f"{name}.safetensors"]), space=space)

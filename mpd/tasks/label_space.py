@@ -2,12 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from mpd.errors import MPDError
 from mpd.tasks.labels import as_classes, as_numbers
+
+ClassThresholds = Sequence[tuple[int, float]]  # a class's index, and the probability from which it is given
+
+# The lowest or the highest grade draws the median one step towards itself from this probability. An unsure
+# classifier hardly ever gives one 0.5, so the plain median would leave the ends of the scale unused.
+END_PROBABILITY = 0.35
 
 
 @dataclass(frozen=True)
@@ -16,15 +23,29 @@ class LabelSpace:
 
     classes: list[Any]
     exact: bool = False  # whether labels that differ only in letter case are different classes
+    grades: tuple[Any, ...] = ()  # if the classes are ordered: all of them, the lowest first
 
     kind: ClassVar[str] = "single"  # its name in folders and in the server's metadata
     exclusive: ClassVar[bool] = True  # whether a text's probabilities sum to 1
 
     @staticmethod
-    def of(kind: str, classes: Sequence[Any], exact: bool = False) -> "LabelSpace":
-        return {space.kind: space for space in (LabelSpace, MultiLabel, Regression)}[kind](
-            list(classes), exact
-        )
+    def of(kind: str, classes: Sequence[Any], exact: bool = False, grades: Sequence[Any] = ()) -> "LabelSpace":
+        """`grades` may be spelt as labels are."""
+        space = {space.kind: space for space in (LabelSpace, MultiLabel, Regression)}[kind]
+        ordered = tuple(as_classes(list(grades), classes, exact)) if grades else ()
+        if ordered and space is not LabelSpace:
+            raise MPDError("Ordered grades need exactly one label for each text.")
+        if ordered and (others := [label for label in classes if label not in ordered]):
+            raise MPDError(
+                f"The label {others[0]!r} is not among the ordered grades ({', '.join(map(str, ordered))}). "
+                "Correct its rows, or train with an --ordered that has it."
+            )
+        return space(list(classes), exact, ordered)
+
+    def distances(self, first: Sequence[Any], second: Sequence[Any]) -> np.ndarray:
+        """`[N]`: how many grades lie between each two labels."""
+        rank = {grade: index for index, grade in enumerate(self.grades)}
+        return np.array([abs(rank[a] - rank[b]) for a, b in zip(first, second, strict=True)])
 
     def match(self, labels: Sequence[Any]) -> list[Any]:
         """The labels as the classes are spelt. A label that is no class is left for the caller to handle."""
@@ -56,22 +77,58 @@ class LabelSpace:
         roots = probabilities ** (1 / temperature)
         return roots / roots.sum(axis=1, keepdims=True)
 
-    def labels(self, probabilities: np.ndarray) -> list[Any]:
-        """The likeliest answer for each text."""
-        return [self.classes[index] for index in probabilities.argmax(axis=1).tolist()]
+    def decide(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> np.ndarray:
+        """`[N]`: the index of each text's class, where a text has exactly one.
+
+        A text gets the first class in `thresholds` whose threshold it reaches. Otherwise it gets the likeliest
+        of the other classes or, if they are grades, their median.
+        """
+        if not (thresholds or self.grades):
+            return probabilities.argmax(axis=1)
+        rest = self._order[~np.isin(self._order, [index for index, _ in thresholds])] if thresholds else self._order
+        if not len(rest):  # the last threshold is then 0
+            chosen = np.zeros(len(probabilities), int)
+        elif self.grades:
+            chosen = rest[(_past_median(probabilities[:, rest]) < 0).sum(axis=1)]
+        else:
+            chosen = rest[probabilities[:, rest].argmax(axis=1)]
+        for index, threshold in reversed(thresholds):
+            chosen[probabilities[:, index] >= threshold] = index
+        return chosen
+
+    def given(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> np.ndarray:
+        """`[N, C]`: true where a text is given a class."""
+        return self.decide(probabilities, thresholds)[:, None] == np.arange(len(self.classes))
+
+    def labels(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> list[Any]:
+        """The answer for each text."""
+        return [self.classes[index] for index in self.decide(probabilities, thresholds).tolist()]
 
     def disagree(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """`[N]`: whether two classifiers' probabilities give a text different labels."""
-        return first.argmax(axis=1) != second.argmax(axis=1)
+        return (self.given(first) != self.given(second)).any(axis=1)
 
-    def confidence(self, probabilities: np.ndarray) -> np.ndarray:
-        """`[N]`: the highest probability."""
-        return probabilities.max(axis=1)
+    def confidence(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> np.ndarray:
+        """`[N]`: the probability of the class that is given."""
+        if not (thresholds or self.grades):
+            return probabilities.max(axis=1)
+        return probabilities[np.arange(len(probabilities)), self.decide(probabilities, thresholds)]
 
     def margin(self, probabilities: np.ndarray) -> np.ndarray:
-        """`[N]`, from 0 to 1: the highest probability minus the second."""
+        """`[N]`, from 0 to 1: the highest probability minus the second.
+
+        For grades, it is twice the probability that would have to move to change the answer.
+        """
+        if self.grades:
+            return 2 * np.abs(_past_median(probabilities[:, self._order])).min(axis=1)
         top = np.partition(probabilities, -2, axis=1)
         return top[:, -1] - top[:, -2]
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        """The classes' indices, in the order of the grades if there are any."""
+        columns = {label: index for index, label in enumerate(self.classes)}
+        return np.array([columns[label] for label in self.grades or self.classes])
 
 
 class MultiLabel(LabelSpace):
@@ -89,17 +146,20 @@ class MultiLabel(LabelSpace):
         roots = probabilities ** (1 / temperature)
         return roots / (roots + (1 - probabilities) ** (1 / temperature))
 
-    def labels(self, probabilities: np.ndarray) -> list[Any]:
+    def given(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> np.ndarray:
+        given = probabilities >= 0.5
+        for index, threshold in thresholds:
+            given[:, index] = probabilities[:, index] >= threshold
+        return given
+
+    def labels(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> list[Any]:
         labels: list[list[Any]] = [[] for _ in probabilities]
-        for row, index in np.argwhere(probabilities >= 0.5).tolist():
+        for row, index in np.argwhere(self.given(probabilities, thresholds)).tolist():
             labels[row].append(self.classes[index])
         return labels
 
-    def disagree(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return ((first >= 0.5) != (second >= 0.5)).any(axis=1)
-
-    def confidence(self, probabilities: np.ndarray) -> np.ndarray:
-        return np.maximum(probabilities, 1 - probabilities).min(axis=1)
+    def confidence(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> np.ndarray:
+        return np.where(self.given(probabilities, thresholds), probabilities, 1 - probabilities).min(axis=1)
 
     def margin(self, probabilities: np.ndarray) -> np.ndarray:
         return 2 * self.confidence(probabilities) - 1
@@ -120,8 +180,16 @@ class Regression(LabelSpace):
         upper = (np.array(labels, np.float32) - low) / (high - low)
         return np.column_stack([1 - upper, upper])
 
-    def labels(self, probabilities: np.ndarray) -> list[Any]:
+    def labels(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> list[Any]:
         return (probabilities * self.classes).sum(axis=1).tolist()
+
+
+def _past_median(probabilities: np.ndarray) -> np.ndarray:
+    """`[N, C - 1]`, for grades in order. The answer is above a grade where this is negative."""
+    cumulative, needed = probabilities.cumsum(axis=1), np.full(probabilities.shape[1] - 1, 0.5, np.float32)
+    if len(needed) > 1:
+        needed[[0, -1]] = END_PROBABILITY, 1 - END_PROBABILITY
+    return cumulative[:, :-1] - needed * cumulative[:, -1:]
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

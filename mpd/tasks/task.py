@@ -4,7 +4,7 @@ import json
 import math
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from importlib.resources import files
 from os import PathLike
@@ -13,7 +13,7 @@ from typing import Any
 
 from mpd.errors import MPDError
 from mpd.prompts import MASK
-from mpd.tasks.labels import label_key
+from mpd.tasks.labels import as_labels, label_key, label_kind
 
 FORMAT = 1
 MAX_TEMPLATES = 16
@@ -32,6 +32,7 @@ class Task:
     `tidy` makes a pair read as one sentence: the first text loses its full stop, and the second its capital.
     With `regression` the labels are numbers, and `label_words` has the two ends of their range.
     With `exact_labels`, labels that differ only in letter case, such as `IT` and `it`, are different classes.
+    `ordered` lists the classes as grades, the lowest first: a near miss is then better than a far one.
     """
 
     templates: Sequence[str] = ()
@@ -41,6 +42,7 @@ class Task:
     tidy: bool = False
     regression: bool = False
     exact_labels: bool = False
+    ordered: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         templates = tuple(_MASK_SPELLINGS.sub(MASK, t) for t in _strings(self.templates, "templates"))
@@ -60,6 +62,7 @@ class Task:
             if not isinstance(value := getattr(self, name), bool | None):
                 raise MPDError(f"{name} is true or false, not {value!r}.")
         object.__setattr__(self, "label_words", _ends(words) if self.regression and words else words)
+        object.__setattr__(self, "ordered", self._checked_grades())
         if self.beta is not None and not (isinstance(self.beta, int | float) and 0 <= self.beta < math.inf):
             raise MPDError(f"beta is a number from 0 up, not {self.beta!r}.")
 
@@ -70,6 +73,18 @@ class Task:
     def key(self, label: object) -> str:
         """Two labels stand for the same class of this task if their keys are equal."""
         return label_key(label, self.exact_labels)
+
+    def _checked_grades(self) -> tuple[str, ...]:
+        if isinstance(self.ordered, str | Set | Mapping) or not isinstance(self.ordered, Iterable):
+            raise MPDError(f'ordered is a list such as ["low", "medium", "high"], not {self.ordered!r}.')
+        if label_kind(labels := as_labels(list(self.ordered))) == "multi":
+            raise MPDError(f"ordered is a flat list of grades, not {self.ordered!r}.")
+        grades = tuple(map(str, labels))
+        if len(grades) == 1 or len(set(map(self.key, grades))) < len(grades):
+            raise MPDError(f"ordered needs two grades or more, each named once, not: {', '.join(grades)}.")
+        if grades and self.regression:
+            raise MPDError("Labels are either ordered grades or a regression's numbers. Choose one.")
+        return grades
 
 
 def preset_names() -> list[str]:
@@ -107,7 +122,7 @@ def as_toml(task: Task, remarks: Sequence[str] = ()) -> str:
     for index, template in enumerate(task.templates):
         lines.append(f"    {value(template)}," + (f"  # {remarks[index]}" if remarks else ""))
     lines.append("]")
-    for name in "expand", "beta", "tidy", "regression", "exact_labels":
+    for name in "expand", "beta", "tidy", "regression", "exact_labels", "ordered":
         if getattr(task, name) != getattr(Task, name):
             lines.append(f"{name} = {value(getattr(task, name))}")
     lines += ["", "[label_words]", *(f"{value(k)} = {value(v)}" for k, v in task.label_words.items())]

@@ -8,7 +8,7 @@ import numpy as np
 
 from mpd.dataset import Dataset
 from mpd.evaluation.bounds import interval
-from mpd.evaluation.metrics import are_right, evaluate
+from mpd.evaluation.metrics import are_right, evaluate, mean_interval
 from mpd.inference.model import Model
 from mpd.inference.scores import Scores
 from mpd.tasks.labels import label_sets
@@ -39,6 +39,7 @@ def check(model: Model) -> dict[str, Any]:
     return {
         **_expected_accuracy(held, counts),
         **({"micro_f1": metrics["micro_f1"]} if "micro_f1" in metrics else {}),
+        **_expected_distance(held),
         "rows": len(held.labels),
         "suspects": _suspects(held, counts),
         "overlaps": _overlaps(held),
@@ -69,14 +70,32 @@ def _expected_accuracy(held: Dataset, counts: Counter[Any]) -> dict[str, Any]:
     return {"accuracy": float(np.clip(estimate, low, high)), "interval": [low, high]}
 
 
+def _expected_distance(held: Dataset) -> dict[str, Any]:
+    """The mean error in grades and its interval, if the classes are ordered."""
+    if not held.space.grades:
+        return {}
+    errors = held.space.distances(held.labels, held.space.labels(held.probabilities))
+    return {"mean_absolute_error": float(errors.mean()), "error_interval": _error_interval(errors)}
+
+
+def _error_interval(errors: np.ndarray) -> list[float]:
+    return [max(end, 0.0) for end in mean_interval(errors)]
+
+
 def _suspects(held: Dataset, counts: Counter[Any]) -> list[dict[str, Any]]:
-    """Rows whose prediction differs from their label, the least likely labels first."""
+    """Rows whose prediction differs from their label, the least likely labels first.
+
+    Of several grades, a neighbour of the label is no cause for suspicion.
+    """
     probabilities, predictions = held.probabilities, held.space.labels(held.probabilities)
     targets = held.targets
     doubts = np.abs(targets - probabilities).max(axis=1)  # with one label a text, 1 less its probability
     # The only row of a class is missed whatever its label.
     alone = targets[:, [counts[label] == 1 for label in held.space.classes]].any(axis=1)
-    return _listed(held, predictions, doubts, ~are_right(held.labels, predictions) & ~alone)
+    wrong = ~are_right(held.labels, predictions)
+    if len(held.space.grades) > 2:
+        wrong = held.space.distances(held.labels, predictions) > 1
+    return _listed(held, predictions, doubts, wrong & ~alone)
 
 
 def _listed(
@@ -95,8 +114,8 @@ def _listed(
 
 
 def _overlaps(held: Dataset) -> list[dict[str, Any]]:
-    """Pairs of classes that are confused with each other, the worst first."""
-    if held.space.kind != "single":
+    """Pairs of classes that are confused with each other, the worst first. Grades always are."""
+    if held.space.kind != "single" or held.space.grades:
         return []
     pairs = zip(held.labels, held.space.labels(held.probabilities), strict=True)
     mixups, rows = Counter(tuple(sorted(pair)) for pair in pairs if pair[0] != pair[1]), Counter(held.labels)
@@ -128,12 +147,11 @@ def _regression_findings(held: Dataset, metrics: dict[str, Any]) -> dict[str, An
     """A regression's findings. The interval is that of the mean absolute error."""
     predictions, mean = held.space.labels(held.probabilities), metrics["mean_absolute_error"]
     errors = np.abs(np.subtract(predictions, held.labels))
-    reach = 2 * float(errors.std(ddof=1)) / math.sqrt(len(errors))
     return {
         "accuracy": None,
         "pearson": metrics["pearson"],
         "mean_absolute_error": mean,
-        "interval": [max(mean - reach, 0.0), mean + reach],
+        "interval": _error_interval(errors),
         "rows": len(errors),
         "suspects": _listed(held, predictions, errors, errors > LARGE_ERROR * mean),
         **{name: [] for name in ("overlaps", "classes", "notes")},

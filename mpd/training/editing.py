@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
+from mpd.evaluation.class_thresholds import RATES
 from mpd.inference.model import Model
 from mpd.inference.seen import SeenTexts
 from mpd.inference.stage import Stage
@@ -16,7 +17,7 @@ from mpd.tasks.label_words import name_as_words
 from mpd.tasks.labels import as_labels, find_classes, label_kind, label_sets, map_labels
 from mpd.tasks.task import Task
 from mpd.texts import text_key
-from mpd.training.calibration import carry_limits, check_provable
+from mpd.training.calibration import DROP_LIMITS, carry_limits, check_provable
 from mpd.training.readability import readable_rows
 from mpd.training.rows import check_size, describe, same_labels
 from mpd.training.trainer import Trainer
@@ -104,10 +105,28 @@ def _renaming(space: LabelSpace, rename: list[tuple[Any, Any]], remove: list[Any
 def _renamed(model: Model, names: Renaming) -> Model:
     """Rename the classes. The heads' arrays stay, so they must be fitted again if there are fewer classes."""
     space = replace(model.space, classes=[name for name in dict.fromkeys(names.values()) if name is not None])
+    space = replace(space, grades=_renamed_grades(model.space.grades, names))
+    promise = model.limits.promise and {
+        name: [[names[label], rate] for label, rate in value] if name in RATES else value
+        for name, value in model.limits.promise.items()
+    }
+    for label in (model.classes[index] for index, _ in model.limits.class_thresholds):
+        if names[label] is None or list(names.values()).count(names[label]) > 1:
+            raise MPDError(
+                f"The class {label!r} has a threshold, so it can't be removed or merged. {DROP_LIMITS}"
+            )
+    model = replace(model, limits=replace(model.limits, promise=promise))
     calibration = replace(model.calibration, labels=map_labels(names.__getitem__, model.calibration.labels))
     return replace(
         model.map_stages(lambda stage: _renamed_stage(stage, names, space)), calibration=calibration
     )
+
+
+def _renamed_grades(grades: tuple[Any, ...], names: Renaming) -> tuple[Any, ...]:
+    renamed = tuple(name for name, _ in groupby(names[grade] for grade in grades if names[grade] is not None))
+    if len(set(renamed)) < len(renamed):
+        raise MPDError("Only neighbouring grades can be merged, as any others would have no place in the order.")
+    return renamed
 
 
 def _renamed_stage(stage: Stage, names: Renaming, space: LabelSpace) -> Stage:
@@ -125,7 +144,7 @@ def _renamed_stage(stage: Stage, names: Renaming, space: LabelSpace) -> Stage:
         rows = _without_removed(renamed)
         if len(rows) < len(renamed):
             log.info("Rows removed with their class: %d.", len(renamed) - len(rows))
-    head, task = replace(stage.head, space=space), replace(stage.task, label_words=words)
+    head, task = replace(stage.head, space=space), replace(stage.task, label_words=words, ordered=space.grades)
     return replace(stage, head=head, task=task, examples=rows, descriptions=descriptions)
 
 
@@ -166,9 +185,9 @@ def _with_rows(trainer: Trainer, rows: Dataset, progress: bool) -> Dataset:
     if space.kind != "regression":
         every, known = [*corrected, *new.labels], set(space.classes)
         added = [label for label in find_classes([*space.classes, *every]) if label not in known]
+        space = LabelSpace.of(label_kind(every), [*space.classes, *added], space.exact, space.grades)
         if added:
             log.warning("New classes: %s.", ", ".join(map(str, added)))
-        space = LabelSpace.of(label_kind(every), [*space.classes, *added], space.exact)
     return replace(old, labels=corrected, space=space).concat(trainer.embedder.embedded(new, progress))
 
 
@@ -183,7 +202,7 @@ def _of_one_kind(old: list[Any], new: list[Any]) -> tuple[list[Any], list[Any]]:
 
 def _check_named(trainer: Trainer) -> None:
     """Refuse a class that would have no rows, and no meaningful name, label words or description."""
-    if trainer.space.kind != "single":
+    if trainer.space.kind != "single" or trainer.space.grades:  # a grade has its place on the scale
         return
     task = trainer.task
     known = set(map(task.key, {*trainer.examples.labels, *task.label_words, *trainer.descriptions}))

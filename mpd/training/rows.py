@@ -48,11 +48,15 @@ def training_rows(
     if task.regression:
         task, rows = _as_regression(task, rows)
     elif rows.labels:
-        rows = _with_classes(task, rows, classes)
-    elif named := list(classes or task.label_words):
+        rows = _with_classes(task, rows, [*classes, *task.ordered])
+    elif named := list(classes or task.ordered or task.label_words):
         rows = replace(rows, space=LabelSpace(find_classes(_merged(named, task)), task.exact_labels))
     else:
         raise MPDError("With no labels, name the classes: --classes, or a task with label words.")
+    if task.ordered:
+        space = rows.space
+        classes = find_classes([*space.classes, *space.match(task.ordered)])
+        rows = replace(rows, space=LabelSpace.of(space.kind, classes, space.exact, task.ordered))
     return task, rows.first_shots(shots)
 
 
@@ -169,7 +173,8 @@ def _as_regression(task: Task, rows: Dataset) -> tuple[Task, Dataset]:
 
 
 def _with_classes(task: Task, rows: Dataset, classes: Sequence[Any]) -> Dataset:
-    _refuse_a_scale(rows.labels)
+    if not task.ordered:
+        _refuse_a_scale(rows.labels)
     labels = _merged(rows.labels, task)
     found = list(dict.fromkeys(label for row in label_sets(labels) for label in row))
     named = list(dict.fromkeys(as_classes(list(classes), found, task.exact_labels)))

@@ -14,6 +14,7 @@ from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.labels import as_classes
 from mpd.tasks.task import load_task
 from mpd.texts import Text, as_texts, problem, text_key
+from mpd.training.calibration import with_confusion
 from mpd.training.readability import readable_rows
 from mpd.training.recipes import AUXILIARY
 from mpd.training.rows import describe, training_rows, with_valid_labels
@@ -64,7 +65,7 @@ def train(
     trainer = selection.choose()
     if pool:
         trainer = _with_pool(trainer, Dataset(pool), selection)
-    return Model([trainer.stage()])
+    return with_confusion(Model([trainer.stage()]))
 
 
 def _sample_pool(unlabelled: Sequence[Text], labelled: Sequence[Text], seed: int) -> list[Text]:

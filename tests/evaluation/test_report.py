@@ -89,7 +89,7 @@ def test_class_names_wrap_on_a_phone_and_every_confusion_can_be_opened(page, tmp
     assert len(page.execute_script(visible)) == len(pairs) > 100
     page.shown("#classes summary").click()
     edges = "return [...document.querySelectorAll('.classes td')].map(e => e.getBoundingClientRect().right)"
-    assert len(found := page.execute_script(edges)) == 4 * 150 and max(found) <= 390
+    assert len(found := page.execute_script(edges)) == 5 * 150 and max(found) <= 390
 
 
 def test_it_shows_what_is_deployed_and_leaves_training_rows_out(page, mpd, tiny_folder, tmp_path):
