@@ -150,13 +150,15 @@ class Client:
         config = self._server.config()
         try:
             values = {name: value.get("string_value") for name, value in config["parameters"].items()}
+            names = "threshold", "max_novelty", "class_thresholds", "grades"
+            stored = {name: json.loads(values[name]) for name in names if name in values}
             return _ModelConfig(
-                space=LabelSpace.of(values["kind"], json.loads(values["classes"])),
+                space=LabelSpace.of(
+                    values["kind"], json.loads(values["classes"]), grades=stored.get("grades", ())
+                ),
                 pairs=len(config["input"]) == 2,
                 outputs=[output["name"] for output in config["output"]],
-                limits=Limits(
-                    json.loads(values.get("threshold", "null")), json.loads(values.get("max_novelty", "null"))
-                ),
+                limits=Limits.of(stored),
                 fingerprint=values["fingerprint"],
                 max_batch_size=config["max_batch_size"],
             )

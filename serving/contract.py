@@ -60,7 +60,8 @@ def outputs(classes: Sequence[Any], novelty: bool = False, cascade: bool = False
 
 def parameters(space: LabelSpace, fingerprint: str, limits: Limits) -> dict[str, str]:
     """The parameters of the model's configuration, which a client needs to interpret the outputs."""
-    stored = {"threshold": limits.threshold, "max_novelty": limits.max_novelty}
+    stored: dict[str, Any] = {"threshold": limits.threshold, "max_novelty": limits.max_novelty}
+    stored |= {"class_thresholds": limits.class_thresholds or None, "grades": space.grades or None}
     values = {
         "classes": json.dumps(space.classes),
         "kind": space.kind,

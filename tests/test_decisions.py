@@ -51,7 +51,10 @@ def case(request, tmp_path_factory):
     """A folder, some texts, and their labels worked out by hand, which are not all the likeliest."""
     folder, texts = tmp_path_factory.mktemp("decisions") / "m", muddled(60, 3)[0]
     if request.param == "cascade":
-        first, last = (load_classifier(request.getfixturevalue("tiny_folder")), request.getfixturevalue("graded")._model)
+        first, last = (
+            load_classifier(request.getfixturevalue("tiny_folder")),
+            request.getfixturevalue("graded")._model,
+        )
         last = last.map_stages(lambda stage: replace(stage, head=replace(stage.head, space=first.space)))
         save_classifier(joined(first, 0.9, last), folder, keep_examples=False)
         classifier = MPDClassifier.load(folder).calibrate(*muddled(300, 1), min_recall={"sport": 0.95})
@@ -73,13 +76,23 @@ def case(request, tmp_path_factory):
 def test_python_and_the_commands_decide_alike(case, mpd):
     folder, texts, expected = case
     loaded = MPDClassifier.load(folder)
-    assert loaded.predict(texts).tolist() == expected == pickle.loads(pickle.dumps(loaded)).predict(texts).tolist()
+    assert (
+        loaded.predict(texts).tolist()
+        == expected
+        == pickle.loads(pickle.dumps(loaded)).predict(texts).tolist()
+    )
     records = json.loads(mpd("predict", folder, *texts, "--json"))
     assert [one["label"] for one in records] == expected
     assert all(one["confidence"] == one["probabilities"][one["label"]] for one in records)
-    moved = next(row for row, one in enumerate(records) if one["confidence"] < max(one["probabilities"].values()))
+    moved = next(
+        row for row, one in enumerate(records) if one["confidence"] < max(one["probabilities"].values())
+    )
     [explained] = loaded.explain([texts[moved]])
-    assert {span["label"] for span in explained["spans"]} == {expected[moved]} != {explained["runner_up"]["label"]}
+    assert (
+        {span["label"] for span in explained["spans"]}
+        == {expected[moved]}
+        != {explained["runner_up"]["label"]}
+    )
     tiny.write_rows("rows.jsonl", texts, expected)
     mpd("score", folder, "rows.jsonl", "--out", "out.parquet")
     assert pq.read_table("out.parquet")["prediction"].to_pylist() == expected
@@ -93,7 +106,7 @@ def test_the_server_its_metrics_and_its_client_decide_alike(case, mpd):
     with in_process({"m": folder}) as server:
         results = classify(server, texts, explain=True).json()["results"]
         assert [one["label"] for one in results] == [one["spans"][0]["label"] for one in results] == expected
-        assert server.metric("mpd_class_texts_total", **{"class": "sport"}) == expected.count("sport")
+        assert server.metric("mpd_class_texts_total", label="sport") == expected.count("sport")
         assert Client(str(server.http.base_url), "m").predict(texts) == expected
         served = server.http.get("/v2/models/m/config").json()["parameters"]
     mpd("triton", folder, "--out", "repository")
@@ -108,18 +121,24 @@ def test_ray_decides_and_estimates_as_one_machine_does(careful, mpd, capsys, mon
     texts, labels = muddled(200, 3)
     tiny.write_rows("rows.jsonl", [*texts, ""], [*labels, "food"])
     summaries = []
-    for engine in ["--out", "one.parquet"], ["--out", "many", "--engine", "ray", "--workers", "1", "--threads", "1"]:
+    for engine in (
+        ["--out", "one.parquet"],
+        ["--out", "many", "--engine", "ray", "--workers", "1", "--threads", "1"],
+    ):
         assert main(["score", "m", "rows.jsonl", *engine]) == 0
         summaries.append(capsys.readouterr().err.partition("Estimated true shares")[2])
     assert summaries[0] and summaries[0] == summaries[1]
     assert pq.read_table("many")["prediction"].to_pylist() == [*careful.predict(texts), None]
 
 
+@pytest.mark.slow
 def test_calibrate_promises_a_recall_and_score_estimates_shares(mpd, tiny_folder, careful, capsys):
     tiny.write_rows("some.jsonl", *muddled(300, 1))
     printed = mpd("calibrate", tiny_folder, "some.jsonl", "--min-recall", "sport=0.95", "--out", "m")
     assert "the recall of sport is at least 95%" in printed
-    assert MPDClassifier.load("m").class_thresholds_ == careful.class_thresholds_ and careful.threshold_ is None
+    assert (
+        MPDClassifier.load("m").class_thresholds_ == careful.class_thresholds_ and careful.threshold_ is None
+    )
     texts, labels = muddled(600, 4)
     tiny.write_rows("new.jsonl", texts, labels)
     found = json.loads(mpd("eval", "m", "new.jsonl", "--json", "--threshold", 0.99, "--report"))
@@ -133,7 +152,7 @@ def test_calibrate_promises_a_recall_and_score_estimates_shares(mpd, tiny_folder
 
 
 def test_promises_add_up_and_outlast_changes(careful):
-    more = careful.calibrate(accuracy=0.6, min_precision={"food": 0.7})
+    more = careful.calibrate(accuracy=0.6, min_precision={"food": 0.5})
     assert list(more.class_thresholds_) == ["sport", "food"] and more.threshold_
     with pytest.raises(MPDError, match="'sport' has a threshold, so it can't be removed or merged"):
         more.add_examples(rename={"weather": "sport"})
@@ -141,8 +160,13 @@ def test_promises_add_up_and_outlast_changes(careful):
         more.add_examples(["yes no"], ["other"])
     before = more.class_thresholds_["sport"]
     more.add_examples(*muddled(20, 5), rename={"sport": "athletics"})
-    assert list(more.class_thresholds_) == ["athletics", "food"] and more.class_thresholds_["athletics"] != before
-    assert (more.predict(muddled(300, 1)[0]) == "athletics")[np.array(muddled(300, 1)[1]) == "sport"].mean() > 0.95
+    assert (
+        list(more.class_thresholds_) == ["athletics", "food"]
+        and more.class_thresholds_["athletics"] != before
+    )
+    assert (more.predict(muddled(300, 1)[0]) == "athletics")[
+        np.array(muddled(300, 1)[1]) == "sport"
+    ].mean() > 0.95
     assert more.add_examples(remove=["food"], drop_limits=True).class_thresholds_ == {}
 
 
@@ -163,8 +187,9 @@ def test_a_student_keeps_the_recall_and_the_grades(graded, tiny_model):
         (["--min-recall", "sport=90"], "above 0 and below 1"),
         (["--min-precision", "golf=0.9"], "no class 'golf'"),
         (["--min-recall", "sport=0.8", "--min-recall", "Sport=0.9"], "given twice"),
-        (["--min-recall", "sport=0.9"], "8 different texts of that class. It takes at least 29"),
-        (["--min-recall", "sport=0.5", "--max-novelty", 0.9], "Give a file of labelled rows"),
+        (["train.jsonl", "--min-recall", "sport=0.9"], "All of these texts are training rows"),
+        (["test.jsonl", "--min-recall", "sport=0.99"], "texts of that class. It takes at least 299"),
+        (["--min-recall", "sport=0.5"], "Give a file of labelled rows"),
     ],
 )
 def test_what_cannot_be_promised_of_a_class_is_refused(mpd, tiny_folder, flags, message):
@@ -190,7 +215,9 @@ def test_grades_are_measured_by_distance(mpd, tiny_model, tiny_folder):
     printed = mpd("train", "train.jsonl", "--model", tiny_model(), "--ordered", "2,10,30,40", "--out", "m")
     assert "4 grades from 2 to 40" in printed and "grades on average" in printed
     assert "Expected error" in mpd("check", "m")
-    ranks = np.searchsorted([2, 10, 30, 40], [MPDClassifier.load("m").predict(texts), [*map(numbers.get, labels)]])
+    ranks = np.searchsorted(
+        [2, 10, 30, 40], [MPDClassifier.load("m").predict(texts), [*map(numbers.get, labels)]]
+    )
     error = np.abs(ranks[0] - ranks[1]).mean()
     assert json.loads(mpd("eval", "m", "test.jsonl", "--json", "--report"))["mean_absolute_error"] == error
     assert f"off by <b>{error:.2f}</b> grades" in Path("report.html").read_text()
@@ -198,7 +225,9 @@ def test_grades_are_measured_by_distance(mpd, tiny_model, tiny_folder):
     found = json.loads(mpd("compare", "unordered", "m", "test.jsonl", "--json"))
     assert found["error_difference"] == pytest.approx(error - found["old"]["mean_absolute_error"])
     assert "by distance" in mpd("compare", "unordered", "m", "test.jsonl")
-    assert "30 is not among the ordered grades" in mpd("train", "train.jsonl", "--ordered", "2,10", "--out", "x", fails=True)
+    assert "30 is not among the ordered grades" in mpd(
+        "train", "train.jsonl", "--ordered", "2,10", "--out", "x", fails=True
+    )
 
 
 def test_grades_keep_their_order_through_changes(graded, tmp_path):

@@ -68,8 +68,8 @@ def _print(found: dict[str, Any]) -> None:
     if "error_difference" in found:
         low, high = found["error_interval"]
         print(
-            f"The new one is {_verdict(-high, -low)} by distance: {found['error_difference']:+.2f} grades of mean "
-            f"error, likely from {low:+.2f} to {high:+.2f}."
+            f"The new one is {_verdict(-high, -low)} by distance: {found['error_difference']:+.2f} grades "
+            f"of mean error, likely from {low:+.2f} to {high:+.2f}."
         )
     if "difference" in found:
         (low, high), measure = found["interval"], next(iter(found["old"]))

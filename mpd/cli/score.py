@@ -66,11 +66,11 @@ def run(args: argparse.Namespace) -> None:
     from mpd.storage.hub import find_folder
 
     with reading(folder := find_folder(args.folder)):
-        text_columns = listed_stages(folder)[0]["text_columns"]
+        stored = listed_stages(folder)[0]
     request = Request(
         source=args.input,
         out=args.out,
-        options=table_options(args, text_columns),
+        options=table_options(args, stored["text_columns"]),
         output_format=args.output_format,
         threshold=args.threshold,
         max_novelty=args.max_novelty,
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
     with _progress_bar(args.quiet) as listener:
         summary = (_on_ray if args.engine == "ray" else _locally)(str(folder), args, request, listener)
     if not args.quiet:
-        print(_describe(summary, args), file=sys.stderr)
+        print(_describe(summary, args), *_true_shares(summary, stored), sep="\n", file=sys.stderr)
 
 
 def _locally(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
@@ -128,6 +128,21 @@ def _describe(summary: "Summary", args: argparse.Namespace) -> str:
         lines += [f"Failed rows keep their place, with the reason in {args.prefix}score_error:"]
         lines += [f"  {failure}" for failure in summary.failures]
     return "\n".join(lines)
+
+
+def _true_shares(summary: "Summary", stored: dict[str, Any]) -> list[str]:
+    """The lines on the classes' true shares, from the first stage's entry in the manifest."""
+    from mpd.evaluation.shares import estimate_shares
+
+    shares = estimate_shares(stored["classes"], stored.get("confusion"), summary.bins)
+    width = max((len(str(one["label"])) for one in shares), default=0)
+    lines = [
+        "  {!s:<{}}  {:6.1%}, likely from {:.1%} to {:.1%}".format(
+            one["label"], width, one["share"], *one["interval"]
+        )
+        for one in sorted(shares, key=lambda one: -one["share"])
+    ]
+    return lines and ["Estimated true shares, if it makes the same mistakes as on its labelled rows:", *lines]
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from mpd.evaluation.bounds import CONFIDENCE
 from mpd.inference.scores import Scores
 
 EDGES = 0.6, 0.7, 0.8, 0.9, 0.95, 0.99  # of the bins; the counts in stored folders depend on them
+LEVELS = len(EDGES) + 1  # bins for each class
 MAX_CLASSES = 20  # with more, few test sets could measure every confusion
 DRAWS = 1000
 MAX_WIDTH = 0.25  # a wider interval says too little to be shown
@@ -21,9 +22,8 @@ MAX_WIDTH = 0.25  # a wider interval says too little to be shown
 
 def bin_counts(probabilities: np.ndarray) -> np.ndarray:
     """The number of texts in each bin, from `probabilities[N, C]`."""
-    levels = len(EDGES) + 1
-    bins = probabilities.argmax(axis=1) * levels + np.searchsorted(EDGES, probabilities.max(axis=1))
-    return np.bincount(bins, minlength=probabilities.shape[1] * levels)
+    bins = probabilities.argmax(axis=1) * LEVELS + np.searchsorted(EDGES, probabilities.max(axis=1))
+    return np.bincount(bins, minlength=probabilities.shape[1] * LEVELS)
 
 
 def confusion_counts(labels: Sequence[Any], scores: Scores) -> list[list[int]] | None:

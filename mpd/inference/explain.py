@@ -192,7 +192,7 @@ def _cut_message(occlusion: Occlusion) -> str:
 def _runner_up(scores: Scores, row: int) -> dict[str, Any] | None:
     """The likeliest class that was not given, and how far its probability is from what would have won.
 
-    That distance is negative if a class threshold made a less likely class win.
+    That distance is negative if a class threshold, or the median of grades, made a less likely class win.
     """
     probabilities, (given, others) = scores.probabilities[row], _ranked(scores, row)
     if scores.space.kind == "regression" or not others:

@@ -57,7 +57,8 @@ def _task(model: Model) -> str:
     if model.space.kind == "regression":
         gives = f"a number from {classes[0]:g} to {classes[1]:g}"
     else:
-        gives = f"{'any number' if model.space.kind == 'multi' else 'one'} of {len(classes):,} {'ordered grades' if model.space.grades else 'labels'}"
+        labels = "ordered grades" if model.space.grades else "labels"
+        gives = f"{'any number' if model.space.kind == 'multi' else 'one'} of {len(classes):,} {labels}"
     sentences = [f"This classifier was made with mpd. It gives each {each} {gives}."]
     if model.is_cascade:
         sentences.append(

@@ -182,7 +182,9 @@ def _write_stage(stage: Stage, root: Path, prefix: str, encoders: dict[str, str]
         "windows": stage.embedder.windows,
         "discounts_novel": stage.discounts_novel,
         "margin": stage.min_margin,
-        "task": asdict(replace(stage.task, exact_labels=stage.head.space.exact, ordered=stage.head.space.grades)),
+        "task": asdict(
+            replace(stage.task, exact_labels=stage.head.space.exact, ordered=stage.head.space.grades)
+        ),
         "recipe": stage.recipe,
         "seed": stage.seed,
         "choices": stage.choices,

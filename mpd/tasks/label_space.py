@@ -29,7 +29,9 @@ class LabelSpace:
     exclusive: ClassVar[bool] = True  # whether a text's probabilities sum to 1
 
     @staticmethod
-    def of(kind: str, classes: Sequence[Any], exact: bool = False, grades: Sequence[Any] = ()) -> "LabelSpace":
+    def of(
+        kind: str, classes: Sequence[Any], exact: bool = False, grades: Sequence[Any] = ()
+    ) -> "LabelSpace":
         """`grades` may be spelt as labels are."""
         space = {space.kind: space for space in (LabelSpace, MultiLabel, Regression)}[kind]
         ordered = tuple(as_classes(list(grades), classes, exact)) if grades else ()
@@ -80,12 +82,16 @@ class LabelSpace:
     def decide(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> np.ndarray:
         """`[N]`: the index of each text's class, where a text has exactly one.
 
-        A text gets the first class in `thresholds` whose threshold it reaches. Otherwise it gets the likeliest
-        of the other classes or, if they are grades, their median.
+        A text gets the first class in `thresholds` whose threshold it reaches. Otherwise it gets the
+        likeliest of the other classes or, if they are grades, their median.
         """
         if not (thresholds or self.grades):
             return probabilities.argmax(axis=1)
-        rest = self._order[~np.isin(self._order, [index for index, _ in thresholds])] if thresholds else self._order
+        rest = (
+            self._order[~np.isin(self._order, [index for index, _ in thresholds])]
+            if thresholds
+            else self._order
+        )
         if not len(rest):  # the last threshold is then 0
             chosen = np.zeros(len(probabilities), int)
         elif self.grades:

@@ -18,7 +18,7 @@ from mpd.evaluation.labelled import checked_rows
 from mpd.evaluation.metrics import are_right, deployed_classes, refusals
 from mpd.evaluation.shares import confusion_counts
 from mpd.inference.model import Model
-from mpd.inference.scores import Limits, Scores, needs_novelty
+from mpd.inference.scores import Limits, Scores
 from mpd.tasks.labels import as_labels
 from mpd.texts import Text
 from mpd.training.validation import can_cross_validate, cross_validate
@@ -58,10 +58,10 @@ def _proved(
     model: Model, rows: Dataset | None, promise: dict[str, Any], progress: bool
 ) -> tuple[Model, dict[str, Any]]:
     """As `calibrate`, for a complete promise, which may be empty."""
-    if rows is None and needs_novelty(model.limits.max_novelty) and promise.keys() & RATES:
+    if rows is None and promise.keys() & RATES:
         raise MPDError(
-            "The training rows can't prove a recall or a precision under a limit of novelty, as they don't "
-            "show which texts it would refuse. Give a file of labelled rows, or --max-novelty 1."
+            "The training rows can't prove a recall or a precision, as they show neither how common a class "
+            "is nor how unfamiliar texts are scored. Give a file of labelled rows."
         )
     if rows is None:
         tested = cross_validate(model, "Give a file of labelled rows to calibrate on.", every_row=True)

@@ -125,7 +125,9 @@ def _renamed(model: Model, names: Renaming) -> Model:
 def _renamed_grades(grades: tuple[Any, ...], names: Renaming) -> tuple[Any, ...]:
     renamed = tuple(name for name, _ in groupby(names[grade] for grade in grades if names[grade] is not None))
     if len(set(renamed)) < len(renamed):
-        raise MPDError("Only neighbouring grades can be merged, as any others would have no place in the order.")
+        raise MPDError(
+            "Only neighbouring grades can be merged, as any others would have no place in the order."
+        )
     return renamed
 
 
@@ -144,7 +146,10 @@ def _renamed_stage(stage: Stage, names: Renaming, space: LabelSpace) -> Stage:
         rows = _without_removed(renamed)
         if len(rows) < len(renamed):
             log.info("Rows removed with their class: %d.", len(renamed) - len(rows))
-    head, task = replace(stage.head, space=space), replace(stage.task, label_words=words, ordered=space.grades)
+    head, task = (
+        replace(stage.head, space=space),
+        replace(stage.task, label_words=words, ordered=space.grades),
+    )
     return replace(stage, head=head, task=task, examples=rows, descriptions=descriptions)
 
 

@@ -144,7 +144,8 @@ class Settings:
     def chooses_model(self) -> bool:
         """Whether training may choose the masked model, as the user has named neither it nor prompts."""
         no_prompts = self.task is None or (
-            isinstance(self.task, Task) and replace(self.task, regression=False, exact_labels=False, ordered=()) == Task()
+            isinstance(self.task, Task)
+            and replace(self.task, regression=False, exact_labels=False, ordered=()) == Task()
         )
         return self.default_model and no_prompts and self.recipe == "auto" and not self.demonstrations
 

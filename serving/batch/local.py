@@ -55,7 +55,7 @@ def score_to_file(model: Model, request: Request, listener: Listener = SILENT) -
             resume_point = ResumePoint(identity, _first_pass(sources, scorer, request, form), {})
             work.start()
         writer = Writer(form, resume_point.surveyed, scorer.schema, is_gzip(out), request.options.exact_cells)
-        with Spool.opened(work, resume_point, writer) as spool:
+        with Spool.opened(work, resume_point, writer, Summary.empty(model.limits)) as spool:
             chunks = islice(_chunks(sources, scorer, request), spool.chunks, None)
             _score_chunks(
                 chunks, scorer, request, spool, listener, resume_point.surveyed.rows, resume_point.scores
@@ -84,7 +84,7 @@ def score_to_stream(
         surveyed = _first_pass(sources, scorer, request, form)
         total = surveyed.rows
     writer = Writer(form, surveyed, scorer.schema, exact_cells=request.options.exact_cells)
-    output = Output(stream, writer, Summary())
+    output = Output(stream, writer, Summary.empty(model.limits))
     stream.write(output.writer.header())
     _score_chunks(chunks, scorer, request, output, listener, total)
     require_scored_rows(output.summary)

@@ -51,13 +51,15 @@ class Spool(Output):
 
     @classmethod
     @contextmanager
-    def opened(cls, work: Workspace, resume_point: ResumePoint, writer: Writer) -> Iterator["Spool"]:
+    def opened(
+        cls, work: Workspace, resume_point: ResumePoint, writer: Writer, empty: Summary
+    ) -> Iterator["Spool"]:
         path, state = work.files / "rows", resume_point.state
         with path.open("r+b") if state else open_private(path) as file:
             file.seek(file.truncate(state.get("bytes", 0)))
             if not state:
                 file.write(writer.header())
-            summary = Summary(**state.get("summary", {}))
+            summary = Summary(**state["summary"]) if state else empty
             yield cls(
                 file, writer, summary, path, work, resume_point, state.get("chunks", 0), time.monotonic()
             )

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mpd.errors import MPDError
-from mpd.inference.scores import check_limits
+from mpd.inference.scores import Limits, check_limits
 from mpd.machine import allowed_cpus
 from mpd.manifest import value_hash
 from mpd.serving.batch.ray_cluster import ClusterOptions, ray_session
@@ -21,11 +21,10 @@ from mpd.serving.batch.ray_workers import Plan, ShardScorer, measure_speed, read
 from mpd.serving.batch.request import SILENT, Listener, Request, input_chunks
 from mpd.serving.batch.results import STAGE, Summary, added_schema
 from mpd.serving.batch.workspace import ResumePoint, check_unchanged, identify, stamp, workspace
-from mpd.storage.folder import read_stages
+from mpd.storage.folder import label_space, read_stages
 from mpd.storage.hub import find_folder
 from mpd.tables.sources import find_sources, format_of
 from mpd.tables.survey import survey
-from mpd.tasks.label_space import LabelSpace
 
 SHARD = re.compile(r"part-\d{6,}-\d{6,}\.parquet")
 SHARDS_PER_WORKER = 8  # at least, so that a small input is still shared out evenly
@@ -49,7 +48,7 @@ def score_on_ray(
     path = find_folder(folder).resolve()
     stages = read_stages(path)  # the model is not loaded: there may be no GPU here
     first, fp16 = stages[0], any(stage["readers"][0]["precision"] == "fp16" for stage in stages)
-    space = LabelSpace.of(first["head"]["kind"], first["classes"])
+    space, limits = label_space(first), Limits.of(first)
     check_limits(space, request.threshold, request.max_novelty)
     novelty = request.shows_novelty(first["max_novelty"])
     scores = added_schema(space, request.prefix, novelty, len(stages) > 1)
@@ -65,7 +64,7 @@ def score_on_ray(
         identity["names of the files"] = value_hash([source.name for source in sources])
         resume_point = work.resume(identity, request, listener)
         if resume_point and work.is_published(resume_point):
-            return _summary(work.target, scores, origin)
+            return _summary(work.target, scores, origin, limits)
         work.check_target(request.overwrite)
         if resume_point:
             listener.note(f"Going on from the shards in {work.folder}.")
@@ -100,7 +99,7 @@ def score_on_ray(
         for rows in _run(plan, workers):
             listener.progress(done := done + rows, plan.surveyed.rows)
         check_unchanged(work, sources, stamps)
-        if (summary := _summary(shards, scores, origin)).rows != plan.surveyed.rows:
+        if (summary := _summary(shards, scores, origin, limits)).rows != plan.surveyed.rows:
             raise MPDError(
                 f"The shards hold {summary.rows:,} rows, not {plan.surveyed.rows:,}. Every machine must see "
                 f"the same input. Fix that, delete {work.folder} and run the command again."
@@ -156,11 +155,12 @@ def _run(plan: Plan, workers: int) -> Iterator[int]:
     yield from (row["rows"] for row in written.iter_rows())
 
 
-def _summary(shards: Path, scores: pa.Schema, origin: pa.Schema) -> Summary:
-    summary, stage = Summary(), [column.name for column in scores if column.type == STAGE]
+def _summary(shards: Path, scores: pa.Schema, origin: pa.Schema, limits: Limits) -> Summary:
+    summary, stage = Summary.empty(limits), [column.name for column in scores if column.type == STAGE]
+    names = scores.names if summary.bins else [scores.names[0], *stage, *scores.names[-2:]]
     for path in sorted(shards.iterdir()):
         with pq.ParquetFile(path) as shard:
-            added = shard.read([scores.names[0], *stage, *scores.names[-2:]])
+            added = shard.read(names)
             summary.add(added, partial(_place, shard, origin))
     return summary
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mpd.inference.scores import UNREADABLE, Scores
+from mpd.evaluation.shares import LEVELS, bin_counts
+from mpd.inference.scores import UNREADABLE, Limits, Scores
 from mpd.tables.cells import as_strings
 from mpd.tables.chunks import cell_text
 from mpd.tasks.label_space import LabelSpace
@@ -71,7 +72,7 @@ def _unreadable(scores: pa.Table) -> np.ndarray:
     prefix = scores.column_names[0].removesuffix("prediction")
     classes = sum(name.startswith(f"{prefix}p_") for name in scores.column_names) or 2  # a regression's ends
     flat = 0.5 if pa.types.is_list(prediction.type) else np.float32(1 / classes)
-    return prediction.is_null().to_numpy() & (confidence.to_numpy() == flat)
+    return prediction.is_null().to_numpy() & np.isclose(confidence.to_numpy(), flat, rtol=0, atol=1e-7)
 
 
 @dataclass
@@ -86,6 +87,11 @@ class Summary:
     classes: dict[str, int] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)  # the first few, with their places
     stages: dict[str, int] = field(default_factory=dict)  # of a cascade: the rows that each answered
+    bins: list[int] = field(default_factory=list)  # as `bin_counts`, if the true shares can be estimated
+
+    @classmethod
+    def empty(cls, limits: Limits) -> "Summary":
+        return cls(bins=[0] * len(limits.confusion or ()) * LEVELS)
 
     def add(self, added: pa.Table, place: Callable[[int], str]) -> None:
         prediction, *_, cut, error = added.columns
@@ -101,6 +107,10 @@ class Summary:
         if not pa.types.is_float32(prediction.type):  # a regression has no classes to count
             labels = pc.list_flatten(prediction) if pa.types.is_list(prediction.type) else prediction
             _count(labels, self.classes)
+        if self.bins:
+            columns = added.columns[2 : 2 + len(self.bins) // LEVELS]  # the probabilities
+            scored = np.column_stack([column.to_numpy() for column in columns])[~failures]
+            self.bins = (bin_counts(scored) + self.bins).tolist()
         if STAGE in added.schema.types:
             _count(added.column(added.schema.types.index(STAGE)), self.stages)
 

@@ -13,7 +13,6 @@ from mpd.inference.scores import Limits
 from mpd.serving import contract
 from mpd.storage import folder
 from mpd.storage.saving import copy_classifier
-from mpd.tasks.label_space import LabelSpace
 
 VERSION, CLASSIFIER = "1", "classifier"
 MODEL_PY = (
@@ -59,8 +58,7 @@ def _config(source: Path, options: TritonOptions) -> str:
     """
     stages = folder.read_stages(source)
     first, device = stages[0], _device(source, stages, options.device)
-    space = LabelSpace.of(first["head"]["kind"], first["classes"])
-    parameters = contract.parameters(space, first["hash"], Limits(first["threshold"], first["max_novelty"]))
+    parameters = contract.parameters(folder.label_space(first), first["hash"], Limits.of(first))
     parameters |= {"threads": str(options.threads or ""), "max_characters": str(options.max_characters)}
     has_novelty = all(prefix + folder.NOVELTY in first["files"] for prefix in folder.STAGES[: len(stages)])
     lines = ['backend: "python"', f"max_batch_size: {options.max_batch_size}"]

@@ -135,5 +135,7 @@ def _describe(served: ServedModel, request: Request) -> dict[str, Any]:
         "novelty": model.has_novelty,
         "threshold": model.limits.threshold,
         "max_novelty": model.limits.max_novelty,
+        "class_thresholds": model.limits.by_class(model.classes),
+        "grades": model.space.grades,
         "encoder": None,
     }

@@ -118,10 +118,7 @@ class DriftMetrics:
         self._refused["unreadable"] += int(unreadable.sum())
         self._refused["novelty"] += int(novel.sum())
         self._refused["threshold"] += int((refused & ~novel & ~unreadable).sum())
-        if not scores.space.exclusive:
-            rows, classes = np.nonzero(scores.probabilities >= 0.5)
-        else:
-            rows, classes = np.arange(len(refused)), scores.probabilities.argmax(axis=1)
+        rows, classes = np.nonzero(scores.given)
         if scores.unreadable is not None:  # no class was chosen for these
             readable = ~scores.unreadable[rows]
             rows, classes = rows[readable], classes[readable]

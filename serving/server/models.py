@@ -31,10 +31,9 @@ class ServedClassifier:
         self.name, self.model, self.fingerprint = name, model, model.fingerprint
         last = len(model.stages) - 1
         # Novelty is measured for every text, since /metrics shows it.
+        shared = model.has_novelty, model.limits.class_thresholds
         self._stages = [
-            ServedStage(
-                stage, pools.get_or_start(stage.embedder.first.encoder, last - index), model.has_novelty
-            )
+            ServedStage(stage, pools.get_or_start(stage.embedder.first.encoder, last - index), *shared)
             for index, stage in enumerate(model.stages)
         ]
         self.encoders = [encoder for stage in self._stages for encoder in stage.encoders]

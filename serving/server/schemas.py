@@ -114,6 +114,11 @@ class EncoderInfo(BaseModel):
     max_words: int
 
 
+class ClassThreshold(BaseModel):
+    label: Label
+    threshold: float
+
+
 class ModelInfo(BaseModel):
     name: str
     fingerprint: str
@@ -124,6 +129,8 @@ class ModelInfo(BaseModel):
     novelty: bool = Field(False, description="Whether it can measure novelty.")
     threshold: float | None = Field(None, description="Stored in its folder.")
     max_novelty: float | None = Field(None, description="Stored in its folder.")
+    class_thresholds: list[ClassThreshold] = Field([], description="From which a class is given.")
+    grades: list[Label] = Field([], description="The classes from low to high, if they are ordered.")
     encoder: EncoderInfo | None = Field(None, description="If the model is an encoder alone.")
 
 

@@ -14,13 +14,14 @@ from mpd.encoders.pieces import Piece, to_features
 from mpd.inference import explain
 from mpd.inference.embedder import Tokenized, join_passes
 from mpd.inference.occlusion import Occlusion, copies_scored
-from mpd.inference.scores import Scores
+from mpd.inference.scores import Limits, Scores
 from mpd.inference.stage import Stage
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN
 from mpd.serving.contract import characters
 from mpd.serving.server.admission import CostEstimate, Reservation
 from mpd.serving.server.batcher import TURN_SIZE, InlineBatcher
 from mpd.serving.server.workers import INLINE_SIZE, WorkerPool, is_static
+from mpd.tasks.label_space import ClassThresholds
 from mpd.texts import Text
 
 TYPICAL_CHARACTERS = 4  # per token, in English; the measured costs correct for other texts
@@ -34,7 +35,10 @@ Explanations = list[dict[str, Any]]  # extra fields for each text's record; empt
 class ServedStage:
     """Runs a `Stage` one step at a time on a worker pool. With `novelty`, it measures that of every text."""
 
-    def __init__(self, stage: Stage, workers: WorkerPool, novelty: bool) -> None:
+    def __init__(
+        self, stage: Stage, workers: WorkerPool, novelty: bool, thresholds: ClassThresholds = ()
+    ) -> None:
+        self._explained_limits = Limits(class_thresholds=thresholds)  # they decide which class is explained
         self._stage, self.workers, self._novelty = stage, workers, novelty
         self.encoders, first = stage.embedder.pass_encoders, stage.embedder.first
         static = all(map(is_static, self.encoders)) and not first.demonstrations
@@ -108,6 +112,7 @@ class ServedStage:
         self, tokenized: Tokenized, passes: Passes, scores: Scores, top_k: int
     ) -> Explanations:
         """Explain by occlusion. The occluded copies are batched like any texts, so they starve no request."""
+        scores = scores.changed(limits=self._explained_limits)
 
         def occlude() -> tuple[dict[int, Occlusion], list[Text]]:
             occluded = explain.occlusions(self._stage, tokenized, scores)
