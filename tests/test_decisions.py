@@ -152,7 +152,7 @@ def test_calibrate_promises_a_recall_and_score_estimates_shares(mpd, tiny_folder
 
 
 def test_promises_add_up_and_outlast_changes(careful):
-    more = careful.calibrate(accuracy=0.6, min_precision={"food": 0.5})
+    more = careful.calibrate(accuracy=0.45, min_precision={"food": 0.55})
     assert list(more.class_thresholds_) == ["sport", "food"] and more.threshold_
     with pytest.raises(MPDError, match="'sport' has a threshold, so it can't be removed or merged"):
         more.add_examples(rename={"weather": "sport"})

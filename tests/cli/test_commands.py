@@ -78,7 +78,7 @@ def test_the_report_stands_alone_and_keeps_texts_as_text(mpd, tiny_folder):
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append(tag), texts.append
     parser.feed(Path("page.html").read_text())
-    assert sly in texts and tags.count("svg") == 2 and not {"script", "link", "img"} & set(tags)
+    assert sly in texts and tags.count("svg") == 4 and not {"script", "link", "img"} & set(tags)
     assert {"Confusion matrix", "Reliability", "Most confident mistakes"} <= set(texts)
     assert "--overwrite" in mpd("eval", tiny_folder, "sly.jsonl", "--report", "page.html", fails=True)
 
