@@ -24,6 +24,8 @@ def prove_class_thresholds(
     """
     space, (recalls, precisions) = scores.space, (dict(promise.get(name, ())) for name in RATES)
     truth, is_open = space.targets(labels), ~scores.refused(threshold=0)
+    if scores.unreadable is not None:  # `refused` leaves them in if the limit of novelty is 1
+        is_open &= ~scores.unreadable
     thresholds: list[tuple[int, float]] = []
     for label in recalls | precisions:
         index = space.classes.index(label)

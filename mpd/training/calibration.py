@@ -233,8 +233,8 @@ def _threshold(
     confidences, right, distinct, flagged = (column[passing] for column in columns)
 
     def prove(target: float, times: int = 1) -> float | None:
-        tiled = (np.tile(column, times) for column in (confidences, right, distinct, flagged))
-        return accuracy_threshold(*tiled, target, confidence)
+        sure, hits, new, kept = (np.tile(column, times) for column in (confidences, right, distinct, flagged))
+        return accuracy_threshold(sure, hits, new, kept, target, confidence)
 
     if (threshold := prove(accuracy)) is not None:
         return threshold

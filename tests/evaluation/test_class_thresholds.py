@@ -50,7 +50,11 @@ def test_copies_are_no_evidence_and_refused_texts_are_not_found():
     with pytest.raises(MPDError, match=r"recall of 90% for 'scam'.* at least 22.* --min-recall scam=0\.\d"):
         prove(labels, scores, np.arange(2000) < 200, min_recall=[["scam", 0.9]])
     with pytest.raises(MPDError, match="unreadable or past the limit of novelty"):
-        prove(labels, scores.changed(unreadable=np.arange(2000) % 4 == 0), min_recall=[["scam", 0.9]])
+        prove(
+            labels,
+            scores.changed(unreadable=np.arange(2000) % 4 == 0, limits=Limits(max_novelty=1)),
+            min_recall=[["scam", 0.9]],
+        )
 
 
 def test_a_recall_and_a_precision_share_one_threshold_or_are_refused():
