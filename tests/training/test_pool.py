@@ -233,3 +233,11 @@ def test_small_classes_keep_their_texts_beside_a_large_mixed_one():
     fit = fitted(embedded(draw(sources, 1, spread=1), np.minimum(sources, 8), 9))
     others = fit.head.fused(draw(8 + np.arange(300) % 25, 7, spread=1)).argmax(axis=1)
     assert fit.choices["modes"] > 8 and accuracy(fit, 8, spread=1) > 0.85 and np.mean(others == 8) > 0.85
+
+
+def test_a_pool_does_no_harm_beside_a_large_mixed_class():
+    sources = np.concatenate([np.tile(np.arange(8), 3), 8 + np.arange(100) % 25])
+    train = embedded(draw(sources, 1, spread=1), np.minimum(sources, 8), 9)
+    fit = fitted(train, draw(np.arange(200) % 33, 2, spread=1))
+    assert fit.choices["modes"] > 8
+    assert accuracy(fit, 8, spread=1) > accuracy(fitted(train), 8, spread=1) - 0.02

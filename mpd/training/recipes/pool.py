@@ -156,7 +156,8 @@ def _average(labeller: PseudoLabeller, first: LinearFit, members: list[_Member])
     projections, no_views = zip(*learn(first.projection, problem.validation[:0]), strict=True)
     weights = np.array([1 - sum(member.weight for member in members), *(member.weight for member in members)])
     spreads = np.array([_spread(labeller.logits(projection)) for projection in projections])
-    factors = np.float32(weights / spreads / (weights / spreads).sum())  # as if all had the same spread
+    factors = weights / spreads  # as if all had the same spread
+    factors = (factors / factors.sum()).astype(np.float32)
     views = [np.tensordot(factors, no_views, 1)]
     for fold in problem.folds:
         learnt = learn(problem.fit_without(first.hyperparameters, fold), fold)
