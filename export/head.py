@@ -9,7 +9,7 @@ from mpd.encoders import EncoderSpec
 from mpd.encoders.cpu import open_session
 from mpd.errors import MPDError
 from mpd.export.graph import FLOAT, Graph
-from mpd.heads.head import Head, LabelWords, Linear, Transport
+from mpd.head import Head, LabelWords, Linear, Transport
 from mpd.kernels.sinkhorn_numpy import MIN_NORM, RELAXED
 
 MAX_ERROR = 1e-4  # as a share of the largest fused score

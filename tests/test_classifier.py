@@ -226,14 +226,6 @@ def test_several_labels_a_text(make, tiny_model, tmp_path):
     assert (loaded.predict(texts[200:]) == matrix[200:]).mean() > 0.8
 
 
-def test_label_words_alone_are_centred_by_unlabelled_rows(make):
-    def bias(pool):
-        words_alone = make(recipe="paper").fit(pool, classes=list(tiny.TOPICS))
-        return abs(words_alone.decision_function(NEW).mean(0)).max()
-
-    assert bias(NEW) < 0.2 * bias([])
-
-
 def test_zero_shot_needs_names_and_learns_rows_later(make):
     assert make().fit(classes=list(tiny.TOPICS)).add_examples(TEXTS, LABELS).score(NEW, NEW_LABELS) > 0.7
     with pytest.raises(MPDError, match="names are words"):

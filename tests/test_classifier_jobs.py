@@ -69,9 +69,11 @@ def test_search(mpd, tiny_model):
 @pytest.mark.slow
 def test_finetune(mpd, tiny_model):
     tiny.write_rows("dev.jsonl", *DEV)
-    flags = "--model", tiny_model(), "--steps", 2, "--rate", 0.01
+    flags = "--model", tiny_model(), "--steps", 2, "--rate", 0.01, "--keep-tuned"
     mpd("finetune", "train.jsonl", "--dev", "dev.jsonl", *flags, "--out", "tuned")
-    tuned = MPDClassifier(model=tiny_model()).finetune(TEXTS, LABELS, dev=DEV, steps=2, rate=0.01)
+    tuned = MPDClassifier(model=tiny_model()).finetune(
+        TEXTS, LABELS, dev=DEV, steps=2, rate=0.01, keep_tuned=True
+    )
     assert_same(pickle.loads(pickle.dumps(tuned)), "tuned")
 
 

@@ -15,7 +15,7 @@ from benchmarks.accuracy.methods import Method
 from mpd.dataset import Dataset
 from mpd.inference.model import Model
 from mpd.tasks.label_space import LabelSpace
-from mpd.training.recipes import AUXILIARY, FitOptions, auto
+from mpd.training.recipes import POOL_VECTORS, FitOptions, auto
 from mpd.training.settings import SENTENCE_MODEL, SMALL_SENTENCE_MODEL
 from mpd.training.trainer import Trainer
 
@@ -63,7 +63,7 @@ def _embed(cell: Cell, models: str) -> tuple[Dataset, Dataset, FitOptions]:
     texts = trainer.embedder.embedded(Dataset(rows.texts + strays.texts[: STRAYS[models]]))
     if "pooled" not in texts.features:
         vectors = cell.train(rows.shots(1), model=SENTENCE_MODEL)[0].embedder.embed(texts.texts)["pooled"]
-        texts = replace(texts, features={**texts.features, AUXILIARY: vectors})
+        texts = replace(texts, features={**texts.features, POOL_VECTORS: vectors})
     own = replace(texts.take(slice(len(rows.texts))), labels=rows.labels, space=trainer.space)
     return own, texts.take(slice(len(own), None)), trainer.options()
 
@@ -98,7 +98,7 @@ def _draw(
         pool = pool.take(slice(half)).concat(strays.take(slice(half)))
         pool = pool.take(rng.permutation(len(pool)))
 
-    rows = replace(rows, features={n: v for n, v in rows.features.items() if n != AUXILIARY}, space=space)
+    rows = replace(rows, features={n: v for n, v in rows.features.items() if n != POOL_VECTORS}, space=space)
     labelled, tested, found = rows.take(train) if train else Dataset(space=space), rows.take(test), []
     for unlabelled in Dataset(), pool:
         logits = auto.fit(labelled, replace(options, pool=unlabelled)).head.logits(tested.features)

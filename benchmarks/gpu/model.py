@@ -9,7 +9,7 @@ from tokenizers.processors import RobertaProcessing
 from transformers import PreTrainedTokenizerFast, RobertaConfig, RobertaForMaskedLM
 
 from mpd.encoders.checkpoint import Checkpoint, describe
-from mpd.heads.head import Head, LabelWords, Transport
+from mpd.head import Head, LabelWords, Transport
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import load_task
 

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from mpd.encoders.cpu import open_session
 from mpd.evaluation.timing import time_batches
 from mpd.export.graph import Graph
-from mpd.heads.head import Head, LabelWords, Transport
+from mpd.head import Head, LabelWords, Transport
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
 from mpd.inference.reader import Reader

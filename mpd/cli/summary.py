@@ -78,10 +78,10 @@ def _quality(model: Model, findings: dict[str, Any] | None) -> dict[str, str]:
         return {"Agreement": f"{agreement:.1%} with its teacher, on {choices['held_out_rows']:,} test texts"}
     if "mean_difference" in choices:
         return {"Difference": f"{choices['mean_difference']:.3g} from its teacher's numbers, on average"}
-    if "dev_accuracy" in choices:
-        return {"Accuracy": f"{choices['dev_accuracy']:.1%} on the dev rows, which also chose the step"}
-    if "dev_pearson" in choices:
-        return {"Pearson": f"{choices['dev_pearson']:.3f} on the dev rows, which also chose the step"}
+    for rows, where in ("dev", "the dev rows, which also chose the step"), ("held_out", "held-out rows"):
+        for name, form in ("accuracy", ".1%"), ("pearson", ".3f"):
+            if (value := choices.get(f"{rows}_{name}")) is not None:
+                return {name.title(): f"{value:{form}} on {where}"}
     return {"Accuracy": "unknown until you measure it on labelled rows"}
 
 

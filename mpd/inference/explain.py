@@ -10,7 +10,7 @@ import numpy as np
 
 from mpd.dataset import Dataset, Features
 from mpd.errors import MPDError
-from mpd.heads.head import Linear
+from mpd.head import Linear
 from mpd.inference.embedder import Tokenized
 from mpd.inference.model import Model, Walk
 from mpd.inference.occlusion import Occlusion

@@ -13,7 +13,7 @@ from mpd.encoders.cuda.encoder import ROWS
 from mpd.encoders.cuda.stream import GpuFeatures, assemble, download, on_device_thread, reason
 from mpd.encoders.pieces import Piece
 from mpd.errors import MPDError
-from mpd.heads.head import Head, Linear, Transport
+from mpd.head import Head, Linear, Transport
 from mpd.kernels.sinkhorn_triton import transport_scores
 from mpd.prompts import Prompts
 

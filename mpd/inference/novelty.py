@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from mpd.dataset import Dataset, Features
 from mpd.encoders import Encoder
-from mpd.heads.head import Head
+from mpd.head import Head
 from mpd.inference.embedder import Embedder
 from mpd.inference.wording import fit_wording, wording
 from mpd.prompts.rarity import Rarity

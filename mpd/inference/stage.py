@@ -12,7 +12,7 @@ from mpd.dataset import Dataset, Features
 from mpd.encoders import EncoderSpec
 from mpd.errors import NonFiniteError
 from mpd.files import Scratch
-from mpd.heads.head import Head
+from mpd.head import Head
 from mpd.inference.embedder import BLOCK, Embedder, Tokenized
 from mpd.inference.novelty import Novelty, topic_vectors
 from mpd.inference.scores import Scores

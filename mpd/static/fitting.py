@@ -15,7 +15,7 @@ from scipy import sparse
 
 from mpd.encoders import Encoder
 from mpd.export.cache import cache_folder, cached_array
-from mpd.heads.head import Head
+from mpd.head import Head
 from mpd.prompts import PADDING, TEXT, Prompts
 from mpd.static import SLOTS, bigram_slots
 from mpd.static.export import StaticTable

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpd.encoders import Encoder, token_batches
 from mpd.encoders.cpu import CpuEncoder
-from mpd.heads.head import Head, Linear
+from mpd.head import Head, Linear
 from mpd.prompts.rarity import Rarity, dampen
 from mpd.static import bigram_slots
 from mpd.texts import Text

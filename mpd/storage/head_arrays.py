@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mpd.heads.head import Head, LabelWords, Linear, Transport
+from mpd.head import Head, LabelWords, Linear, Transport
 from mpd.tasks.label_space import LabelSpace
 
 _PARTS = {"linear": Linear, "transport": Transport, "words": LabelWords}

@@ -21,7 +21,7 @@ from mpd.encoders.held import HeldFile
 from mpd.encoders.opening import choose_device, is_url, open_encoder
 from mpd.errors import MPDError
 from mpd.files import Scratch
-from mpd.heads.head import Head
+from mpd.head import Head
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty, TrainingProfile, lazy_novelty

@@ -74,7 +74,7 @@ class ModelSelection:
         """The sentence model that reads the pool. Beside a folder or URL, it must have been named."""
         model = str(self.settings.model)
         return self._open_sentence_model(
-            self.settings.default_model or not (is_url(model) or Path(model).exists())
+            self.settings.model_is_default or not (is_url(model) or Path(model).exists())
         )
 
     def _sentence_model_alone(self) -> Trainer | None:
@@ -186,7 +186,7 @@ class ModelSelection:
     def _try_sentence_model(self) -> Trainer | None:
         """Unless one is named, a sentence model is tried only beside the default model."""
         trainer = self._open_sentence_model(
-            self.settings.default_model or self.settings.model == DEFAULT_MODEL
+            self.settings.model_is_default or self.settings.model == DEFAULT_MODEL
         )
         return trainer and self._with_sample(trainer)
 
@@ -231,21 +231,21 @@ def _language(rows: Dataset, pool: list[Text], settings: Settings) -> str:
 
 
 def _loss(trainer: Trainer) -> float:
-    return float(trainer.fit.losses.mean())
+    return float(trainer.fitted.losses.mean())
 
 
 def _beats(trainer: Trainer, other: Trainer) -> bool:
-    return clearly_better(trainer.fit.losses, other.fit.losses, MIN_MODEL_GAIN)
+    return clearly_better(trainer.fitted.losses, other.fitted.losses, MIN_MODEL_GAIN)
 
 
 def _is_good(trainer: Trainer) -> bool:
-    rows = trainer.fit.validation
+    rows = trainer.fitted.validation
     return _accuracy(rows, rows.probabilities) >= GOOD
 
 
 def _label_words_work(trainer: Trainer) -> bool:
     """Whether the label words alone classify the rows well above chance."""
-    words, chance = trainer.fit.head.words, 1 / len(trainer.space.classes)
+    words, chance = trainer.fitted.head.words, 1 / len(trainer.space.classes)
     if words is None or trainer.space.kind != "single":
         return False
     rows = trainer.examples

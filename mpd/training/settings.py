@@ -114,7 +114,7 @@ class Settings:
             raise MPDError("Demonstrations and windows can't be combined. Leave one of them out.")
         if self.language != "auto":
             object.__setattr__(self, "language", _language_code(self.language))
-        if self.default_model:
+        if self.model_is_default:
             name = DEFAULT_MODEL if self.language in ("auto", "en") else MULTILINGUAL_MODEL
             object.__setattr__(self, "model", _Unnamed(default_model(name)))
 
@@ -123,7 +123,7 @@ class Settings:
         return Runtime(self.device, self.threads, self.precision)
 
     @property
-    def default_model(self) -> bool:
+    def model_is_default(self) -> bool:
         """Whether the user named no model."""
         return isinstance(self.model, _Unnamed)
 
@@ -147,7 +147,7 @@ class Settings:
             isinstance(self.task, Task)
             and replace(self.task, regression=False, exact_labels=False, ordered=()) == Task()
         )
-        return self.default_model and no_prompts and self.recipe == "auto" and not self.demonstrations
+        return self.model_is_default and no_prompts and self.recipe == "auto" and not self.demonstrations
 
     @property
     def chooses_sentence_model(self) -> bool:

@@ -16,7 +16,7 @@ from mpd.tasks.task import load_task
 from mpd.texts import Text, as_texts, problem, text_key
 from mpd.training.calibration import with_confusion
 from mpd.training.readability import readable_rows
-from mpd.training.recipes import AUXILIARY
+from mpd.training.recipes import POOL_VECTORS
 from mpd.training.rows import describe, training_rows, with_valid_labels
 from mpd.training.selection import ModelSelection
 from mpd.training.settings import Settings
@@ -65,7 +65,14 @@ def train(
     trainer = selection.choose()
     if pool:
         trainer = _with_pool(trainer, Dataset(pool), selection)
-    return with_confusion(Model([trainer.stage()]))
+    stage = trainer.stage()
+    if pool and not (
+        stage.choices.get("pool_rows") or (not stage.head.layer and stage.choices.get("centring"))
+    ):
+        log.warning(
+            "The unlabelled texts taught nothing: they are too few, are off topic, or lowered the accuracy."
+        )
+    return with_confusion(Model([stage]))
 
 
 def _sample_pool(unlabelled: Sequence[Text], labelled: Sequence[Text], seed: int) -> list[Text]:
@@ -90,7 +97,7 @@ def _with_pool(trainer: Trainer, pool: Dataset, selection: ModelSelection) -> Tr
         and (auxiliary := selection.open_auxiliary())
     ):
         vectors = replace(auxiliary.embedder, windows=1).cached().embed(pool.texts, progress)["pooled"]
-        pool = replace(pool, features={**pool.features, AUXILIARY: vectors})
+        pool = replace(pool, features={**pool.features, POOL_VECTORS: vectors})
     return replace(trainer, pool=pool)
 
 

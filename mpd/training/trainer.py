@@ -9,7 +9,7 @@ from typing import Any
 from mpd.dataset import Dataset
 from mpd.encoders import Encoder
 from mpd.errors import MPDError, require
-from mpd.heads.head import LabelWords
+from mpd.head import LabelWords
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
 from mpd.inference.novelty import lazy_novelty
@@ -94,7 +94,7 @@ class Trainer:
         return replace(self, embedder=embedder, examples=examples)
 
     @cached_property
-    def fit(self) -> Fit:
+    def fitted(self) -> Fit:
         """The recipe's head for these rows."""
         if self.recipe == "auto" or not self.examples:
             return auto.fit(self.examples, self.options())
@@ -104,20 +104,20 @@ class Trainer:
         return paper.fit(self.examples, self.options())
 
     def stage(self) -> Stage:
-        head = self.fit.head
+        head = self.fitted.head
         return Stage(
             self.embedder,
             head,
             lazy_novelty(head, self.examples, self.pool, self.embedder.first.encoder),
-            discounts_novel=self.recipe == "auto" and self.space.kind == "single",
+            discounts_novel=self.recipe == "auto" and self.space.kind == "single" and not self.space.grades,
             task=self.task,
             recipe=self.recipe,
             seed=self.seed,
-            choices=self.fit.choices,
+            choices=self.fitted.choices,
             descriptions=self.descriptions,
             examples=self.examples,
             pool=self.pool,
-            validation=self.fit.validation,
+            validation=self.fitted.validation,
         )
 
     def refitted(self, old: Stage) -> Stage:

@@ -40,7 +40,9 @@ def cross_validate(model: Model, remedy: str, every_row: bool = False) -> Datase
         return _grouped_folds(trainer, groups)
     distinct = trainer if len(kept) == len(rows) else replace(trainer, examples=rows.take(kept))
     known = model.first.validation if distinct is trainer else None
-    validation = known or distinct.fit.validation or _grouped_folds(distinct, [groups[row] for row in kept])
+    validation = (
+        known or distinct.fitted.validation or _grouped_folds(distinct, [groups[row] for row in kept])
+    )
     if not every_row:
         return validation
     # Each copy takes the probabilities of its original.
@@ -74,6 +76,6 @@ def _grouped_folds(trainer: Trainer, groups: list[int]) -> Dataset:
     folds = np.array([fold_of[group] for group in groups])
     probabilities = np.empty(rows.targets.shape, np.float32)
     for fold in np.unique(folds):
-        head = replace(trainer, examples=rows.take(np.flatnonzero(folds != fold))).fit.head
+        head = replace(trainer, examples=rows.take(np.flatnonzero(folds != fold))).fitted.head
         probabilities[folds == fold] = head.predict_proba(rows.take(np.flatnonzero(folds == fold)).features)
     return replace(rows, features={}, probabilities=probabilities)

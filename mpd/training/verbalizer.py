@@ -6,7 +6,7 @@ import numpy as np
 
 from mpd.encoders import Encoder
 from mpd.errors import MPDError
-from mpd.heads.head import LabelWords
+from mpd.head import LabelWords
 from mpd.prompts import MASK
 
 NEIGHBOURS = 10  # words that expansion averages

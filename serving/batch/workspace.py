@@ -5,17 +5,16 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from filelock import FileLock, Timeout
 
 from mpd.errors import MPDError
-from mpd.files import make_private_folder, open_private, restrict_access
+from mpd.files import make_private_folder, open_private, restrict_access, work_folder
 from mpd.serving.batch.request import Listener, Request, require_scored_rows
 from mpd.serving.batch.results import Summary
 from mpd.tables.sources import Source, open_bytes
@@ -137,24 +136,14 @@ def workspace(request: Request, sources: list[Source]) -> Iterator[Workspace]:
     target = Path(request.out).expanduser().resolve()
     _check_apart(target, request, sources)
     work = Workspace(target, target.with_name(target.name + ".partial"), [source.path for source in sources])
-    lock = FileLock(work.folder / "_lock", blocking=False)
     try:
         if not (work.files / "checkpoint").exists():
             work.check_target(request.overwrite)
-        make_private_folder(work.folder)
-        with lock:
+        with work_folder(work.folder, "_work/checkpoint"):
             try:
                 yield work
-                (work.files / "checkpoint").unlink()
             finally:
                 shutil.rmtree(work.folder / "_piped", ignore_errors=True)
-                if not (work.files / "checkpoint").exists():
-                    shutil.rmtree(work.files, ignore_errors=True)
-                    with suppress(OSError):  # Windows won't delete an open file
-                        os.unlink(lock.lock_file)
-                        work.folder.rmdir()
-    except Timeout:
-        raise MPDError(f"Another run is writing {target}. Wait for it, or choose another --out.") from None
     except OSError as error:
         raise MPDError(
             f"{target} can't be written: {error.strerror or error}.\n"

@@ -11,7 +11,7 @@ import numpy as np
 
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.heads.head import Head
+from mpd.head import Head
 from mpd.inference.model import Model
 from mpd.texts import Text
 from mpd.training.checking import check

@@ -7,7 +7,7 @@ from scipy.special import expit, softmax
 
 from mpd.encoders.cpu import open_session
 from mpd.export.head import export_head
-from mpd.heads.head import Head, Linear
+from mpd.head import Head, Linear
 from mpd.storage.loading import load_classifier
 from mpd.tasks.label_space import LabelSpace, MultiLabel
 from tests.stored_folders import TEXTS, unpacked

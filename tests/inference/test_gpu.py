@@ -13,7 +13,7 @@ from mpd.dataset import Dataset
 from mpd.encoders import opening
 from mpd.encoders.reference import TorchEncoder
 from mpd.encoders.stored import PROBES
-from mpd.heads.head import Head, LabelWords, Linear, Transport
+from mpd.head import Head, LabelWords, Linear, Transport
 from mpd.inference.embedder import Embedder
 from mpd.inference.gpu import GpuHead, GpuScorer
 from mpd.inference.novelty import topic_vectors

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpd import MPDClassifier
+from mpd import MPDClassifier, Task
 from mpd.inference.novelty import TrainingProfile
 from mpd.storage.loading import load_classifier
 from tests import tiny
@@ -66,3 +66,20 @@ def test_a_real_model_doubts_strays_and_trusts_short_texts_of_its_classes():
     strays = ["What is the capital of Peru?", "Bake the bread for forty minutes", "My cat likes the garden"]
     assert classifier.predict(short, threshold=0.7).tolist() == ["billing", "login", "billing", "login"]
     assert classifier.predict(strays, threshold=0.7).tolist() == [None] * 3
+
+
+def test_ordered_grades_are_not_discounted_as_that_would_move_their_median(tiny_model):
+    graded = MPDClassifier(Task(ordered=["food", "sport", "weather"]), tiny_model("sentence")).fit(
+        *tiny.examples()
+    )
+    model, texts = graded._model, tiny.examples(20, seed=3)[0]
+    assert (
+        model.score(texts).probabilities == with_stage(model, novelty=None).score(texts).probabilities
+    ).all()
+
+
+def test_training_says_when_a_pool_taught_nothing(tiny_model, caplog):
+    MPDClassifier(model=tiny_model("sentence")).fit(
+        *tiny.examples(), unlabelled=["rain and goal", "soup wind"]
+    )
+    assert "taught nothing" in caplog.text

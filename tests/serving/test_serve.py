@@ -50,7 +50,15 @@ def folders(tiny_folder, tiny_pair_folder, tiny_model, tmp_path_factory):
     for name, model in made.items():
         model.save(root / name)
     rows = str(tiny.write_rows(tmp_path_factory.mktemp("rows") / "scale.jsonl", texts, numbers))
-    flags = "--regression", "--ensemble", "--demonstrations", "2", "--sentence-model", tiny_model("sentence")
+    flags = (
+        "--keep-tuned",
+        "--regression",
+        "--ensemble",
+        "--demonstrations",
+        "2",
+        "--sentence-model",
+        tiny_model("sentence"),
+    )
     assert not main(
         ["finetune", rows, "--model", tiny_model(), "--steps", "2", *flags, "--out", str(root / "tuned")]
     )

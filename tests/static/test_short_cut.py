@@ -9,7 +9,7 @@ import pytest
 from benchmarks.scoring import write_table
 from mpd.encoders.opening import open_encoder
 from mpd.export.cache import locate_encoder
-from mpd.heads.head import Head
+from mpd.head import Head
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty, TrainingProfile

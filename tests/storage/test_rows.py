@@ -52,7 +52,7 @@ def test_a_marker_in_the_texts_is_nowhere_but_in_the_data_folders_and_the_output
     mpd("calibrate", "a", "test.jsonl", "--accuracy", 0.8, "--out", "b")
     mpd("export", "a", "--precision", "fp32", "--out", "c")
     mpd("distill", "a", "test.jsonl", "--agreement", 0.6, *student, "--out", "d")
-    mpd("finetune", "train.jsonl", "--model", tiny_model(), "--steps", 2, "--out", "e")
+    mpd("finetune", "train.jsonl", "--model", tiny_model(), "--steps", 2, "--keep-tuned", "--out", "e")
     mpd("triton", "a", "a.data", "b", "d", "--out", "repository")
     mpd("score", "b", "pool.jsonl", "--out", "scored.csv")
     mpd("suggest", "a", "test.jsonl", "--count", 60, "--out", "next.xlsx")

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import kneighbors_graph
 from sklearn.preprocessing import normalize
 
-from mpd.heads.head import LabelWords
+from mpd.head import LabelWords
 from mpd.training.recipes import FitOptions, auto, self_training
 from tests.training.embedded import embedded
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.heads.head import Head, LabelWords
+from mpd.head import Head, LabelWords
 from mpd.inference.embedder import Embedder
 from mpd.inference.reader import Reader
 from mpd.tasks.label_space import LabelSpace

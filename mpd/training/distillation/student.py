@@ -9,7 +9,7 @@ import numpy as np
 
 from mpd.dataset import Dataset
 from mpd.encoders import Encoder
-from mpd.heads.head import Head
+from mpd.head import Head
 from mpd.inference.embedder import BLOCK, Embedder
 from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty, fit_novelty

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from mpd.dataset import Dataset
-from mpd.heads.head import Head, LabelWords
+from mpd.head import Head, LabelWords
 
 # A pool may have this feature: vectors from a sentence model that only training runs. Folders store the name.
-AUXILIARY = "guide"
+POOL_VECTORS = "guide"  # the stored name of the sentence vectors that are computed only for a pool
 MANY_CLASSES = 16  # from here on, mask states get logistic regression too, and pseudo-labels spread further
 MIN_ROWS, MIN_SHOTS = 24, 4  # before validation may overrule a default
 
@@ -20,7 +20,7 @@ class FitOptions:
     """What a recipe may use beside the labelled rows."""
 
     seed: int = 0
-    words: Mapping[bool, LabelWords] = field(default_factory=dict)  # by whether neighbouring words are added
+    words: Mapping[bool, LabelWords] = field(default_factory=dict)  # keyed by the value of `expand`
     expand: bool = True  # which of `words` is the default
     tune_expand: bool = True  # whether validation may choose the other
     beta: float | None = None  # the label words' weight in the paper's recipe

@@ -14,7 +14,7 @@ import numpy as np
 
 from mpd.dataset import Dataset, take_features
 from mpd.errors import MPDError
-from mpd.heads.head import Head, Transport
+from mpd.head import Head, Transport
 from mpd.kernels.sinkhorn_numpy import RELAXED, transport_scores
 from mpd.training.recipes import MANY_CLASSES, Fit, FitOptions, clearly_better, enough_rows, mean_shots
 from mpd.training.recipes.design import Design, Projection
@@ -31,9 +31,7 @@ MAX_SCORES = 2_000_000  # rows × classes, past which logistic regression is too
 MIN_POOL = 50  # unlabelled rows, and one a class, before they are learnt from
 MAX_POOL_HARM = 0.03  # a pool that clearly raises the validation loss by more than this is left out
 SCALE_ROWS = 256  # rows on which the scale of the transport scores is estimated
-ANCHOR = (
-    1.5  # a view's constant last coordinate, in typical lengths, so that weak evidence has a small cosine
-)
+ANCHOR = 1.5  # a view's constant last coordinate, in typical lengths; it gives weak evidence a small cosine
 MODE_REG = 0.02  # low enough that a view goes almost wholly to its nearest mode
 
 ALTERNATIVES: dict[str, tuple[Any, ...]] = {
@@ -58,8 +56,8 @@ def fit(train: Dataset, options: FitOptions) -> Fit:
         options = replace(options, words={})
     problem, best, losses = _default_fit(train, options, split=True)
     if problem.modes.any_split and median_class_size(problem.targets) >= MIN_SHOTS_AGAINST_MODES:
-        unsplit = _default_fit(train, options, split=False)
-        if not clearly_better(losses, unsplit[2], MIN_GAIN):
+        *_, unsplit_losses = unsplit = _default_fit(train, options, split=False)
+        if not clearly_better(losses, unsplit_losses, MIN_GAIN):
             problem, best, losses = unsplit
     tunable = _tunable_hyperparameters(problem, best.hyperparameters)
     for name in tunable if enough_rows(train) else ():
@@ -74,11 +72,12 @@ def fit(train: Dataset, options: FitOptions) -> Fit:
         choices["modes"] = int(problem.modes.counts.max())
     if train.space.kind == "single" and len(options.pool) >= max(MIN_POOL, len(train.space.classes)):
         with_pool, measures = fit_with_pool(problem, best)
-        unused = with_pool is best or (
-            enough_rows(train)
-            and clearly_better(losses + MAX_POOL_HARM, _validation_losses(problem, with_pool), 0)
+        pool_hurts = enough_rows(train) and clearly_better(
+            losses + MAX_POOL_HARM, _validation_losses(problem, with_pool), 0
         )
-        best, choices["pool_rows"] = (best, 0) if unused else (with_pool, len(options.pool))
+        choices["pool_rows"] = 0
+        if with_pool is not best and not pool_hurts:
+            best, choices["pool_rows"] = with_pool, len(options.pool)
         choices |= measures
     return _as_head(problem, best, choices)
 
@@ -140,7 +139,7 @@ def _validation_losses(problem: LinearProblem, linear: LinearFit) -> np.ndarray:
 
 def _as_head(problem: LinearProblem, linear: LinearFit, choices: dict[str, Any]) -> Fit:
     """Turn the linear model into a transport head, and calibrate it."""
-    if choices.get("pool_rows"):  # the labelled rows are too few to place the prototypes among such views
+    if choices.get("pool_rows"):  # the prototypes then stay on the class axes, and the pool sets the scale
         features, targets = take_features(problem.options.pool.features, slice(SCALE_ROWS)), None
     else:
         rows = problem.validation if len(problem.validation) > 1 else np.arange(len(problem.targets))
@@ -149,7 +148,7 @@ def _as_head(problem: LinearProblem, linear: LinearFit, choices: dict[str, Any])
     transport, score = _transport(problem, linear.projection, views, targets)
 
     # Bring the transport scores to the scale of the regression, on which the priors are stated.
-    sample = views[:: -(-len(views) // SCALE_ROWS)]
+    sample = views[:: math.ceil(len(views) / SCALE_ROWS)]
     means, found = problem.modes.by_class(sample.mean(axis=1)), score(sample)
     factor = float((means * found).sum() / (found**2).sum()) if (means * found).sum() > 1e-9 else 1.0
     fitted = scale_scores(problem, linear, factor * score(linear.validation_views), factor)

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from mpd.dataset import Dataset, take_features
-from mpd.heads.head import LabelWords
+from mpd.head import LabelWords
 from mpd.training.logistic import fit_logistic
 from mpd.training.recipes import FitOptions, mean_shots
 from mpd.training.recipes.design import Design, Projection, Ridge, leave_one_out

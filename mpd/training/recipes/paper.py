@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.heads.head import Head, Transport
+from mpd.head import Head, Transport
 from mpd.kernels.sinkhorn_torch import transport_scores
 from mpd.training.recipes import Fit, FitOptions, mean_shots
 

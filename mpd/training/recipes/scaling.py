@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpd.heads.head import Head
+from mpd.head import Head
 from mpd.tasks.label_space import LabelSpace
 from mpd.training.logistic import fit_logistic
 from mpd.training.recipes import Fit, mean_shots

@@ -12,7 +12,7 @@ import numpy as np
 from mpd.dataset import concat_features, take_features
 from mpd.tasks.label_space import softmax
 from mpd.training.logistic import fit_logistic
-from mpd.training.recipes import AUXILIARY, MANY_CLASSES, most_classes_have_rows
+from mpd.training.recipes import MANY_CLASSES, POOL_VECTORS, most_classes_have_rows
 from mpd.training.recipes.design import Design, Projection, Ridge, leave_one_out
 from mpd.training.recipes.linear import TOLERANCE, LinearFit, LinearProblem, class_balanced
 
@@ -23,21 +23,21 @@ POWER = 2  # sharpens the pseudo-labels
 RELAXATION = 0.4  # how hard the classes are pushed to equal shares: at 0 not at all, at 1 exactly
 SINKHORN_ROUNDS = 6
 NEIGHBOURS, NEIGHBOUR_INVERSE_TEMPERATURE = 10, 10.0
-FAR, NEAR = 0.8, 0.5  # label propagation's alpha, with many classes and with few
+ALPHA_MANY_CLASSES, ALPHA_FEW_CLASSES = 0.8, 0.5  # of label propagation
 # For logistic regression:
-MASS, TOTAL_MASS = 3.0, 36.0  # the most labelled rows that one class's pseudo-labels weigh, or all classes'
+MASS, TOTAL_MASS = 3.0, 36.0  # a class's pseudo-labels weigh at most max(MASS, TOTAL_MASS / classes) rows
 STEPS = 12  # of L-BFGS in each round
 LOGISTIC_PENALTY, LOGISTIC_GAIN = 0.18, 2.0
 # For ridge regression:
 PENALTY = 3.0
 FIRST_GAIN = 2.0  # of the first model's logits, for the first pseudo-labels
-KEEP, GAIN = 1.0, 6.0  # in each round's logits, the weights of the first model and of the leave-one-out fits
-SECOND = 9.0  # in the head's logits, the weight of the last model beside the first
+FIRST_MODEL_WEIGHT, LEAVE_ONE_OUT_WEIGHT = 1.0, 6.0  # in each round's logits
+LAST_MODEL_WEIGHT = 9.0  # in the head's logits, beside the first model
 INTERCEPT = 0.85  # the share of the intercept that is kept; at 0 a rare class swells, and at 1 a common one
 # A model that has learnt its own pseudo-labels is overconfident, so its logits are shrunk.
 SHRINKAGE = {"ridge": 0.35, "logistic": 0.85}
 
-# Takes the labelled rows' model and the fold that it did not see. Gives a new model and its views of those.
+# Takes the labelled rows' model and a held-out fold. Gives the self-trained model and its views of that fold.
 Learner = Callable[[Projection, np.ndarray], tuple[Projection, np.ndarray]]
 
 
@@ -57,15 +57,15 @@ class PseudoLabeller:
 
     @cached_property
     def sentence_design(self) -> Design:
-        vectors = self.features.get(AUXILIARY, self.features.get("pooled"))
+        vectors = self.features.get(POOL_VECTORS, self.features.get("pooled"))
         return Design(self.features if vectors is None else {"pooled": vectors})
 
     @cached_property
     def propagation(self) -> np.ndarray | None:
         # Many fine classes are clusters of sentence vectors. A few broad ones, such as opinions, cut across
         # the clusters, so that propagation swells the commonest. Ridge's fits are smooth enough without it.
-        alpha = FAR if self.problem.targets.shape[1] >= MANY_CLASSES else NEAR
-        skipped = alpha == NEAR and self.solver == "ridge"
+        alpha = ALPHA_MANY_CLASSES if self.problem.targets.shape[1] >= MANY_CLASSES else ALPHA_FEW_CLASSES
+        skipped = alpha == ALPHA_FEW_CLASSES and self.solver == "ridge"
         return None if skipped else propagation_matrix(self.sentence_design.rows, alpha)
 
     def logits(self, projection: Projection) -> np.ndarray:
@@ -126,8 +126,8 @@ def _by_ridge(labeller: PseudoLabeller) -> Learner:
         for _ in range(ROUNDS):
             fits = _smoothed(*own, np.vstack([targets, pseudo_labels]))[labeller.pool_rows]
             fits = fits + _smoothed(*sentence, pseudo_labels)
-            pseudo_labels = labeller.pseudo_labels(KEEP * first + GAIN * fits)
-        gain, (ridge, leverage) = np.float32(SECOND / problem.inverse_temperature), own
+            pseudo_labels = labeller.pseudo_labels(FIRST_MODEL_WEIGHT * first + LEAVE_ONE_OUT_WEIGHT * fits)
+        gain, (ridge, leverage) = np.float32(LAST_MODEL_WEIGHT / problem.inverse_temperature), own
         centred, intercept = _centred(np.vstack([targets, pseudo_labels]) * gain)
         second = labeller.design.projection(ridge.weights(centred)).shifted(intercept)
         unseen = leave_one_out(second.views(held_out), centred[fold] + intercept, leverage[fold])

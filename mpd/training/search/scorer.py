@@ -53,7 +53,7 @@ class TaskScorer:
         rows = replace(self.rows, features=features)
         train, dev = rows.take(slice(self.train_count)), rows.take(slice(self.train_count, None))
         # Expansion would search the vocabulary for every candidate.
-        fit = replace(self.trainer(replace(task, expand=False), "separate"), examples=train).fit
+        fit = replace(self.trainer(replace(task, expand=False), "separate"), examples=train).fitted
         dev_losses, _ = rows.space.cross_entropy(fit.head.logits(dev.features), dev.targets)
         return ScoredTask(task, features, np.append(fit.losses, dev_losses))
 

@@ -15,7 +15,7 @@ from mpd.encoders.opening import training_device
 from mpd.encoders.source import ModelSource, find_model
 from mpd.errors import MPDError, require
 from mpd.files import Scratch
-from mpd.heads.head import Head
+from mpd.head import Head
 from mpd.inference.model import Model
 from mpd.inference.novelty import fit_novelty
 from mpd.inference.seen import SeenTexts, text_hashes
@@ -70,7 +70,7 @@ def finetune(
         torch.set_num_threads(settings.threads)
     if options.method != "auto" or options.ensemble:  # these rule out a change to a sentence model
         settings = replace(settings, model=str(settings.model))
-    named = None if settings.default_model else find_model(str(settings.model))
+    named = None if settings.model_is_default else find_model(str(settings.model))
     frozen = ModelSelection(train, [], {}, replace(settings, task=task), task).choose()
     main = replace(frozen.embedder, readers=frozen.embedder.readers[:1])
     if (readable := readable_rows(main, frozen.examples)) is not frozen.examples:

@@ -11,7 +11,7 @@ from mpd.dataset import Dataset
 from mpd.encoders.checkpoint import Checkpoint
 from mpd.encoders.reference import TorchEncoder, fast_products
 from mpd.errors import MPDError
-from mpd.heads.head import Head, LabelWords
+from mpd.head import Head, LabelWords
 from mpd.inference.reader import Reader
 from mpd.prompts import TEXT, Prompts
 from mpd.prompts.layout import Layout
@@ -86,7 +86,7 @@ def from_frozen_head(checkpoint: Checkpoint, frozen: Trainer) -> TunableModel:
     scale = max(float(np.sqrt(((vectors - mean) ** 2).sum(axis=1).mean())), 1e-6)
     inputs = [(vectors - mean) / scale, np.ones((len(train), 1), np.float32)]
     weights = fit_logistic(
-        inputs, frozen.fit.head.predict_proba(train.features), train.space, penalty=PENALTY
+        inputs, frozen.fitted.head.predict_proba(train.features), train.space, penalty=PENALTY
     )
     rows = weights[:-1].T / np.float32(scale)
     layer = (
