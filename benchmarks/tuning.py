@@ -42,7 +42,7 @@ METHODS = {
     "prompt-based, ensemble of three": [TUNE + " --task {preset} --ensemble"],
     "prompt-based, LoRA, large": [TUNE + " --task {single} --lora 8"],
     "frozen MiniLM, all rows": ["train {train}"],
-    "tuned MiniLM, all rows": ["finetune {train}"],
+    "finetune MiniLM, all rows": ["finetune {train}"],
 }
 SUITES = {  # tasks, methods and the number of splits
     "compare": (["sst2", "snli"], ["frozen", "standard", "prompt-based"], 3),
@@ -50,7 +50,7 @@ SUITES = {  # tasks, methods and the number of splits
     "searched": (FIVE, ["frozen, searched"], 1),
     "renamed": (["sst2", "agnews"], ["frozen", "frozen, renamed, searched"], 3),
     "demonstrations": (FIVE, ["prompt-based, demonstrations"], 1),
-    "all-rows": (["banking77"], ["tuned MiniLM, all rows", "frozen MiniLM, all rows"], 1),
+    "all-rows": (["banking77"], ["finetune MiniLM, all rows", "frozen MiniLM, all rows"], 1),
     "large": (["sst2"], ["prompt-based, LoRA, large"], 1),
     "templates": (
         ["sst2"],
@@ -103,6 +103,7 @@ def run_cell(data: Path, task: str, method: str, seed: int, threads: int, folder
     return {
         "score": round(score, 4),
         "rows": found["rows"],
+        "saved": "tuned" if model.first.checkpoints else "frozen",
         **costs,
         "threads": threads,
         "cpu": cpu_name(),
@@ -127,6 +128,8 @@ def print_table(rows: list[dict[str, Any]]) -> None:
         score, seconds, rate = (
             mean(row[key] for row in found) for key in ("score", "train_cpu_seconds", "texts_per_cpu_second")
         )
+        if "finetune" in method and any(row["saved"] == "frozen" for row in found):
+            method += " (saved the frozen model)"
         print(f"| {task} | {method} | {len(found)} | {100 * score:.1f} | {seconds / 60:.1f} | {rate:.0f} |")
 
 
