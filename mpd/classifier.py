@@ -288,8 +288,13 @@ class MPDClassifier:
     def decision_function(self, X: Iterable[Any]) -> np.ndarray:
         """The raw scores, `[texts, classes]`; for two classes, the second's less the first's, `[texts]`."""
         scores = self._score(X)
+        fused = scores.fused
+        if (stage := self._model.first).discounts_novel:  # so that they rank texts as the probabilities do
+            rows = (scores.probabilities != stage.head.probabilities(fused)).any(axis=1)
+            logits = stage.head.temperature * np.log(scores.probabilities[rows])
+            fused[rows] = logits + (fused[rows] - logits).mean(axis=1, keepdims=True)
         binary = scores.space.kind == "single" and len(scores.space.classes) == 2
-        return scores.fused[:, 1] - scores.fused[:, 0] if binary else scores.fused
+        return fused[:, 1] - fused[:, 0] if binary else fused
 
     def novelty(self, X: Iterable[Any]) -> np.ndarray:
         """Out-of-distribution scores from 0 to 1: the share of training texts that are more typical."""

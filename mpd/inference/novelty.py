@@ -56,6 +56,7 @@ class TrainingProfile:
     rarity_limit: np.ndarray = field(default_factory=_absent)  # [1]
     word_cosines: np.ndarray = field(default_factory=_absent)  # [V], for `wording`
     scaling: np.ndarray = field(default_factory=_absent)  # [2, 3]: offsets and factors of the three measures
+    min_rows: np.ndarray = field(default_factory=_absent)  # [1], in a centroid; format 2 had no minimum
 
     @classmethod
     def fit(
@@ -78,7 +79,12 @@ class TrainingProfile:
         for fold in np.unique(folds):
             held = folds == fold
             distances[held] = _distances(vectors[held], _means(vectors[~held], members[~held]))
-        profile = cls(_means(vectors, members), np.sort(distances), training_scripts(texts))
+        profile = cls(
+            _means(vectors, members),
+            np.sort(distances),
+            training_scripts(texts),
+            min_rows=np.int32([MIN_DISTINCT]),
+        )
         if "pooled" in features or encoder is None or encoder.url:
             return profile
         cosines, words = fit_wording(encoder, [texts[row] for row in rows])
@@ -121,7 +127,7 @@ class TrainingProfile:
     def anonymised(self) -> "TrainingProfile":
         """With each centroid of a single row, which has unit length, merged with its nearest neighbours."""
         single = np.linalg.norm(self.means, axis=1) > _STEPS - _ROUNDING
-        if not single.any():
+        if len(self.min_rows) or not single.any():
             return self
         # The other centroids' counts are unknown, so each stands for the fewest rows that are allowed.
         copies = np.where(single, 1, MIN_DISTINCT)

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from mpd import MPDClassifier, MPDError
 from mpd.files import staged
+from mpd.storage.loading import load_classifier
 from tests import tiny
 
 FILES = [
@@ -108,4 +109,5 @@ def test_onnx_runtime_and_the_tokenizer_are_enough(tiny_folder):
     encoder, head = (onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]) for path in paths)
     states, transformed = encoder.run(["states", "transformed"], inputs)
     (found,) = head.run(["probabilities"], {"states": states, "transformed": transformed})
-    np.testing.assert_allclose(found, MPDClassifier.load(tiny_folder).predict_proba([text]), atol=0.01)
+    plain = with_stage(load_classifier(tiny_folder), discounts_novel=False)
+    np.testing.assert_allclose(found, plain.score([text]).probabilities, atol=0.01)

@@ -54,7 +54,7 @@ def test_tuning_brings_a_student_closer_to_its_teacher(
 ):
     monkeypatch.setattr("mpd.training.distillation.tuned.NARROW_RATE", 1e-4)  # a random model needs more
     tiny.write_rows("pool.jsonl", *(rows := mixed(80, 3)))  # harder than texts about one topic
-    errors, expected = [], teacher.score(rows[0]).probabilities
+    errors, expected = [], with_stage(teacher, discounts_novel=False).score(rows[0]).probabilities
     for epochs in 0, 8:
         flags = "--model", tiny_model(kind), "--epochs", epochs, "--device", "cpu", "--precision", "fp32"
         assert "Agreement" in mpd("distill", tiny_folder, "pool.jsonl", *flags, "--out", epochs)

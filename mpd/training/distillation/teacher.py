@@ -59,7 +59,7 @@ class Teacher(Protocol):
 
 
 class ModelTeacher(Teacher):
-    """A classifier, or a cascade's last stage. Its limits are ignored, so that it answers every text."""
+    """A classifier, or a cascade's last stage. It teaches with no limits, and no discount for novelty."""
 
     def __init__(self, model: Model, progress: bool = False) -> None:
         self._stage, self._progress = model.stages[-1], progress
@@ -67,7 +67,7 @@ class ModelTeacher(Teacher):
         self.hints = _hints(replace(model.without_limits(), stages=[self._stage]))
 
     def answer(self, texts: Sequence[Text]) -> np.ndarray:
-        cached = replace(self._stage, embedder=self._stage.embedder.cached())
+        cached = replace(self._stage, embedder=self._stage.embedder.cached(), discounts_novel=False)
         return cached.score(texts, self._progress).probabilities
 
     def cost(self, texts: Sequence[Text]) -> float:
