@@ -15,6 +15,7 @@ from mpd import MPDClassifier, MPDError
 from mpd.files import staged
 from mpd.storage.loading import load_classifier
 from tests import tiny
+from tests.stored_folders import with_stage
 
 FILES = [
     *("classifier.json", "head.safetensors", "head.onnx", "seen.safetensors"),

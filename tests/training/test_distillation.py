@@ -24,7 +24,7 @@ from mpd.training.distillation.teacher import ModelTeacher, Teacher
 from mpd.training.settings import Settings
 from mpd.training.train import train
 from tests import tiny
-from tests.stored_folders import joined, with_embedder
+from tests.stored_folders import joined, with_embedder, with_stage
 
 pytestmark = pytest.mark.slow
 
