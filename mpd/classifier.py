@@ -220,7 +220,8 @@ class MPDClassifier:
 
     def class_shares(self, X: Iterable[Any]) -> list[dict[str, Any]]:
         """The estimated true `share` of `X` and its `interval`, for each `label` whose share can be told."""
-        counts = bin_counts(self._score(X).probabilities).tolist()
+        scores = self._score(X)
+        counts = bin_counts(scores.probabilities[scores.readable]).tolist()
         return estimate_shares(self._model.classes, self._model.limits.confusion, counts)
 
     def suggest(self, X: Iterable[Any], count: int = 50, sample: int | None = None) -> list[int]:
@@ -331,7 +332,7 @@ class MPDClassifier:
     def score(self, X: Iterable[Any], y: Iterable[Any]) -> float:
         """The accuracy; with several labels a text, the share of texts whose labels are all right.
 
-        For a regression it is Pearson's correlation. Every text counts, whatever `calibrate` stored.
+        For a regression it is Pearson's correlation. No text is refused, whatever `calibrate` stored.
         """
         if not (rows := self._rows(X, y)):
             raise MPDError("There are no texts. Give at least one.")

@@ -51,8 +51,8 @@ def _joined(rows: Iterable[Any], names: Sequence[str]) -> Iterator[Any]:
         absent = [name for name in names if name not in row]
         if absent and not row.keys() <= set(names):  # so that a misspelt field is not silently unread
             raise MPDError(
-                f"At index {index}, the record has no field {absent[0]!r}. Its fields are "
-                f"{', '.join(names)}, and any of them may be empty."
+                f"At index {index}, the record has no field {absent[0]!r}. The text's fields "
+                f"are {', '.join(names)}. Give an empty one as null (None)."
             )
         fields = [None if is_blank(row.get(name)) else row[name] for name in names]
         for name, value in zip(names, fields, strict=True):

@@ -30,7 +30,8 @@ def confusion_counts(labels: Sequence[Any], scores: Scores) -> list[list[int]] |
     """Each class's `bin_counts`. None unless a text has one of a few classes, and every class has a row."""
     if scores.space.kind != "single" or len(scores.space.classes) > MAX_CLASSES:
         return None
-    counts = [bin_counts(scores.probabilities[rows]).tolist() for rows in scores.space.targets(labels).T]
+    members = scores.space.targets(labels).T & scores.readable
+    counts = [bin_counts(scores.probabilities[rows]).tolist() for rows in members]
     return counts if all(map(any, counts)) else None
 
 

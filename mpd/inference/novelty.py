@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from mpd.dataset import Dataset, Features
 from mpd.encoders import Encoder
 from mpd.head import Head
 from mpd.inference.embedder import Embedder
+from mpd.inference.reader import Reader
 from mpd.inference.wording import fit_wording, wording
 from mpd.prompts.rarity import Rarity
 from mpd.prompts.readability import training_scripts
@@ -29,7 +29,7 @@ MIN_SAMPLE, SAMPLE_SHOTS = 300, 16  # texts that `fit_novelty` embeds; 300 give 
 TOPIC_WEIGHT, FEW_ROWS = 0.5, 64  # with more rows than this, the weight falls in proportion
 FRAGMENT_WEIGHT, USUAL_FRAGMENTS = 80.0, 0.28  # a share of fragments up to this far above the mean is ignored
 SLACK = 3.0  # over the square root of the rows: a small sample shows too few styles, so allow for others
-# Confidence falls between these scores, counted from the training texts' median in units of the distance from
+# Confidence falls between these distances, counted from the training texts' median in units of the gap from
 # there to their 90th percentile. So about five familiar texts in six keep their probabilities exactly.
 DISCOUNT_RANGE, MAX_DISCOUNT = (0.8, 2.7), 0.8
 FAR_RATIO, FAR_DISTANCE = 2.2, 1.1  # the fall ends no sooner than so many medians, or this squared distance
@@ -50,7 +50,7 @@ class TrainingProfile:
     """What a classifier keeps of its training texts, to tell how unlike them a new text is."""
 
     means: np.ndarray  # [K, H]: the centroids, in `_STEPS`
-    reference: np.ndarray  # [R], ascending: the training texts' held-out `scores`
+    reference: np.ndarray  # [R], ascending: the training texts' held-out `distances`
     scripts: np.ndarray = field(default_factory=_absent)  # the `training_scripts`
     token_costs: np.ndarray = field(default_factory=_absent)  # [V], of a student's `rarity`
     rarity_limit: np.ndarray = field(default_factory=_absent)  # [1]
@@ -99,20 +99,20 @@ class TrainingProfile:
     def rarity(self) -> Rarity | None:
         return Rarity(self.token_costs, float(self.rarity_limit[0])) if len(self.token_costs) else None
 
-    def scores(self, vectors: np.ndarray, texts: Sequence[Text], tokenizer: Tokenizer | None) -> np.ndarray:
+    def distances(self, vectors: np.ndarray, texts: Sequence[Text], reader: Reader | None) -> np.ndarray:
         """`[N]`: the squared distance to the nearest centroid, combined with any `wording`."""
         distances = _distances(_on_sphere(vectors), self.means)
         if not len(self.word_cosines):
             return distances
-        assert tokenizer, "This novelty needs the texts and their tokenizer."
-        words = wording(self.word_cosines, tokenizer, texts)
+        assert reader, "This novelty needs the texts and their reader."
+        words = wording(self.word_cosines, reader.encoder.tokenizer, reader.prepared(texts))
         return _combined(np.column_stack([np.log1p(distances), words]), self.scaling)
 
-    def percentiles(self, scores: np.ndarray) -> np.ndarray:
-        """`[N]`, from 0 to 1: the novelty of texts that have these `scores`."""
-        return np.searchsorted(self.reference, scores) / len(self.reference)
+    def percentiles(self, distances: np.ndarray) -> np.ndarray:
+        """`[N]`, from 0 to 1: the novelty of texts that have these `distances`."""
+        return np.searchsorted(self.reference, distances) / len(self.reference)
 
-    def discounted(self, probabilities: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    def discounted(self, probabilities: np.ndarray, distances: np.ndarray) -> np.ndarray:
         """Move the probabilities of unfamiliar texts towards equal ones. The classes keep their order."""
         count = len(self.reference)
         median, high = float(self.reference[count // 2]), float(self.reference[count * 9 // 10])
@@ -121,7 +121,7 @@ class TrainingProfile:
         start, end = median + (high - median) * np.array(DISCOUNT_RANGE)
         if not len(self.word_cosines):  # rows made from templates vary too little to show what is far
             end = max(end, min(FAR_RATIO * median, FAR_DISTANCE * _STEPS**2))
-        shares = np.clip((scores - start) / (end - start), 0, MAX_DISCOUNT)[:, None]
+        shares = np.clip((distances - start) / (end - start), 0, MAX_DISCOUNT)[:, None]
         return ((1 - shares) * probabilities + shares / probabilities.shape[1]).astype(np.float32)
 
     def anonymised(self) -> "TrainingProfile":
@@ -136,7 +136,7 @@ class TrainingProfile:
 
 
 class Novelty:
-    """It is fitted when first used, so a classifier that is never asked for novelty never pays for it."""
+    """A `TrainingProfile` that is fitted when first used, so that a rejected candidate model costs none."""
 
     def __init__(self, profile: TrainingProfile | Callable[[], TrainingProfile]) -> None:
         self._profile = profile
@@ -154,7 +154,7 @@ class Novelty:
 
 
 def lazy_novelty(
-    head: Head, examples: Dataset, pool: Dataset, encoder: Encoder | None = None
+    head: Head, examples: Dataset, pool: Dataset, reader: Reader | None = None
 ) -> Novelty | None:
     """Fitted lazily to the labelled rows, or else to the unlabelled ones, which the head then groups."""
     rows = examples if len(examples) > 1 else pool
@@ -162,12 +162,10 @@ def lazy_novelty(
         return None
 
     def fit() -> TrainingProfile:
-        if rows.labels:
-            return TrainingProfile.fit(rows.features, rows.targets, rows.texts, encoder)
-        sample = rows.take(slice(None, None, -(-len(rows) // MAX_ROWS)))
-        return TrainingProfile.fit(
-            sample.features, head.predict_proba(sample.features), sample.texts, encoder
-        )
+        sample = rows if rows.labels else rows.take(slice(None, None, -(-len(rows) // MAX_ROWS)))
+        targets = sample.targets if rows.labels else head.predict_proba(sample.features)
+        texts = reader.prepared(sample.texts) if reader else sample.texts
+        return TrainingProfile.fit(sample.features, targets, texts, reader and reader.encoder)
 
     return Novelty(fit)
 
@@ -178,7 +176,8 @@ def fit_novelty(embedder: Embedder, texts: Sequence[Text], targets: np.ndarray) 
         : max(MIN_SAMPLE, SAMPLE_SHOTS * targets.shape[1])
     ]
     sample = [texts[row] for row in rows]
-    return Novelty(TrainingProfile.fit(embedder.embed(sample), targets[rows], sample, embedder.first.encoder))
+    prepared, encoder = embedder.first.prepared(sample), embedder.first.encoder
+    return Novelty(TrainingProfile.fit(embedder.embed(sample), targets[rows], prepared, encoder))
 
 
 def topic_vectors(features: Features) -> np.ndarray:

@@ -100,6 +100,10 @@ class Scores:
         return self.space.confidence(self.probabilities, self.limits.class_thresholds)
 
     @property
+    def readable(self) -> np.ndarray:
+        return np.ones(len(self.cut), bool) if self.unreadable is None else ~self.unreadable
+
+    @property
     def flagged(self) -> np.ndarray:
         """`[N]`: whether the text reaches the threshold of some class."""
         flagged = np.zeros(len(self.probabilities), bool)
@@ -128,7 +132,7 @@ class Scores:
     def refused(self, threshold: float | None = None, max_novelty: float | None = None) -> np.ndarray:
         """`[N]`: whether the text is unreadable, below `threshold` in confidence, or above `max_novelty`.
 
-        A flagged text is not refused for its confidence, as that would break its class's promise.
+        A text that reaches a class's threshold is not refused for its confidence, to keep that promise.
         """
         check_limits(self.space, threshold, max_novelty)
         threshold = self.limits.threshold if threshold is None else threshold

@@ -55,7 +55,7 @@ class Stage:
 
     def score(self, texts: Sequence[Text], progress: bool = False, novelty: bool = False) -> Scores:
         """Score any number of texts, and with `novelty` measure that too."""
-        if len(texts) >= _MIN_SHORT_CUT_TEXTS and not self.needs_vectors(novelty) and self.short_cut:
+        if len(texts) >= _MIN_SHORT_CUT_TEXTS and not self.needs_topic_vectors(novelty) and self.short_cut:
             fused, probabilities, cut, rare = self.short_cut.score(texts)
             scores = Scores(self.head.space, fused, probabilities, cut, rare=rare)
             return scores.with_unreadable(self.unreadable(texts))
@@ -80,18 +80,20 @@ class Stage:
         return Scores.concat(parts).take(np.argsort(np.concatenate(rows)))
 
     def score_tokenized(self, tokenized: Tokenized, novelty: bool = False) -> Scores:
-        return self.score_outputs(tokenized, *self._run(tokenized, self.needs_vectors(novelty)), novelty)
+        return self.score_outputs(
+            tokenized, *self._run(tokenized, self.needs_topic_vectors(novelty)), novelty
+        )
 
     def score_features(self, tokenized: Tokenized, features: Features, novelty: bool = False) -> Scores:
         """For a caller that has already encoded the prompts."""
         return self.score_outputs(
-            tokenized, *self._apply_head(features, self.needs_vectors(novelty)), novelty
+            tokenized, *self._apply_head(features, self.needs_topic_vectors(novelty)), novelty
         )
 
     def score_outputs(
         self, tokenized: Tokenized, fused: np.ndarray, vectors: np.ndarray | None, novelty: bool
     ) -> Scores:
-        """For a caller that has each prompt's fused scores and, if `needs_vectors`, its `topic_vectors`."""
+        """For a caller that has each prompt's fused scores and, if they are needed, its `topic_vectors`."""
         if not np.isfinite(fused).all():
             raise NonFiniteError(
                 "The model gave NaN or infinite scores. Export the classifier with --precision fp32."
@@ -103,14 +105,14 @@ class Stage:
         probabilities, percentiles = self.head.probabilities(fused), None
         if self.novelty and vectors is not None:
             profile = self.novelty.profile
-            distances = profile.scores(tokenized.by_text(vectors), texts, encoder.tokenizer)
+            distances = profile.distances(tokenized.by_text(vectors), texts, self.embedder.first)
             percentiles = profile.percentiles(distances) if novelty else None
             if self.discounts_novel:
                 probabilities = profile.discounted(probabilities, distances)
         scores = Scores(self.head.space, fused, probabilities, tokenized.cut, percentiles, rare=excess > 0)
         return scores.with_unreadable(self.unreadable(texts))
 
-    def needs_vectors(self, novelty: bool) -> bool:
+    def needs_topic_vectors(self, novelty: bool) -> bool:
         """Whether scoring needs the texts' `topic_vectors`, with or without `novelty` in its results."""
         return novelty or (self.discounts_novel and self.novelty is not None)
 

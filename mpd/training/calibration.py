@@ -21,7 +21,7 @@ from mpd.inference.model import Model
 from mpd.inference.scores import Limits, Scores
 from mpd.tasks.labels import as_labels
 from mpd.texts import Text
-from mpd.training.validation import can_cross_validate, cross_validate
+from mpd.training.validation import can_cross_validate, cross_validate, deployed_scores
 
 DROP_LIMITS = "To go on without the limits, add --drop-limits (drop_limits=True), and calibrate the result."
 
@@ -60,12 +60,17 @@ def _proved(
     """As `calibrate`, for a complete promise, which may be empty."""
     if rows is None and promise.keys() & RATES:
         raise MPDError(
-            "The training rows can't prove a recall or a precision, as they show neither how common a class "
-            "is nor how unfamiliar texts are scored. Give a file of labelled rows."
+            "The training rows can't prove a recall or a precision, as they do not show how common a "
+            "class is. Give a file of labelled rows."
         )
+    if promise.keys() & RATES:  # the discount would lift strange texts over a rare class's low threshold
+        model = model.map_stages(lambda stage: replace(stage, discounts_novel=False))
     if rows is None:
         tested = cross_validate(model, "Give a file of labelled rows to calibrate on.", every_row=True)
-        scores, distinct = Scores.of(tested), Sample.of(tested.texts, np.zeros(len(tested), bool)).new
+        scores, distinct = (
+            deployed_scores(model, tested),
+            Sample.of(tested.texts, np.zeros(len(tested), bool)).new,
+        )
     else:
         rows = checked_rows(rows, model)
         sample = _sample(rows.texts, model)
@@ -104,7 +109,7 @@ def with_confusion(model: Model) -> Model:
     rows = model.first.validation
     if not rows or model.is_cascade:
         return model
-    confusion = confusion_counts(rows.labels, Scores.of(rows))
+    confusion = confusion_counts(rows.labels, deployed_scores(model, rows))
     return replace(model, limits=replace(model.limits, confusion=confusion))
 
 

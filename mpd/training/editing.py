@@ -1,7 +1,7 @@
 """Changing a classifier's rows and classes, without embedding the old rows again."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
@@ -14,7 +14,7 @@ from mpd.inference.seen import SeenTexts
 from mpd.inference.stage import Stage
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.label_words import name_as_words
-from mpd.tasks.labels import as_labels, find_classes, label_kind, label_sets, map_labels
+from mpd.tasks.labels import as_classes, as_labels, find_classes, label_kind, label_sets, map_labels
 from mpd.tasks.task import Task
 from mpd.texts import text_key
 from mpd.training.calibration import DROP_LIMITS, carry_limits, check_provable
@@ -55,7 +55,7 @@ def add_examples(
     if model.is_cascade:
         raise MPDError("A cascade's classes can only be renamed. Change its teacher, and distil that again.")
     trainer = Trainer.of(edited)
-    rows = _in_new_names(rows, names, trainer.task)
+    rows = _in_new_names(rows, names, trainer.task, edited.classes)
     check_provable(model, _unfair_calibration(edited, names, rows))
     examples = _with_rows(trainer, rows, progress) if rows else trainer.examples
     if not model.matrix:
@@ -153,11 +153,16 @@ def _renamed_stage(stage: Stage, names: Renaming, space: LabelSpace) -> Stage:
     return replace(stage, head=head, task=task, examples=rows, descriptions=descriptions)
 
 
-def _in_new_names(rows: Dataset, names: Renaming, task: Task) -> Dataset:
+def _in_new_names(rows: Dataset, names: Renaming, task: Task, classes: Sequence[Any]) -> Dataset:
     """The new rows under the classes' new names, without those of a removed class."""
     current = {task.key(name) for name in names.values() if name is not None}
     gone = {task.key(old): name for old, name in names.items() if task.key(old) not in current}
-    labels = map_labels(lambda label: gone.get(task.key(label), label), rows.labels)
+    spelt = (
+        as_classes(rows.labels, [*classes, *(old for old in names if old not in classes)], task.exact_labels)
+        if gone
+        else rows.labels
+    )
+    labels = map_labels(lambda label: gone.get(task.key(label), label), spelt)
     kept = _without_removed(replace(rows, labels=labels))
     if len(kept) < len(rows):
         log.warning("New rows left out, as their class is removed: %d.", len(rows) - len(kept))

@@ -75,6 +75,10 @@ def with_valid_labels(rows: Dataset, valid: Sequence[Any] | None, task: Task) ->
         return rows
     if task.regression:
         raise MPDError("--valid-labels names classes, and a regression has none.")
+    if not any(isinstance(label, str) for row in label_sets(rows.labels) for label in row):
+        valid = as_classes(
+            valid, list({label: 0 for row in label_sets(rows.labels) for label in row})
+        )  # 1, not "1"
     labels, allowed = as_classes(rows.labels, valid, task.exact_labels), set(valid)
     counts = Counter(label for row in label_sets(labels) for label in row)
     kept = [index for index, row in enumerate(label_sets(labels)) if allowed.issuperset(row)]

@@ -66,9 +66,8 @@ def train(
     if pool:
         trainer = _with_pool(trainer, Dataset(pool), selection)
     stage = trainer.stage()
-    if pool and not (
-        stage.choices.get("pool_rows") or (not stage.head.layer and stage.choices.get("centring"))
-    ):
+    used_pool = stage.choices.get("pool_rows" if stage.head.layer else "centring")
+    if pool and not used_pool:
         log.warning(
             "The unlabelled texts taught nothing: they are too few, are off topic, or lowered the accuracy."
         )

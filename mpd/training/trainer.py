@@ -108,7 +108,7 @@ class Trainer:
         return Stage(
             self.embedder,
             head,
-            lazy_novelty(head, self.examples, self.pool, self.embedder.first.encoder),
+            lazy_novelty(head, self.examples, self.pool, self.embedder.first),
             discounts_novel=self.recipe == "auto" and self.space.kind == "single" and not self.space.grades,
             task=self.task,
             recipe=self.recipe,
@@ -122,10 +122,12 @@ class Trainer:
 
     def refitted(self, old: Stage) -> Stage:
         """`old`, with this trainer's rows and head."""
+        new = self.stage()
+        discounts = old.discounts_novel and new.discounts_novel
         return replace(
-            self.stage(),
+            new,
             min_margin=old.min_margin,
-            discounts_novel=old.discounts_novel,
+            discounts_novel=discounts,
             checkpoints=old.checkpoints,
             scratch=old.scratch,
         )

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpd.dataset import Dataset
+from mpd.dataset import Dataset, take_features
 from mpd.errors import MPDError
 from mpd.evaluation.copies import copy_groups
 from mpd.inference.model import Model
+from mpd.inference.novelty import topic_vectors
+from mpd.inference.scores import Scores
 from mpd.training.trainer import Trainer
 
 FOLDS = 8  # for a recipe that does no cross-validation of its own
@@ -52,6 +54,21 @@ def cross_validate(model: Model, remedy: str, every_row: bool = False) -> Datase
     found = np.array([index_of.get(identities[original], -1) for original in originals.tolist()])
     copies = replace(rows, features={}).take(np.flatnonzero(found >= 0))
     return replace(copies, probabilities=validation.probabilities[found[found >= 0]])
+
+
+def deployed_scores(model: Model, rows: Dataset) -> Scores:
+    """The cross-validated scores of training rows, discounted for novelty as those of new texts would be."""
+    stage = model.first
+    if not (stage.discounts_novel and stage.novelty and stage.examples):
+        return Scores.of(rows)
+    index_of, profile = {text: row for row, text in enumerate(stage.examples.texts)}, stage.novelty.profile
+    vectors = topic_vectors(
+        take_features(stage.examples.features, np.array([index_of[text] for text in rows.texts]))
+    )
+    # A row is too near a centroid that it helped to make, so it takes the held-out distance of its rank.
+    ranks = profile.distances(vectors, rows.texts, stage.embedder.first).argsort().argsort()
+    distances = profile.reference[ranks * len(profile.reference) // len(rows)]
+    return Scores.of(replace(rows, probabilities=profile.discounted(rows.probabilities, distances)))
 
 
 def distinct_rows(rows: Dataset) -> Dataset:

@@ -109,7 +109,7 @@ class Summary:
             _count(labels, self.classes)
         if self.bins:
             columns = added.columns[2 : 2 + len(self.bins) // LEVELS]  # the probabilities
-            scored = np.column_stack([column.to_numpy() for column in columns])[~failures]
+            scored = np.column_stack([column.to_numpy() for column in columns])[error.is_null().to_numpy()]
             self.bins = (bin_counts(scored) + self.bins).tolist()
         if STAGE in added.schema.types:
             _count(added.column(added.schema.types.index(STAGE)), self.stages)

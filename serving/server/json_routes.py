@@ -90,7 +90,7 @@ def _validation_message(error: ValidationError) -> str:
     if not (place := first["loc"]):
         return 'Send a JSON object such as {"texts": ["..."]}, with the header Content-Type: application/json'
     if place[0] == "texts" and len(place) > 1:
-        return f"At index {place[1]}, expected a text, or a pair as a list of two texts."
+        return f"At index {place[1]}, expected a text, a record, or a pair as a list of two texts."
     return f"{str(place[0])[:40]}: {first['msg']}. See /docs."
 
 

@@ -130,7 +130,7 @@ class ServedStage:
     def _run_head(self, tokenized: Tokenized, passes: Passes) -> Scores:
         """Run the head. On a GPU it runs there too, and only its scores are copied to the host."""
         if gpu_scorer := self._stage.gpu_scorer:
-            outputs = gpu_scorer.finish(passes, self._stage.needs_vectors(self._novelty))
+            outputs = gpu_scorer.finish(passes, self._stage.needs_topic_vectors(self._novelty))
             return self._stage.score_outputs(tokenized, *outputs, self._novelty)
         return self._stage.score_features(tokenized, _features(passes), self._novelty)
 

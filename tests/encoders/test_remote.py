@@ -19,6 +19,7 @@ from mpd.storage.loading import load_classifier
 from tests import tiny
 from tests.network.servers import other_server
 from tests.serving_support import TEXTS, classify, probabilities, tolerance
+from tests.stored_folders import with_stage
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +47,9 @@ def test_a_head_trained_through_a_url_is_the_local_one(server, tiny_model, tmp_p
     local, remote = tmp_path / "local", tmp_path / "remote"
     assert (remote / "head.safetensors").read_bytes() == (local / "head.safetensors").read_bytes()
     assert not (remote / "encoder").exists()
-    found, expected = (MPDClassifier.load(folder).predict_proba(TEXTS) for folder in (remote, local))
+    # Novelty differs, since the words' embeddings are not fetched from a server.
+    models = (with_stage(load_classifier(folder), discounts_novel=False) for folder in (remote, local))
+    found, expected = (model.score(TEXTS).probabilities for model in models)
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance(kind == "sentence"))
 
 

@@ -23,7 +23,7 @@ def fitted(centres, targets):
 
 
 def measure_of(profile):
-    return lambda vectors: profile.percentiles(profile.scores(vectors, (), None))
+    return lambda vectors: profile.percentiles(profile.distances(vectors, (), None))
 
 
 @pytest.mark.parametrize("shots", [8, 16, 150])

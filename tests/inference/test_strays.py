@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from mpd import MPDClassifier, Task
 from mpd.inference.novelty import TrainingProfile
 from mpd.storage.loading import load_classifier
+from mpd.training.validation import deployed_scores
 from tests import tiny
 from tests.serving_support import classify, in_process, probabilities
 from tests.stored_folders import with_stage
@@ -83,3 +84,24 @@ def test_training_says_when_a_pool_taught_nothing(tiny_model, caplog):
         *tiny.examples(), unlabelled=["rain and goal", "soup wind"]
     )
     assert "taught nothing" in caplog.text
+
+
+def test_the_discount_ends_where_it_would_change_labels(tiny_folder):
+    def discounts(classifier):
+        return classifier._model.first.discounts_novel
+
+    classifier = MPDClassifier.load(tiny_folder)
+    assert discounts(classifier.add_examples(["rain frost"], ["weather"]))
+    assert not discounts(classifier.calibrate(*tiny.examples(60, seed=5), min_recall={"food": 0.8}))
+    assert not discounts(classifier.add_examples(["rain and goal"], [["weather", "sport"]]))
+
+
+def test_cross_validated_scores_are_discounted_about_as_often_as_new_familiar_texts(tiny_model):
+    model = MPDClassifier(model=tiny_model("sentence")).fit(*tiny.examples(60))._model
+    rows, texts = model.first.validation, tiny.examples(100, seed=7)[0]
+    expected = (
+        (deployed_scores(model, rows).probabilities != np.float32(rows.probabilities)).any(axis=1).mean()
+    )
+    plain = with_stage(model, discounts_novel=False).score(texts)
+    found = (model.score(texts).probabilities != plain.probabilities).any(axis=1).mean()
+    assert expected == pytest.approx(found, abs=0.08) and expected > 0.05

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from mpd import MPDClassifier
 from mpd.inference.novelty import fit_novelty
 from mpd.inference.scores import UNREADABLE
 from mpd.serving.batch.local import score_to_file
@@ -98,3 +99,9 @@ def test_the_server_and_its_client_refuse_them(kind):
         assert None not in client.predict(TEXTS, threshold=0, max_novelty=1)
         assert server.metric("mpd_refused_total", reason="unreadable") == 9
         assert server.metric("mpd_refused_total", reason="novelty") == 0
+
+
+def test_they_count_towards_no_classs_share(tiny_model):
+    classifier = MPDClassifier(model=tiny_model("sentence")).fit(*tiny.examples(100))
+    texts = tiny.examples(200, seed=4)[0]
+    assert classifier.class_shares([*texts, *["😡"] * 200]) == classifier.class_shares(texts) != []

@@ -60,3 +60,13 @@ def test_remarks_are_pointed_out_and_small_real_classes_are_not(tail, count, cap
     labels = [*CLASSES * 3, *tail]
     describe(training_rows(Task(), Dataset([f"text {row}" for row in range(len(labels))], labels))[1])
     assert re.findall(r"look like remarks and not labels: (\d+)", caplog.text) == count
+
+
+def test_a_wrapped_label_does_not_bring_back_a_renamed_class(tiny_folder):
+    classifier = MPDClassifier.load(tiny_folder)
+    classifier.add_examples(["rain frost"], ["**weather**"], rename={"weather": "climate"})
+    assert classifier.classes_.tolist() == ["climate", "food", "sport"]
+
+
+def test_numbers_stay_numbers_though_the_flag_gives_strings():
+    assert with_valid_labels(Dataset(["x", "y", "z"], [0, 9, 1]), ["0", "1"], Task()).labels == [0, 1]

@@ -20,17 +20,17 @@ from mpd.training.recipes.self_training import SHRINKAGE, Learner, PseudoLabelle
 # These were set on the pool and training rows of AG News, SST-2, SST-5, TREC, Subj, CR, MPQA, SMS spam,
 # Banking77 and CLINC150.
 ROUNDS = 8  # of expectation-maximisation
-MASS = 20  # the most labelled rows that a class's pool rows weigh in its centroid
+MAX_POOL_WEIGHT = 20  # in a class's centroid, its pool rows weigh at most as much as this many labelled rows
 SHARPNESS = 3.0  # the standard deviation of a mixture's logits over the pool
-ANCHOR = 0.5  # the part of those logits that comes from the labelled rows' model, in the anchored mixture
+LABELLED_SHARE = 0.5  # of those logits, the part from the labelled rows' model, in the anchored mixture
 PRIOR_WEIGHT = 0.5  # of the log of each class's estimated share, likewise
 MIXTURE_WEIGHT = 0.6  # the most weight that the anchored mixture gets in the average
-HALF_SKEW = 0.028  # over the sixth root of the classes: the skew at which evenness is a half
+HALF_SKEW = 0.028  # evenness is 0.5 where skew * classes ** (1 / 6) equals this
 # Each of these maps a range of measured values, linearly, to a range of weights.
 AGREEMENT = [0.05, 0.4], [0.25, 1.0]  # the share of the logits' variance that lies between clusters
 COVERAGE = [0.1, 0.35], [0.0, 1.0]  # the labelled rows' mean percentile of density
 NEIGHBOURS = 20  # the most pool rows by which the density round a row is measured
-MIN_WEIGHT = 0.03  # a model with less is not fitted
+MIN_WEIGHT = 0.03  # a model with a lower weight is left out of the average
 SAMPLE = 300  # rows at which the density is measured
 TINY = 1e-6
 
@@ -106,13 +106,13 @@ def fit_mixture(
 
     An anchored mixture adds those logits, and the classes' estimated shares, to its own in every round.
     """
-    anchor, prior_weight = (ANCHOR, PRIOR_WEIGHT) if anchored else (0.0, 0.0)
+    anchor, prior_weight = (LABELLED_SHARE, PRIOR_WEIGHT) if anchored else (0.0, 0.0)
     spread, targets = _spread(logits), targets.astype(np.float32)
     sums, counts, squares = targets.T @ known, targets.sum(axis=0), np.einsum("nd,nd->n", rows, rows)[:, None]
     posteriors = softmax(2 * logits / spread)
     for _ in range(ROUNDS):
         sizes = posteriors.sum(axis=0)
-        members = posteriors * (MASS / np.maximum(sizes, MASS))
+        members = posteriors * (MAX_POOL_WEIGHT / np.maximum(sizes, MAX_POOL_WEIGHT))
         totals = np.maximum(counts + members.sum(axis=0), TINY)
         centroids = (sums + members.T @ rows) / totals[:, None]
         offsets = -(centroids**2).sum(axis=1) / 2
@@ -120,7 +120,7 @@ def fit_mixture(
         gain = (1 - anchor) * SHARPNESS / _spread(scores)
         priors = prior_weight * np.log(sizes / sizes.mean() + 0.1)
         posteriors = softmax(gain * scores + priors + anchor * SHARPNESS / spread * logits)
-    scale = spread / (ANCHOR * SHARPNESS)
+    scale = spread / (LABELLED_SHARE * SHARPNESS)
     return Mixture(posteriors, scale * gain * centroids.T, scale * (gain * offsets + priors))
 
 

@@ -22,6 +22,7 @@ from mpd.inference.seen import SeenTexts, text_hashes
 from mpd.inference.stage import Stage
 from mpd.manifest import value_hash
 from mpd.tasks.task import Task
+from mpd.training.calibration import with_confusion
 from mpd.training.readability import readable_rows
 from mpd.training.recipes.scaling import fit_weights
 from mpd.training.rows import require_one_label, required_words
@@ -80,7 +81,8 @@ def finetune(
 
     tuner = _Tuner(named or find_model(main.first.encoder.spec.model), settings, options, work)
     stage = tuner.best_stage(frozen, dev)
-    return Model([stage], hashes=SeenTexts.of([*frozen.examples.texts, *dev.texts]))
+    model = Model([stage], hashes=SeenTexts.of([*frozen.examples.texts, *dev.texts]))
+    return model if stage.checkpoints else with_confusion(model)
 
 
 def hold_out(rows: Dataset, seed: int) -> np.ndarray:
