@@ -83,7 +83,7 @@ class TrainingProfile:
             _means(vectors, members),
             np.sort(distances),
             training_scripts(texts),
-            min_rows=np.int32([MIN_DISTINCT]),
+            min_rows=np.array([MIN_DISTINCT]),
         )
         if "pooled" in features or encoder is None or encoder.url:
             return profile
@@ -165,7 +165,7 @@ def lazy_novelty(
         sample = rows if rows.labels else rows.take(slice(None, None, -(-len(rows) // MAX_ROWS)))
         targets = sample.targets if rows.labels else head.predict_proba(sample.features)
         texts = reader.prepared(sample.texts) if reader else sample.texts
-        return TrainingProfile.fit(sample.features, targets, texts, reader and reader.encoder)
+        return TrainingProfile.fit(sample.features, targets, texts, reader.encoder if reader else None)
 
     return Novelty(fit)
 
