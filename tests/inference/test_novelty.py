@@ -124,6 +124,6 @@ def test_a_masked_model_finds_gibberish_more_novel_than_a_review_in_another_styl
     asked = ["this movie is a tedious bore .", "I hated this movie.", "asdf qwer zxcv", "sdfkj weoiru"]
     familiar, reader = model.first.novelty.profile, model.first.embedder.first
     vectors = novelty.topic_vectors(reader.encoder.encode(reader.prompts(asked)[0][0]))
-    scores = familiar.scores(vectors, asked, reader.encoder.tokenizer)
+    scores = familiar.distances(vectors, asked, reader)
     assert scores[:2].max() < scores[2:].min()
     assert (model.score(asked, novelty=True).novelty[2:] == 1).all()
