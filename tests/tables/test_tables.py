@@ -132,7 +132,7 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(tmp_path, name):
         ("a.csv", "text,label,text\na,x,b\n", "2 columns called 'text'"),
         ("a.csv", "id,type,body\n1,text,hello\n2,image,cat\n", "look like data"),
         ("a.csv", "text,label\ncafé,x\n".encode("cp1252"), "(?s)Save it as UTF-8.*--encoding"),
-        ("a.csv.gz", gzip.compress(CSV.encode())[:-12], "can't be read"),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-12], "can't be read"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "lab', "line 2: the line is not valid JSON"),
         ("a.jsonl", '{"text": "a", "label": NaN}', "line 1: the label is empty"),
         ("a.jsonl", '{"text": ["a"], "label": 1}', "line 1: the text is of type list"),
