@@ -1,6 +1,6 @@
 """The head as an ONNX graph, for programs that have only ONNX Runtime and the tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,20 +24,9 @@ def export_head(head: Head, specs: Sequence[EncoderSpec], templates: int, path: 
         for name, shape in (masked if spec.masked else {"pooled": [spec.width]}).items():
             features[g.input(name, FLOAT, ["texts", *shape])] = rng.standard_normal((5, *shape), np.float32)
 
-    fused = g.weight("biases", head.biases)
-    if isinstance(head.layer, Transport):
-        fused = g("Add", fused, _transport(g, head.layer))
-    elif head.layer:
-        fused = g("Add", fused, _linear(g, head.layer))
-    if head.words:
-        fused = g("Add", fused, g("Mul", _words(g, head.words), float(head.beta)))
+    fused = fused_scores(g, head, {name: name for name in features})
     g.output("fused", fused, ["texts", len(head.biases)])
-    logits = g("Div", fused, float(head.temperature))
-    g.output(
-        "probabilities",
-        g("Softmax" if head.space.exclusive else "Sigmoid", logits),
-        ["texts", len(head.biases)],
-    )
+    g.output("probabilities", head_probabilities(g, head, fused), ["texts", len(head.biases)])
     g.save(path)
 
     expected = head.fused(features)
@@ -51,17 +40,33 @@ def export_head(head: Head, specs: Sequence[EncoderSpec], templates: int, path: 
     return float(error)
 
 
-def _linear(g: Graph, linear: Linear) -> str:
-    scores = g("Gemm", "pooled", g.weight("weights", linear.weights), g.weight("offsets", linear.offsets))
+def fused_scores(g: Graph, head: Head, features: Mapping[str, str]) -> str:
+    """`Head.fused`, from the tensors that hold the features."""
+    fused = g.weight("biases", head.biases)
+    if isinstance(head.layer, Transport):
+        fused = g("Add", fused, _transport(g, head.layer, features))
+    elif head.layer:
+        fused = g("Add", fused, _linear(g, head.layer, features["pooled"]))
+    if head.words:
+        fused = g("Add", fused, g("Mul", _words(g, head.words, features["transformed"]), float(head.beta)))
+    return fused
+
+
+def head_probabilities(g: Graph, head: Head, fused: str) -> str:
+    return g("Softmax" if head.space.exclusive else "Sigmoid", g("Div", fused, float(head.temperature)))
+
+
+def _linear(g: Graph, linear: Linear, pooled: str) -> str:
+    scores = g("Gemm", pooled, g.weight("weights", linear.weights), g.weight("offsets", linear.offsets))
     if not linear.norm_offset:
         return scores
     return g("Div", scores, g("Sqrt", g("Add", g("ReduceSumSquare", scores, [-1]), linear.norm_offset**2)))
 
 
-def _transport(g: Graph, transport: Transport) -> str:
+def _transport(g: Graph, transport: Transport, features: Mapping[str, str]) -> str:
     views = []
     if transport.state_projection is not None:
-        states = g("Reshape", "states", [0, 0, 1, -1])
+        states = g("Reshape", features["states"], [0, 0, 1, -1])
         used = g("Slice", states, [-transport.state_projection.shape[1]], [2**31], [3])
         views.append(
             g("Squeeze", g("MatMul", used, g.weight("state_projection", transport.state_projection)), [2])
@@ -70,7 +75,7 @@ def _transport(g: Graph, transport: Transport) -> str:
         views.append(
             g(
                 "Unsqueeze",
-                g("MatMul", "pooled", g.weight("pooled_projection", transport.pooled_projection)),
+                g("MatMul", features["pooled"], g.weight("pooled_projection", transport.pooled_projection)),
                 [1],
             )
         )
@@ -90,7 +95,7 @@ def _transport(g: Graph, transport: Transport) -> str:
     return g("ReduceSum", g("Mul", plan, similarity), [2, 3], keepdims=0)
 
 
-def _words(g: Graph, words: LabelWords) -> str:
+def _words(g: Graph, words: LabelWords, transformed: str) -> str:
     rows, biases = words.as_linear()
-    flat = g("Flatten", "transformed")
+    flat = g("Flatten", transformed)
     return g("Gemm", flat, g.weight("word_rows", rows), g.weight("word_biases", biases))
