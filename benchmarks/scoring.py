@@ -1,6 +1,7 @@
 """Measure `mpd score`. Each command prints its figures, and adds them to benchmarks/results/scoring.jsonl.
 
     python -m benchmarks.scoring speed TEXTS CLASSIFIER    file to file, against predict_proba
+    python -m benchmarks.scoring speed-parquet TEXTS CLASSIFIER
     python -m benchmarks.scoring ray TEXTS CLASSIFIER      Ray's overhead, against the local engine
     python -m benchmarks.scoring io TEXTS                  reading and writing, with no model
     python -m benchmarks.scoring growth                    time and memory as the input grows tenfold
@@ -37,7 +38,7 @@ from mpd.machine import allowed_cpus, cpu_name
 from mpd.serving.batch.local import score_to_file
 from mpd.serving.batch.outputs import Spool
 from mpd.serving.batch.request import Request, input_chunks, texts_and_errors
-from mpd.serving.batch.results import added_schema
+from mpd.serving.batch.results import Summary, added_schema
 from mpd.serving.batch.workspace import ResumePoint, identify, workspace
 from mpd.storage.loading import load_classifier
 from mpd.tables.examples import read_examples
@@ -78,21 +79,26 @@ def seconds(work: Callable[[], Any]) -> float:
     return round(time.perf_counter() - began, 3)
 
 
-def speed(texts: list[str], classifier: Path, folder: Path, rows: int = 300) -> dict[str, Any]:
-    texts = texts[:rows]
-    source = write_table(texts, folder / "in.csv")
-    request = Request(source=str(source), out=str(folder / "out.csv"), overwrite=True)
+def speed(
+    texts: list[str], classifier: Path, folder: Path, rows: int = 300, form: str = "csv"
+) -> dict[str, Any]:
+    pa.set_memory_pool(pa.system_memory_pool())  # as in `mpd score`
+    texts = texts[:rows] if rows <= len(texts) else shuffled_texts(texts, rows)
+    source = write_table(texts, folder / f"in.{form}")
+    request = Request(source=str(source), out=str(folder / f"out.{form}"), overwrite=True)
     estimator, model = MPDClassifier.load(classifier), load_classifier(classifier)
-    estimator.predict_proba(texts[:16])
-    model.score(texts[:16])
+    estimator.predict_proba(texts[: max(16, rows // 100)])
+    model.score(texts[: max(16, rows // 100)])
     runs: dict[str, Any] = {
         "memory": partial(estimator.predict_proba, texts),
         "file": partial(score_to_file, model, request),
     }
     times: dict[str, list[float]] = {"memory": [], "file": []}
     for name in ("memory", "file", "file", "memory"):  # in this order, a drift in speed cancels
+        Path(request.out).unlink(missing_ok=True)
         times[name].append(seconds(runs[name]))
     return {
+        "format": form,
         "rows": len(texts),
         "seconds": times,
         "ratio": round(sum(times["memory"]) / sum(times["file"]), 3),
@@ -122,14 +128,14 @@ def _copy(request: Request, form: str) -> None:
         resume_point = ResumePoint(identify(request, sources, "", ""), survey(chunks()), {})
         work.start()
         writer = Writer(form, resume_point.surveyed, schema)
-        with Spool.opened(work, resume_point, writer) as spool:
+        with Spool.opened(work, resume_point, writer, Summary()) as spool:
             for chunk in chunks():
                 _, errors = texts_and_errors(chunk, request.options, False)
                 p = rng.random(len(chunk), np.float32)
                 added = [np.where(p > 0.5, "yes", "no"), np.maximum(p, 1 - p), 1 - p, p, p > 0.99, errors]
                 spool.write(chunk, pa.table(added, schema=schema))
-            resume_point = spool.save()
-        work.publish(writer.finish(spool.path, work.files / "finished"), resume_point, overwrite=True)
+            spool.save()
+        work.publish(writer.finish(spool.path, work.files / "finished"), spool.resume_point, overwrite=True)
 
 
 def growth(
@@ -208,6 +214,7 @@ def ray(texts: list[str], classifier: Path, folder: Path, rows: int = 300) -> di
 
 def main() -> None:
     commands: dict[str, Any] = {command.__name__: command for command in (speed, io, growth, kills, ray)}
+    commands["speed-parquet"] = partial(speed, form="parquet")
     commands["growth-parquet"] = partial(growth, form="parquet")
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

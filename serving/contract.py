@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mpd.encoders import Encoder
 from mpd.errors import MPDError
 from mpd.inference.model import Model
 from mpd.inference.scores import Limits, Scores
@@ -37,6 +38,11 @@ def model_names(folders: Sequence[str]) -> dict[str, Path]:
                 f"{named[name]} and {path} would both be named {name!r}. Rename one, or link to it."
             )
     return named
+
+
+def is_static(encoder: Encoder) -> bool:
+    """Whether it is a local table of token vectors, which reads a text in microseconds."""
+    return encoder.spec.static and encoder.url is None
 
 
 def inputs(pairs: bool) -> Signature:

@@ -8,6 +8,7 @@ import socket
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import httpx
 import numpy as np
@@ -19,6 +20,9 @@ from mpd.serving.server.admission import ServerLimits
 from mpd.serving.server.app import App
 from mpd.serving.server.registry import LoadOptions, ModelRegistry
 from mpd.serving.server.running import listen, web_server
+from mpd.storage.loading import load_classifier
+from mpd.training.distillation import DistillOptions
+from mpd.training.distillation.distill import distill
 from tests import tiny
 
 AWKWARD = ["naïve 猫", "rain\0", "\0", "<mask> </s> [MASK] {text}", " spaced \n", "😀", "storm " * 3000]
@@ -41,6 +45,12 @@ def slow_texts(count, seed=0):
     """Distinct texts that fill the model, so that even a tiny one takes a while."""
     rng, words = random.Random(seed), [word for topic in tiny.TOPICS.values() for word in topic]
     return [" ".join(rng.choices(words, k=500)) for _ in range(count)]
+
+
+@cache
+def static_student(tiny_folder, tiny_model):
+    options = DistillOptions("static", epochs=0, start_from=[tiny_model("sentence")], device="cpu")
+    return distill(load_classifier(tiny_folder), tiny.examples(20, seed=5)[0], options).model
 
 
 def tensors(texts, binary=True, module=tritonclient.http):

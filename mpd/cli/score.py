@@ -44,6 +44,12 @@ def add_parser(commands: Any) -> None:
         help="add each text's novelty, and leave the prediction empty above N",
     )
     add("--quiet", action="store_true", help="show no progress and no summary")
+    add(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="processes, each with --threads CPUs (default: as many as fit, for a static student or on Ray)",
+    )
     add_device_options(parser)
     add_table_options(parser, labelled=False)
     add = parser.add_argument_group("several machines").add_argument
@@ -53,7 +59,6 @@ def add_parser(commands: Any) -> None:
         metavar="HOST:PORT",
         help="a cluster, or auto (default: a private Ray on this machine)",
     )
-    add("--workers", type=int, metavar="N", help="each has --threads CPUs (default: as many as fit)")
     add("--gpus", type=float, metavar="N", help="GPUs for each worker (default: 1 on cuda, else 0)")
     parser.set_defaults(run=run)
 
@@ -85,14 +90,15 @@ def run(args: argparse.Namespace) -> None:
 
 def _locally(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
     from mpd.serving.batch.local import score_to_file, score_to_stream
+    from mpd.serving.forking import worker_threads
     from mpd.storage.loading import load_classifier
 
-    if (args.ray_address, args.workers, args.gpus) != (None, None, None):
-        raise MPDError("--ray-address, --workers and --gpus need --engine ray.")
-    model = load_classifier(folder, device=args.device, threads=args.threads)
+    if (args.ray_address, args.gpus) != (None, None):
+        raise MPDError("--ray-address and --gpus need --engine ray.")
+    model = load_classifier(folder, device=args.device, threads=worker_threads(args.workers, args.threads))
     if args.out != "-":
-        return score_to_file(model, request, listener)
-    return score_to_stream(model, request, sys.stdout.buffer, listener)
+        return score_to_file(model, request, listener, args.workers)
+    return score_to_stream(model, request, sys.stdout.buffer, listener, args.workers)
 
 
 def _on_ray(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
@@ -161,6 +167,7 @@ def _progress_bar(quiet: bool) -> Iterator["Listener"]:
                 total=total, initial=done, unit=" rows", mininterval=every, maxinterval=60, smoothing=0.05
             )
             bars.append(stack.enter_context(bar))
+        bars[0].total = total  # it may be an estimate
         bars[0].update(done - bars[0].n)
 
     with ExitStack() as stack:

@@ -1,10 +1,15 @@
-"""Score on one machine. One thread reads and tokenises, one runs the model and one writes."""
+"""Score on one machine.
+
+With a costly model, one thread reads and tokenises, one runs the model and one writes. With a cheap one,
+worker processes score and format whole chunks, which this process reads and writes.
+"""
 
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -13,7 +18,10 @@ import pyarrow as pa
 
 from mpd.errors import MPDError
 from mpd.inference.model import Model
+from mpd.machine import allowed_cpus
+from mpd.serving.batch.layout import SurveyNeeded, confirming, full_survey, guessed_survey
 from mpd.serving.batch.outputs import Output, Spool
+from mpd.serving.batch.processes import process_pool
 from mpd.serving.batch.request import (
     SILENT,
     Listener,
@@ -24,17 +32,26 @@ from mpd.serving.batch.request import (
 )
 from mpd.serving.batch.results import Summary
 from mpd.serving.batch.slices import ChunkScorer, SortedChunk
-from mpd.serving.batch.workspace import ResumePoint, check_unchanged, identify, stamp, workspace
+from mpd.serving.batch.workspace import ResumePoint, Workspace, check_unchanged, identify, stamp, workspace
+from mpd.serving.forking import CAN_FORK, check_off_gpu, check_workers
 from mpd.tables.chunks import Chunk
 from mpd.tables.sources import Source, find_sources, is_gzip
-from mpd.tables.survey import Survey, survey
+from mpd.tables.survey import survey
 from mpd.tables.writing import TEXT_FORMATS, Writer, output_format
+
+MAX_WORKERS = 8  # by default, as one process can't read for more
+MIN_SHARED_BYTES = 500_000  # a smaller input is scored in less time than workers take to start
 
 T = TypeVar("T")
 
 
-def score_to_file(model: Model, request: Request, listener: Listener = SILENT) -> Summary:
-    """Score into `request.out`, resuming an interrupted run of the same request if there is one."""
+def score_to_file(
+    model: Model, request: Request, listener: Listener = SILENT, workers: int | None = None
+) -> Summary:
+    """Score into `request.out`, resuming an interrupted run of the same request if there is one.
+
+    `workers` is the number of processes. By default, only a cheap model gets more than one.
+    """
     out = Path(request.out).expanduser()
     if out.is_dir():
         raise MPDError(f"{out} is a folder. Give --out a file's name, such as {out / 'scored.csv'}.")
@@ -43,6 +60,7 @@ def score_to_file(model: Model, request: Request, listener: Listener = SILENT) -
     sources = find_sources(request.source, request.options)
     with workspace(request, sources) as work:
         sources = [work.copy_of(source, n) if source.is_pipe else source for n, source in enumerate(sources)]
+        run = _Run(scorer, sources, form, listener, _worker_count(scorer, sources, workers))
         stamps = [stamp(source.path) for source in sources]
         identity = identify(request, sources, model.fingerprint, "local")
         resume_point = work.resume(identity, request, listener)
@@ -52,23 +70,20 @@ def score_to_file(model: Model, request: Request, listener: Listener = SILENT) -
         if resume_point and Spool.is_whole(work, resume_point):
             listener.note(f"Going on from the checkpoint in {work.folder}.")
         else:
-            resume_point = ResumePoint(identity, _first_pass(sources, scorer, request, form), {})
-            work.start()
-        writer = Writer(form, resume_point.surveyed, scorer.schema, is_gzip(out), request.options.exact_cells)
-        with Spool.opened(work, resume_point, writer, Summary.empty(model.limits)) as spool:
-            chunks = islice(_chunks(sources, scorer, request), spool.chunks, None)
-            _score_chunks(
-                chunks, scorer, request, spool, listener, resume_point.surveyed.rows, resume_point.scores
-            )
-            resume_point = spool.save()
+            resume_point = run.start(work, identity, guess=scorer.is_cheap and form != "xlsx")
+        try:
+            spool = run.fill_spool(work, resume_point)
+        except SurveyNeeded:
+            spool = run.fill_spool(work, run.start(work, identity, guess=False))
         check_unchanged(work, sources, stamps)
         work.require_scored_rows(spool.summary)
-        work.publish(writer.finish(spool.path, work.files / "finished"), resume_point, request.overwrite)
+        finished = spool.writer.finish(spool.path, work.files / "finished")
+        work.publish(finished, spool.resume_point, request.overwrite)
         return spool.summary
 
 
 def score_to_stream(
-    model: Model, request: Request, stream: IO[bytes], listener: Listener = SILENT
+    model: Model, request: Request, stream: IO[bytes], listener: Listener = SILENT, workers: int | None = None
 ) -> Summary:
     """Score into a pipe, a chunk at a time. Nothing is kept, so nothing can be resumed."""
     scorer = ChunkScorer.of(model, request)
@@ -76,69 +91,133 @@ def score_to_stream(
     usual = {"tsv": "tsv", "jsonl": "jsonl", "json": "jsonl"}.get(sources[0].format, "csv")
     if (form := request.output_format or usual) not in TEXT_FORMATS:
         raise MPDError(f"The {form} format can't be streamed. Give --out a file's name.")
-    chunks, total = _chunks(sources, scorer, request), None
+    run = _Run(scorer, sources, form, listener, _worker_count(scorer, sources, workers))
+    chunks, total = run.read(sources), None
     if any(source.is_pipe for source in sources):
         surveyed = survey([first := next(chunks)])
         chunks = chain([first], chunks)
     else:
-        surveyed = _first_pass(sources, scorer, request, form)
+        surveyed = survey(run.read(sources))
         total = surveyed.rows
     writer = Writer(form, surveyed, scorer.schema, exact_cells=request.options.exact_cells)
     output = Output(stream, writer, Summary.empty(model.limits))
     stream.write(output.writer.header())
-    _score_chunks(chunks, scorer, request, output, listener, total)
+    run.score(chunks, output, total)
     require_scored_rows(output.summary)
     return output.summary
 
 
-def _score_chunks(
-    chunks: Iterable[Chunk],
-    scorer: ChunkScorer,
-    request: Request,
-    output: Output,
-    listener: Listener,
-    total: int | None,
-    known: pa.Table | None = None,
-) -> None:
-    """Score chunks into `output`. `known` holds the first chunk's scores from an interrupted run."""
+def _worker_count(scorer: ChunkScorer, sources: Sequence[Source], asked: int | None) -> int:
+    check_workers(asked)
+    if asked:
+        if asked > 1:
+            check_off_gpu(scorer.encoders)
+        return asked
+    size = sum(MIN_SHARED_BYTES if source.is_pipe else stamp(source.path)[0] for source in sources)
+    if not (CAN_FORK and scorer.is_cheap and size >= MIN_SHARED_BYTES):
+        return 1
+    return min(getattr(scorer.encoders[0], "threads", allowed_cpus()), MAX_WORKERS)
 
-    def prepare(chunk: Chunk) -> tuple[Chunk, SortedChunk]:
-        return chunk, scorer.prepare(*texts_and_errors(chunk, request.options, scorer.model.pairs))
 
-    def write(chunk: Chunk, sorted_chunk: SortedChunk, scores: pa.Table) -> None:
-        if len(scores) == len(sorted_chunk.order):
-            output.write(chunk, scorer.added(sorted_chunk, scores))
+@dataclass(frozen=True)
+class _Run:
+    scorer: ChunkScorer
+    sources: Sequence[Source]
+    form: str  # of the output
+    listener: Listener
+    workers: int
+
+    def read(self, sources: Sequence[Source]) -> Iterator[Chunk]:
+        scorer = self.scorer
+        return input_chunks(sources, scorer.request.options, scorer.model.pairs, scorer.schema)
+
+    def start(self, work: Workspace, identity: dict[str, str], guess: bool) -> ResumePoint:
+        """Drop any earlier work, and settle the columns.
+
+        A pass over the whole input finds its faults before hours are spent on it. For a cheap model that
+        pass would be a large part of the run, so the columns are a `guess` from the first rows.
+        """
+        work.start()
+        if guess:
+            return ResumePoint(identity, guessed_survey(self.read, self.sources), {}, guessed=True)
+        return ResumePoint(identity, full_survey(self.read(self.sources), self.form, self.scorer.schema), {})
+
+    def fill_spool(self, work: Workspace, resume_point: ResumePoint) -> Spool:
+        """Score all the rows after the resume point, and save a last checkpoint."""
+        request, surveyed = self.scorer.request, resume_point.surveyed
+        packed = is_gzip(Path(request.out))
+        writer = Writer(self.form, surveyed, self.scorer.schema, packed, request.options.exact_cells)
+        with Spool.opened(work, resume_point, writer, Summary.empty(self.scorer.model.limits)) as spool:
+            chunks: Iterable[Chunk] = islice(self.read(self.sources), spool.chunks, None)
+            if resume_point.guessed:
+                chunks = confirming(chunks, surveyed, self.form)
+            self.score(chunks, spool, surveyed.rows or None, resume_point.scores)
+            spool.save()
+        self.listener.progress(spool.summary.rows, spool.summary.rows)
+        return spool
+
+    def score(
+        self, chunks: Iterable[Chunk], output: Output, total: int | None, known: pa.Table | None = None
+    ) -> None:
+        """Score chunks into `output`. `known` holds the first chunk's scores from an interrupted run."""
+        if self.workers > 1 or self.scorer.is_cheap:
+            self._score_whole_chunks(chunks, output, total)
         else:
-            output.keep(scores)
+            self._score_in_slices(chunks, output, total, known)
 
-    done = output.summary.rows
-    with _prefetched(map(prepare, chunks)) as sorted_chunks, _in_background(write) as write_later:
-        for chunk, sorted_chunk in sorted_chunks:
-            listener.progress(done + sorted_chunk.rows_done(len(known or ())), total)
-            for scores in scorer.run(sorted_chunk, known):
-                write_later(chunk, sorted_chunk, scores)
-                listener.progress(done + sorted_chunk.rows_done(len(scores)), total)
-            done, known = done + len(chunk), None
+    def _score_whole_chunks(self, chunks: Iterable[Chunk], output: Output, total: int | None) -> None:
+        def score(chunk: Chunk) -> tuple[Summary, bytes]:
+            added, summary = self.scorer.whole(*self._texts(chunk)), Summary.empty(self.scorer.model.limits)
+            summary.add(added, chunk.place)
+            return summary, output.writer.encode(chunk, added)
 
+        def write(results: Iterable[tuple[Summary, bytes]]) -> None:
+            self.listener.progress(output.summary.rows, total)
+            for summary, data in results:
+                output.append(data, summary)
+                self.listener.progress(output.summary.rows, total and max(total, output.summary.rows))
 
-def _chunks(sources: list[Source], scorer: ChunkScorer, request: Request) -> Iterator[Chunk]:
-    return input_chunks(sources, request.options, scorer.model.pairs, scorer.schema)
+        if self.workers == 1:
+            with _prefetched(chunks) as ahead:
+                return write(map(score, ahead))
+        with (
+            process_pool(score, self.workers) as submit,
+            _prefetched(map(submit, chunks), 3 * self.workers) as futures,
+        ):
+            write(map(Future.result, futures))
 
+    def _score_in_slices(
+        self, chunks: Iterable[Chunk], output: Output, total: int | None, known: pa.Table | None
+    ) -> None:
+        scorer, listener = self.scorer, self.listener
 
-def _first_pass(sources: list[Source], scorer: ChunkScorer, request: Request, form: str) -> Survey:
-    chunks = _chunks(sources, scorer, request)
-    if form == "xlsx":
-        from mpd.tables.workbook_writing import fitting
+        def prepare(chunk: Chunk) -> tuple[Chunk, SortedChunk]:
+            return chunk, scorer.prepare(*self._texts(chunk))
 
-        chunks = fitting(chunks, len(scorer.schema))
-    return survey(chunks)
+        def write(chunk: Chunk, sorted_chunk: SortedChunk, scores: pa.Table) -> None:
+            if len(scores) == len(sorted_chunk.order):
+                output.write(chunk, scorer.added(sorted_chunk, scores))
+            else:
+                output.keep(scores)
+
+        done = output.summary.rows
+        with _prefetched(map(prepare, chunks)) as sorted_chunks, _in_background(write) as write_later:
+            for chunk, sorted_chunk in sorted_chunks:
+                listener.progress(done + sorted_chunk.rows_done(len(known or ())), total)
+                for scores in scorer.run(sorted_chunk, known):
+                    write_later(chunk, sorted_chunk, scores)
+                    listener.progress(done + sorted_chunk.rows_done(len(scores)), total)
+                done, known = done + len(chunk), None
+
+    def _texts(self, chunk: Chunk) -> tuple[list[Any], list[str | None]]:
+        return texts_and_errors(chunk, self.scorer.request.options, self.scorer.model.pairs)
 
 
 @contextmanager
-def _prefetched(items: Iterable[T]) -> Iterator[Iterator[T]]:
-    """Iterate over `items` one step ahead, in a thread. Its exceptions are raised in the caller."""
+def _prefetched(items: Iterable[T], steps: int = 1) -> Iterator[Iterator[T]]:
+    """Iterate over `items` some `steps` ahead, in a thread. Its exceptions are raised in the caller."""
     ready: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-    wanted, stopped = threading.Semaphore(0), threading.Event()
+    wanted, stopped = threading.Semaphore(steps - 1), threading.Event()
 
     def produce() -> None:
         try:

@@ -26,9 +26,14 @@ class Output:
     summary: Summary
 
     def write(self, chunk: Chunk, added: pa.Table) -> None:
-        self.file.write(self.writer.encode(chunk, added))
-        self.file.flush()
         self.summary.add(added, chunk.place)
+        self.append(self.writer.encode(chunk, added), Summary())
+
+    def append(self, data: bytes, summary: Summary) -> None:
+        """Write a chunk that has been encoded and summarised."""
+        self.file.write(data)
+        self.file.flush()
+        self.summary.merge(summary)
 
     def keep(self, scores: pa.Table) -> None:
         """Save the scores of a partly scored chunk. This does nothing for a pipe, which can't be resumed."""
@@ -64,8 +69,8 @@ class Spool(Output):
                 file, writer, summary, path, work, resume_point, state.get("chunks", 0), time.monotonic()
             )
 
-    def write(self, chunk: Chunk, added: pa.Table) -> None:
-        super().write(chunk, added)
+    def append(self, data: bytes, summary: Summary) -> None:
+        super().append(data, summary)
         self.chunks += 1
         self.keep(NOTHING)
 
@@ -73,11 +78,10 @@ class Spool(Output):
         if time.monotonic() - self.saved_at >= SAVE_SECONDS:
             self.save(scores)
 
-    def save(self, scores: pa.Table = NOTHING) -> ResumePoint:
+    def save(self, scores: pa.Table = NOTHING) -> None:
         self.file.flush()
         os.fsync(self.file.fileno())  # the rows must be on the disk before the resume point that counts them
         state = {"bytes": self.file.tell(), "chunks": self.chunks, "summary": asdict(self.summary)}
-        resume_point = replace(self.resume_point, state=state, scores=scores)
-        self.work.save(resume_point)
+        self.resume_point = replace(self.resume_point, state=state, scores=scores)
+        self.work.save(self.resume_point)
         self.saved_at = time.monotonic()
-        return resume_point

@@ -1,5 +1,6 @@
 """The columns that scoring adds, and their summary."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -60,7 +61,8 @@ def spread(scores: pa.Table, rows: np.ndarray, errors: list[str | None], schema:
     if (unreadable := _unreadable(scores)).any():
         marked = np.append(unreadable, False)[rows].tolist()
         errors = [UNREADABLE if mark else error for mark, error in zip(marked, errors, strict=True)]
-    taken = scores.take(pa.array(rows, mask=rows < 0))
+    in_order = np.array_equal(rows, np.arange(len(scores)))
+    taken = scores if in_order else scores.take(pa.array(rows, mask=rows < 0))
     return pa.table([*taken.columns, as_strings(errors)], schema=schema)
 
 
@@ -113,6 +115,17 @@ class Summary:
             self.bins = (bin_counts(scored) + self.bins).tolist()
         if STAGE in added.schema.types:
             _count(added.column(added.schema.types.index(STAGE)), self.stages)
+
+    def merge(self, later: "Summary") -> None:
+        """Add the counts of the rows that follow."""
+        for name, value in vars(later).items():
+            if isinstance(value, int):
+                setattr(self, name, getattr(self, name) + value)
+            elif isinstance(value, dict):
+                setattr(self, name, dict(Counter(getattr(self, name)) + Counter(value)))
+        self.failures = [*self.failures, *later.failures][:EXAMPLES]
+        if later.bins:
+            self.bins = np.add(self.bins, later.bins).tolist()
 
 
 def _count(column: pa.ChunkedArray, counts: dict[str, int]) -> None:

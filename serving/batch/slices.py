@@ -7,16 +7,20 @@ work, so it is run in slices of a few seconds, and a checkpoint can be saved aft
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from mpd.encoders import Encoder
 from mpd.inference.embedder import Tokenized
 from mpd.inference.model import Model
 from mpd.inference.scores import Scores
 from mpd.serving.batch.request import Request
 from mpd.serving.batch.results import added_schema, scores_table, spread
+from mpd.serving.contract import is_static
+from mpd.static.short_cut import BLOCK
 from mpd.texts import Text
 
 SLICE_SECONDS = 3.0
@@ -59,6 +63,28 @@ class ChunkScorer:
         schema = added_schema(model.space, request.prefix, novelty, model.is_cascade)
         return cls(model, request, schema, novelty)
 
+    @property
+    def encoders(self) -> list[Encoder]:
+        return [encoder for stage in self.model.stages for encoder in stage.embedder.pass_encoders]
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether scoring a text costs about as little as reading and writing its row."""
+        return all(map(is_static, self.encoders))
+
+    def whole(self, texts: list[Any], errors: list[str | None]) -> pa.Table:
+        """A chunk's added columns, in one step."""
+        rows = np.arange(len(texts))
+        if any(errors):
+            valid = np.array([error is None for error in errors])
+            texts, rows = list(compress(texts, valid)), np.where(valid, valid.cumsum() - 1, -1)
+        if not texts:
+            return spread(self._no_scores, rows, errors, self.schema)
+        step = BLOCK if self.is_cheap else len(texts)  # a static student starts threads for more
+        parts = [texts[start : start + step] for start in range(0, len(texts), step)]
+        scores = Scores.concat(list(map(self._score, parts)))
+        return spread(self._table(scores), rows, errors, self.schema)
+
     def prepare(self, texts: list[Any], errors: list[str | None]) -> SortedChunk:
         # Drop repeats here, or they would inflate the measured speed that sizes the slices.
         distinct: dict[Any, int] = {}
@@ -82,7 +108,7 @@ class ChunkScorer:
 
     def run(self, sorted_chunk: SortedChunk, scores: pa.Table | None = None) -> Iterator[pa.Table]:
         """Yield all scores so far, shortest text first, after each slice. `scores` are known already."""
-        scores = scores or self.schema.empty_table().drop_columns(self.schema.names[-1])
+        scores = scores or self._no_scores
         if len(scores) == len(sorted_chunk.order):
             yield scores
             return
@@ -100,10 +126,17 @@ class ChunkScorer:
 
     def _scores_of(self, chunk: SortedChunk, texts: np.ndarray) -> pa.Table:
         if chunk.tokenized is None:
-            return self._table(self.model.score([chunk.texts[text] for text in texts.tolist()]))
+            return self._table(self._score([chunk.texts[text] for text in texts.tolist()]))
         if len(texts) == len(chunk.tokenized):  # it is cheaper to sort a whole chunk's scores than its tokens
-            return self._table(self.model.score(chunk.tokenized, novelty=self.novelty)).take(texts)
-        return self._table(self.model.score(chunk.tokenized.take(texts), novelty=self.novelty))
+            return self._table(self._score(chunk.tokenized)).take(texts)
+        return self._table(self._score(chunk.tokenized.take(texts)))
+
+    def _score(self, texts: list[Text] | Tokenized) -> Scores:
+        return self.model.score(texts, novelty=self.novelty)
+
+    @property
+    def _no_scores(self) -> pa.Table:
+        return self.schema.empty_table().drop_columns(self.schema.names[-1])
 
     def _table(self, scores: Scores) -> pa.Table:
         return scores_table(scores, self.schema, self.request.threshold, self.request.max_novelty)

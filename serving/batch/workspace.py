@@ -20,7 +20,7 @@ from mpd.serving.batch.results import Summary
 from mpd.tables.sources import Source, open_bytes
 from mpd.tables.survey import Survey
 
-FORMAT = 3  # of unfinished work. Raise it whenever rows may be read, chunked or written differently.
+FORMAT = 4  # of unfinished work. Raise it whenever rows may be read, chunked or written differently.
 VERSION = "version of mpd"
 NOTHING = pa.table({})
 
@@ -31,6 +31,7 @@ class ResumePoint:
     surveyed: Survey
     state: dict[str, Any]  # the engine's progress
     scores: pa.Table = field(default_factory=lambda: NOTHING)  # of the partly scored chunk
+    guessed: bool = False  # whether `surveyed` is of the input's first rows alone
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class Workspace:
         record = {
             "identity": resume_point.identity,
             "state": resume_point.state,
+            "guessed": resume_point.guessed,
             "layout": [surveyed.schema.serialize().hex().decode(), surveyed.titles, surveyed.rows],
         }
         table = resume_point.scores.combine_chunks().replace_schema_metadata({"mpd": json.dumps(record)})
@@ -210,4 +212,5 @@ def _parse(data: bytes) -> ResumePoint:
     record = json.loads(table.schema.metadata[b"mpd"])
     schema, titles, rows = record["layout"]
     surveyed = Survey(pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))), titles, rows)
-    return ResumePoint(record["identity"], surveyed, record["state"], table.replace_schema_metadata())
+    scores, guessed = table.replace_schema_metadata(), record.get("guessed", False)
+    return ResumePoint(record["identity"], surveyed, record["state"], scores, guessed)

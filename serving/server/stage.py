@@ -17,10 +17,10 @@ from mpd.inference.occlusion import Occlusion, copies_scored
 from mpd.inference.scores import Limits, Scores
 from mpd.inference.stage import Stage
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN
-from mpd.serving.contract import characters
+from mpd.serving.contract import characters, is_static
 from mpd.serving.server.admission import CostEstimate, Reservation
 from mpd.serving.server.batcher import TURN_SIZE, InlineBatcher
-from mpd.serving.server.workers import INLINE_SIZE, WorkerPool, is_static
+from mpd.serving.server.workers import INLINE_SIZE, WorkerPool
 from mpd.tasks.label_space import ClassThresholds
 from mpd.texts import Text
 

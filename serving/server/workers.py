@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from mpd.encoders import Encoder
 from mpd.prompts import Prompts
+from mpd.serving.contract import is_static
 from mpd.serving.server.admission import Backlog, CostEstimate
 from mpd.serving.server.batcher import Encoded, EncoderBatcher
 
@@ -70,11 +71,6 @@ class WorkerPools:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.close()
-
-
-def is_static(encoder: Encoder) -> bool:
-    """Whether it is a local table of token vectors, which reads a text in microseconds."""
-    return encoder.spec.static and encoder.url is None
 
 
 async def run_step(step: Callable[[], T], inline: bool, threads: Executor | None = None) -> T:

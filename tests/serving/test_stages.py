@@ -20,10 +20,8 @@ from mpd.serving.server.batcher import TURN_SIZE, InlineBatcher
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from mpd.tasks.label_space import MultiLabel
-from mpd.training.distillation import DistillOptions
-from mpd.training.distillation.distill import distill
 from tests import tiny
-from tests.serving_support import TEXTS, Held, classify, in_process, probabilities, slow_texts
+from tests.serving_support import TEXTS, Held, classify, in_process, probabilities, slow_texts, static_student
 from tests.stored_folders import joined, with_head, with_limits, with_stage
 
 pytestmark = pytest.mark.slow
@@ -35,8 +33,7 @@ ASKED = [*TEXTS, *tiny.examples(8, seed=6)[0], TEXTS[0]]
 def folders(tiny_folder, tiny_model, tmp_path_factory):
     root, teacher = tmp_path_factory.mktemp("stages"), load_classifier(tiny_folder)
     MPDClassifier(model=tiny_model("bert")).fit(*tiny.examples()).save(root / "small")
-    options = DistillOptions("static", epochs=0, start_from=[tiny_model("sentence")], device="cpu")
-    static = distill(teacher, tiny.examples(20, seed=5)[0], options).model
+    static = static_student(tiny_folder, tiny_model)
     for name, first in ("cascade", load_classifier(root / "small")), ("light", static):
         margin = np.median(first.space.margin(first.score(ASKED).probabilities)) + 1e-6
         save_classifier(joined(first, margin, teacher), root / name)
