@@ -4,15 +4,15 @@ import re
 import string
 import unicodedata
 
-_SPACES = re.compile("[\t\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]")
+SPACES = re.compile("[\t\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]")
 # A terminal's colours, control codes, the soft hyphen, zero-width spaces, marks of direction, and the BOM.
-_INVISIBLE = re.compile(
+INVISIBLE = re.compile(
     "\x1b\\[[0-9;]{0,32}m|"
     "[\0-\x08\x0e-\x1b\x1f\x7f\xad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060-\u206f\ufeff]"
 )
 # Joiners are spelling in the Arabic and Indic scripts and in emoji, so after those they stay.
 _JOINING = "\u0590-\u1cff\u2190-\u2bff\ua800-\uabff\ufb1d-\ufe0f\ufe70-\ufefc\U00010000-\U0001ffff"
-_STRAY_JOINERS = re.compile(f"(?<![{_JOINING}])[\u200c\u200d]+")
+STRAY_JOINERS = re.compile(f"(?<![{_JOINING}])[\u200c\u200d]+")
 _STRETCH = re.compile(r".{1,160}(?= |\Z)|.{160}", re.DOTALL)
 
 _SMALL_LETTERS = string.ascii_lowercase.encode()
@@ -30,7 +30,7 @@ def plain_spacing(text: str) -> str:
     """Replace unusual spaces and line ends with plain spaces, and remove invisible characters."""
     if text.isprintable():  # all the characters to change are unprintable
         return text
-    text = _STRAY_JOINERS.sub("", _INVISIBLE.sub("", _SPACES.sub(" ", text)))
+    text = STRAY_JOINERS.sub("", INVISIBLE.sub("", SPACES.sub(" ", text)))
     return " ".join(filter(None, map(str.strip, text.splitlines())))
 
 

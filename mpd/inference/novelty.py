@@ -35,7 +35,7 @@ DISCOUNT_RANGE, MAX_DISCOUNT = (0.8, 2.7), 0.8
 FAR_RATIO, FAR_DISTANCE = 2.2, 1.1  # the fall ends no sooner than so many medians, or this squared distance
 MIN_DISCOUNT_ROWS = 16  # fewer training texts say too little about what is familiar
 _MIN_DEVIATIONS = 0.05, 0.005  # of the log distance and the topic
-_STEPS = 2048  # in a unit of length. Products of such integers add up exactly in float32, in any batch.
+STEPS = 2048  # in a unit of length. Products of such integers add up exactly in float32, in any batch.
 _ROUNDING = 1.5  # steps by which rounding may change a unit vector's length
 _POWER_ROUNDS = 8  # of power iteration, to find a group's principal direction
 
@@ -49,7 +49,7 @@ def _absent() -> np.ndarray:
 class TrainingProfile:
     """What a classifier keeps of its training texts, to tell how unlike them a new text is."""
 
-    means: np.ndarray  # [K, H]: the centroids, in `_STEPS`
+    means: np.ndarray  # [K, H]: the centroids, in `STEPS`
     reference: np.ndarray  # [R], ascending: the training texts' held-out `distances`
     scripts: np.ndarray = field(default_factory=_absent)  # the `training_scripts`
     token_costs: np.ndarray = field(default_factory=_absent)  # [V], of a student's `rarity`
@@ -112,21 +112,29 @@ class TrainingProfile:
         """`[N]`, from 0 to 1: the novelty of texts that have these `distances`."""
         return np.searchsorted(self.reference, distances) / len(self.reference)
 
-    def discounted(self, probabilities: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        """Move the probabilities of unfamiliar texts towards equal ones. The classes keep their order."""
+    @property
+    def discount_range(self) -> tuple[float, float] | None:
+        """The distances between which confidence falls, or None if the training texts say too little."""
         count = len(self.reference)
         median, high = float(self.reference[count // 2]), float(self.reference[count * 9 // 10])
         if count < MIN_DISCOUNT_ROWS or high <= median:
-            return probabilities
+            return None
         start, end = median + (high - median) * np.array(DISCOUNT_RANGE)
         if not len(self.word_cosines):  # rows made from templates vary too little to show what is far
-            end = max(end, min(FAR_RATIO * median, FAR_DISTANCE * _STEPS**2))
+            end = max(end, min(FAR_RATIO * median, FAR_DISTANCE * STEPS**2))
+        return float(start), float(end)
+
+    def discounted(self, probabilities: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        """Move the probabilities of unfamiliar texts towards equal ones. The classes keep their order."""
+        if not (span := self.discount_range):
+            return probabilities
+        start, end = np.array(span)
         shares = np.clip((distances - start) / (end - start), 0, MAX_DISCOUNT)[:, None]
         return ((1 - shares) * probabilities + shares / probabilities.shape[1]).astype(np.float32)
 
     def anonymised(self) -> "TrainingProfile":
         """With each centroid of a single row, which has unit length, merged with its nearest neighbours."""
-        single = np.linalg.norm(self.means, axis=1) > _STEPS - _ROUNDING
+        single = np.linalg.norm(self.means, axis=1) > STEPS - _ROUNDING
         if len(self.min_rows) or not single.any():
             return self
         # The other centroids' counts are unknown, so each stands for the fewest rows that are allowed.
@@ -253,4 +261,4 @@ def _distances(vectors: np.ndarray, means: np.ndarray) -> np.ndarray:
 
 
 def _on_sphere(vectors: np.ndarray) -> np.ndarray:
-    return np.rint(vectors * (_STEPS / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)))
+    return np.rint(vectors * (STEPS / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)))

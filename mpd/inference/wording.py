@@ -23,7 +23,7 @@ _BLOCK = 8192  # embeddings that are read at once
 def fit_wording(encoder: Encoder, texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray]:
     """Each token's cosine `[V]` with the texts' mean word embedding, and their leave-one-out `wording`."""
     tokenizer = encoder.tokenizer
-    weights, size = _vocabulary(tokenizer)[0], tokenizer.get_vocab_size()
+    weights, size = token_weights(tokenizer)[0], tokenizer.get_vocab_size()
     centre = encoder.word_rows(np.arange(0, size, -(-size // _BLOCK)))[0].mean(axis=0)
 
     def embeddings(ids: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def fit_wording(encoder: Encoder, texts: Sequence[Text]) -> tuple[np.ndarray, np
 
 def wording(cosines: np.ndarray, tokenizer: Tokenizer, texts: Sequence[Text]) -> np.ndarray:
     """`[N, 2]`: each text's negated mean cosine, and its share of fragments. Both grow with novelty."""
-    weights, fragment = _vocabulary(tokenizer)
+    weights, fragment = token_weights(tokenizer)
     return np.array(
         [
             (
@@ -55,7 +55,7 @@ def wording(cosines: np.ndarray, tokenizer: Tokenizer, texts: Sequence[Text]) ->
 
 def _words(tokenizer: Tokenizer, texts: Sequence[Text]) -> list[np.ndarray]:
     """Each text's tokens that have letters."""
-    weights = _vocabulary(tokenizer)[0]
+    weights = token_weights(tokenizer)[0]
     parts = ([text] if isinstance(text, str) else text for text in texts)
     joined = ["".join(f" {part[:SAMPLE].strip()}" for part in each) for each in parts]
     rows = (
@@ -65,7 +65,7 @@ def _words(tokenizer: Tokenizer, texts: Sequence[Text]) -> list[np.ndarray]:
 
 
 @lru_cache(maxsize=8)
-def _vocabulary(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+def token_weights(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     """`[V]` each: a token's weight, or 0 if it is not letters, and whether it is a fragment of a word."""
     letters = np.zeros(tokenizer.get_vocab_size(), bool)
     for piece, token in tokenizer.get_vocab().items():

@@ -88,9 +88,7 @@ class LabelSpace:
         if not (thresholds or self.grades):
             return probabilities.argmax(axis=1)
         rest = (
-            self._order[~np.isin(self._order, [index for index, _ in thresholds])]
-            if thresholds
-            else self._order
+            self.order[~np.isin(self.order, [index for index, _ in thresholds])] if thresholds else self.order
         )
         if not len(rest):  # the last threshold is then 0
             chosen = np.zeros(len(probabilities), int)
@@ -126,12 +124,12 @@ class LabelSpace:
         For grades, it is twice the probability that would have to move to change the answer.
         """
         if self.grades:
-            return 2 * np.abs(_past_median(probabilities[:, self._order])).min(axis=1)
+            return 2 * np.abs(_past_median(probabilities[:, self.order])).min(axis=1)
         top = np.partition(probabilities, -2, axis=1)
         return top[:, -1] - top[:, -2]
 
     @cached_property
-    def _order(self) -> np.ndarray:
+    def order(self) -> np.ndarray:
         """The classes' indices, in the order of the grades if there are any."""
         columns = {label: index for index, label in enumerate(self.classes)}
         return np.array([columns[label] for label in self.grades or self.classes])
@@ -190,11 +188,17 @@ class Regression(LabelSpace):
         return (probabilities * self.classes).sum(axis=1).tolist()
 
 
+def median_levels(count: int) -> np.ndarray:
+    """`[count - 1]`: the cumulative probability from which each grade but the last is the answer."""
+    levels = np.full(count - 1, 0.5, np.float32)
+    if len(levels) > 1:
+        levels[[0, -1]] = END_PROBABILITY, 1 - END_PROBABILITY
+    return levels
+
+
 def _past_median(probabilities: np.ndarray) -> np.ndarray:
     """`[N, C - 1]`, for grades in order. The answer is above a grade where this is negative."""
-    cumulative, needed = probabilities.cumsum(axis=1), np.full(probabilities.shape[1] - 1, 0.5, np.float32)
-    if len(needed) > 1:
-        needed[[0, -1]] = END_PROBABILITY, 1 - END_PROBABILITY
+    cumulative, needed = probabilities.cumsum(axis=1), median_levels(probabilities.shape[1])
     return cumulative[:, :-1] - needed * cumulative[:, -1:]
 
 
