@@ -54,6 +54,11 @@ class Model:
         return len(self.stages) > 1
 
     @property
+    def hands_on(self) -> bool:
+        """Whether even the last stage leaves some texts unanswered, as one that learnt from a log does."""
+        return self.stages[-1].min_margin is not None
+
+    @property
     def space(self) -> LabelSpace:
         return self.first.head.space
 
@@ -154,11 +159,14 @@ class Walk:
         model, index = self._model, self._index
         if index == 0:
             stage = np.ones(len(self.rows), np.int64) if model.is_cascade else None
-            self.scores = scores.changed(limits=model.limits, stage=stage)
+            handed_on = np.zeros(len(self.rows), bool) if model.hands_on else None
+            self.scores = scores.changed(limits=model.limits, stage=stage, handed_on=handed_on)
         else:
             self.scores = self.scores.updated(
                 self.rows, replace(scores, stage=np.full(len(self.rows), index + 1))
             )
         self._index += 1
         is_last = self._index == len(model.stages)
+        if is_last and self.scores.handed_on is not None:
+            self.scores.handed_on[self.rows[model.stages[index].unsure(scores)]] = True
         self.rows = self.rows[:0] if is_last else self.rows[model.stages[index].unsure(scores)]

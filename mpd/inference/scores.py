@@ -63,6 +63,8 @@ class Scores:
     limits: Limits = field(default_factory=Limits)
     unreadable: np.ndarray | None = None  # [N], whether the model could not read the text
     rare: np.ndarray | None = None  # [N], from a student: whether the text's tokens are unlike its pool's
+    # [N], if the last stage has a `min_margin`: whether it left the text for the caller to send to an LLM
+    handed_on: np.ndarray | None = None
 
     @classmethod
     def of(cls, rows: Dataset) -> "Scores":
@@ -130,7 +132,7 @@ class Scores:
         return replace(self, limits=replace(self.limits, **changes))
 
     def refused(self, threshold: float | None = None, max_novelty: float | None = None) -> np.ndarray:
-        """`[N]`: whether the text is unreadable, below `threshold` in confidence, or above `max_novelty`.
+        """`[N]`: whether the text is unreadable, handed on, below `threshold`, or above `max_novelty`.
 
         A text that reaches a class's threshold is not refused for its confidence, to keep that promise.
         """
@@ -146,6 +148,8 @@ class Scores:
             if self.novelty is None:
                 raise MPDError("These scores have no novelty. Score the texts with novelty=True.")
             refused |= self.novelty > max_novelty
+        if self.handed_on is not None:
+            refused |= self.handed_on
         return refused if self.unreadable is None else refused | self.unreadable
 
     def labels(self, threshold: float | None = None, max_novelty: float | None = None) -> list[Any]:

@@ -65,6 +65,8 @@ def _task(model: Model) -> str:
             f"It is a cascade of {len(model.stages)} stages: each answers the texts that it is sure of, "
             "and hands the rest on to the next."
         )
+    if model.hands_on:
+        sentences.append("It gives no label to a text of which it is unsure. Send that text to your LLM.")
     if model.limits.threshold:
         sentences.append(f"It gives no answer where its confidence is below {model.limits.threshold:.3g}.")
     if thresholds := len(model.limits.class_thresholds):
