@@ -5,12 +5,18 @@ BIN := .venv/bin
 
 install: .venv/installed
 
+# The plain install, which has no torch. The demo needs no more.
+.venv/plain: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test]'
-	touch $@
+	touch $@ .venv/plain
 
-demo: install
+demo: .venv/plain
 	$(BIN)/mpd demo
 
 test: install

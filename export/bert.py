@@ -1,22 +1,19 @@
 """The BERT family (BERT, DistilBERT, RoBERTa, XLM-R, MPNet): its weights, and its graphs for CPU and CUDA."""
 
 from dataclasses import dataclass, replace
-from operator import attrgetter
-from typing import Any
 
 import numpy as np
-import torch
 
 from mpd.encoders import EncoderSpec
-from mpd.encoders.checkpoint import Checkpoint
+from mpd.encoders.pretrained import Pretrained
+from mpd.encoders.weights import LinearWeights, NormWeights
 from mpd.export import packed
 from mpd.export.graph import FLOAT, HALF, Graph
-from mpd.export.layers import LinearWeights, NormWeights, array
 
 # ONNX Runtime's CUDA kernels trail new opsets by years. Without one a node runs on the CPU, which rules
 # out CUDA graphs.
 CUDA_OPSET = 18
-_MPNET_MAX_DISTANCE = 128  # all distances past this share a bias
+_MPNET_BUCKETS, _MPNET_MAX_DISTANCE = 32, 128  # all distances past this share a bias
 
 
 @dataclass(frozen=True)
@@ -38,27 +35,17 @@ class BertWeights:
     relative_bias: np.ndarray | None
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "BertWeights":
-        body, family = checkpoint.model.base_model, checkpoint.spec.family
-        embeddings, stack = body.embeddings, body.get_submodule(family.stack)
-        positions = array(embeddings.position_embeddings.weight)[checkpoint.first_position :]
-        if hasattr(embeddings, "token_type_embeddings"):
-            positions = positions + array(embeddings.token_type_embeddings.weight)[0]
+    def of(cls, model: Pretrained) -> "BertWeights":
+        weights, family = model.weights, model.spec.family
+        positions = weights["embeddings.position_embeddings.weight"][model.first_position :]
+        if (segments := "embeddings.token_type_embeddings.weight") in weights.paths:
+            positions = positions + weights[segments][0]
         relative = None
-        if hasattr(stack, "relative_attention_bias"):  # as MPNet has
-            buckets = stack.relative_position_bucket(
-                torch.arange(-_MPNET_MAX_DISTANCE, _MPNET_MAX_DISTANCE + 1)
-            )
-            relative = array(stack.relative_attention_bias(buckets))
-        modules = attrgetter(*family.layer_modules.split())
-        layers = [_layer(*modules(layer)) for layer in stack.layer]
-        return cls(
-            array(embeddings.word_embeddings.weight),
-            positions,
-            NormWeights.of(embeddings.LayerNorm),
-            layers,
-            relative,
-        )
+        if (buckets := f"{family.stack}.relative_attention_bias.weight") in weights.paths:  # as MPNet has
+            relative = packed.bucketed_bias(weights[buckets][:_MPNET_BUCKETS], _MPNET_MAX_DISTANCE)
+        norm = weights.norm("embeddings.LayerNorm", model.config.layer_norm_eps)
+        layers = [_layer(model, index) for index in range(model.spec.depth)]
+        return cls(model.words(), positions, norm, layers, relative)
 
     def attention_bias(self, g: Graph) -> str:
         bias = packed.attention_bias(g)
@@ -69,28 +56,29 @@ class BertWeights:
         )
 
 
-def _layer(
-    query: Any, key: Any, value: Any, out: Any, first: Any, up: Any, down: Any, last: Any
-) -> LayerWeights:
-    qkv = LinearWeights.of(query, key, value)
+def _layer(model: Pretrained, index: int) -> LayerWeights:
+    weights, family, epsilon = model.weights, model.spec.family, model.config.layer_norm_eps
+    *qkv, out, first, up, down, last = (
+        f"{family.stack}.layer.{index}.{path}" for path in family.layer_modules.split()
+    )
     return LayerWeights(
-        qkv,
-        LinearWeights.of(out),
-        NormWeights.of(first),
-        LinearWeights.of(up),
-        LinearWeights.of(down),
-        NormWeights.of(last),
+        weights.linear(*qkv),
+        weights.linear(out),
+        weights.norm(first, epsilon),
+        weights.linear(up),
+        weights.linear(down),
+        weights.norm(last, epsilon),
     )
 
 
-def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
+def build(g: Graph, dense: packed.Dense, model: Pretrained, spec: EncoderSpec) -> None:
     """Add the model to `g` for a CPU.
 
     Each norm runs twice: once for the residual, and once with int8's scaling folded in. That is faster than
     scaling the norm's output.
     """
-    bert, head_width = BertWeights.of(checkpoint), spec.width // spec.heads
-    packing = packed.Packing.of(g, spec, head_width)
+    bert, width = BertWeights.of(model), model.config.hidden_size
+    packing = packed.Packing.of(g, spec, head_width := width // spec.heads)
     bias, masks = bert.attention_bias(g), packing.mask_rows() if spec.masked else None
     words = packed.look_up(g, "words", bert.words, packing.pack("input_ids"), spec)
     x = g("Add", words, g("Gather", g.weight("positions", bert.positions), packing.pack("position_ids")))
@@ -105,7 +93,7 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
         )
         scaled = packed.layer_norm(g, f"{name}.qkv.entry", x, norm.then(to_qkv))
         # Attention averages the values, so scaling them scales its output.
-        qkv = layer.qkv.then(to_out, start=2 * spec.width)
+        qkv = layer.qkv.then(to_out, start=2 * width)
         query, key, value = packing.split(dense.fixed_scale(f"{name}.qkv", scaled, qkv, to_qkv))
         context = packing.merge(
             packed.attend(g, query, key, value, bias, head_width**-0.5), masks if last else None
@@ -127,18 +115,12 @@ def build(g: Graph, dense: packed.Dense, checkpoint: Checkpoint, spec: EncoderSp
             states.append(packed.layer_norm(g, f"{name}.state", x if last else g("Gather", x, masks), norm))
 
     if spec.masked:
-        head, head_norm = checkpoint.transform
-        packed.mask_outputs(
-            g,
-            states,
-            packed.transform(g, states[-1], LinearWeights.of(head), NormWeights.of(head_norm)),
-            spec,
-        )
+        packed.mask_outputs(g, states, packed.transform(g, states[-1], *model.transform()), spec)
     else:
-        packing.pooled_output(packed.layer_norm(g, "last", x, norm))
+        packing.pooled_output(packed.layer_norm(g, "last", x, norm), model.dense_layers)
 
 
-def build_cuda(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
+def build_cuda(g: Graph, model: Pretrained, spec: EncoderSpec) -> None:
     """Add the model to `g` for CUDA: in fp16 with fp32 outputs, fixed shapes and fused operators.
 
     It shares no layers with `build`, which packs tokens with NonZero. That shape depends on the data, so a
@@ -162,7 +144,7 @@ def build_cuda(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
     def at_masks(x: str) -> str:
         return g("GatherElements", x, mask_columns, axis=1)
 
-    bert, g.opset = BertWeights.of(checkpoint), CUDA_OPSET
+    bert, g.opset = BertWeights.of(model), CUDA_OPSET
     g.weight("epsilon", np.array([bert.norm.epsilon], np.float32))  # for torch, which doesn't read the graph
     packed.add_inputs(g, spec)
     if spec.masked:
@@ -190,18 +172,18 @@ def build_cuda(g: Graph, checkpoint: Checkpoint, spec: EncoderSpec) -> None:
             states.append(g("Reshape", g("Cast", x if last else at_masks(x), to=FLOAT), [-1, spec.width]))
 
     if spec.masked:
-        packed.mask_outputs(g, states, _cuda_transform(g, states[-1], checkpoint), spec)
+        packed.mask_outputs(g, states, _cuda_transform(g, states[-1], model), spec)
     else:
-        packed.pooled_output(g, g("Cast", x, to=FLOAT), spec)
+        packed.pooled_output(g, g("Cast", x, to=FLOAT), spec, model.dense_layers)
 
 
-def _cuda_transform(g: Graph, x: str, checkpoint: Checkpoint) -> str:
+def _cuda_transform(g: Graph, x: str, model: Pretrained) -> str:
     """The LM head's transform, in fp32.
 
     Not a Gemm: on CUDA it adds its bias through a buffer of ones that moves when a larger batch comes, and
     CUDA graphs captured before that would go on reading the old address.
     """
-    dense, norm = LinearWeights.of(checkpoint.transform[0]), NormWeights.of(checkpoint.transform[1])
+    dense, norm = model.transform()
     product = g("MatMul", x, g.weight("transform.weight", dense.weight.T))
     wide = g("com.microsoft.BiasGelu", product, g.weight("transform.bias", dense.bias))
     return packed.layer_norm(g, "transform.norm", wide, norm)

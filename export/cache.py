@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from mpd.export.check import MismatchError
 from mpd.files import Scratch, staged
 from mpd.manifest import value_hash
 
-BUILD = 3  # part of the cache key: raise it when export writes different graphs or weights
+BUILD = 4  # part of the cache key: raise it when export writes different graphs or weights
 
 log = logging.getLogger("mpd")
 _temporary_cache = functools.cache(Scratch)  # lasts until the process ends
@@ -52,7 +53,7 @@ def _checksum(values: np.ndarray) -> str:
 
 
 def _folder(source: ModelSource, precision: str) -> Path:
-    key = value_hash([source.name, source.revision, BUILD])[:12]
+    key = value_hash([source.name, source.revision, source.with_head, BUILD])[:12]
     return cache_folder() / f"{Path(source.name).name}-{precision}-{key}"
 
 
@@ -83,16 +84,15 @@ def cached_encoder(source: ModelSource, precision: str) -> Path:
 
 
 def _build(source: ModelSource, precision: str, folder: Path) -> Path:
-    from filelock import FileLock  # slow to import, as are the next two
+    from filelock import FileLock  # slow to import, as is the next
 
-    from mpd.encoders.checkpoint import load_checkpoint
-    from mpd.export.encoder import build_encoder
+    from mpd.export.encoder import build_encoder, read_model
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not _is_intact(folder):  # another process may have built it meanwhile
             log.info("Building %s in %s. This is done once.", source.name, precision)
-            log.info("Against torch: %s.", build_encoder(load_checkpoint(source), precision, folder))
+            log.info("Self-check: %s.", build_encoder(read_model(source), precision, folder))
     return folder
 
 
@@ -104,15 +104,15 @@ def _is_intact(folder: Path) -> bool:
     return True
 
 
-def locate_encoder(model: str, precision: str, device: str) -> str:
-    """Return the folder or URL of `model`'s encoder, building it if need be."""
+def locate_encoder(model: str, precision: str, device: str, with_head: bool = False) -> str:
+    """Return the folder or URL of `model`'s encoder, building it if need be. See `ModelSource.with_head`."""
     if is_url(model):
         return model
     if Path(model, MANIFEST).exists():
         if precision not in ("auto", built := read_spec(Path(model)).precision):
             raise MPDError(f"{model} was exported in {built}, not {precision}. Export the model again.")
         return str(Path(model).resolve())
-    source = find_model(model)
+    source = replace(find_model(model), with_head=with_head)
     chosen = choose_precision(precision, device, source.architecture())
     return str(
         _int8_or_fp32(source) if (precision, chosen) == ("auto", "int8") else cached_encoder(source, chosen)

@@ -1,4 +1,4 @@
-"""Compares an export with torch, on texts and shapes that it was not calibrated on."""
+"""Compares an export with a reference, on texts and shapes that it was not calibrated on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpd.encoders import Encoder
+from mpd.encoders.pretrained import Pretrained
 from mpd.errors import MPDError
 from mpd.prompts import Prompts
-from mpd.prompts.layout import build_layouts
+from mpd.prompts.layout import build_layouts, sentence_layouts
 from mpd.prompts.tokens import build_prompts
 
 MAX_FP32_ERROR = 1e-4  # as a share of the largest value
@@ -29,7 +30,7 @@ _TEMPLATES = ["{text} That is {mask}.", "Subject: {mask}. {text}"]
 
 
 class MismatchError(MPDError):
-    """A build is too far from torch to be kept."""
+    """A build is too far from its reference to be kept."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,18 @@ class Mismatch:
         return f"largest error {self.error:.1e}, centred cosine {self.cosine:.4f}"
 
 
-def sample_prompts(encoder: Encoder, texts: Sequence[str], templates: Sequence[str]) -> Prompts:
-    spec = encoder.spec
-    templates = templates[: None if spec.shares_passes else 1] if spec.masked else ["{text}"]
-    layouts = build_layouts(templates, encoder.tokenizer, spec.special, True, spec.max_length)
-    return build_prompts(texts, encoder.tokenizer, layouts, spec.max_length)[0][0]
+def sample_prompts(model: Encoder | Pretrained, texts: Sequence[str], templates: Sequence[str]) -> Prompts:
+    spec, tokenizer = model.spec, model.tokenizer
+    if spec.masked:
+        templates = templates[: None if spec.shares_passes else 1]
+        layouts = build_layouts(templates, tokenizer, spec.special, True, spec.max_length)
+    else:
+        layouts = sentence_layouts("{text}", spec.text_prefix, tokenizer, spec.special, spec.max_length)
+    return build_prompts(texts, tokenizer, layouts, spec.max_length)[0][0]
 
 
-def check_export(exported: Encoder, reference: Encoder) -> Mismatch:
+def check_export(exported: Encoder, reference: Encoder, name: str = "torch") -> Mismatch:
+    """Raise an error unless the two agree. `name` is what the message calls the reference."""
     prompts = sample_prompts(reference, _TEXTS, _TEMPLATES)
     found, expected = exported.encode(prompts), reference.encode(prompts)
     error = np.max(
@@ -60,7 +65,9 @@ def check_export(exported: Encoder, reference: Encoder) -> Mismatch:
     precision = exported.spec.precision
     if not (mismatch.cosine >= MIN_COSINE[precision] and (precision != "fp32" or error <= MAX_FP32_ERROR)):
         remedy = "mpd can't run this model." if precision == "fp32" else "Use --precision fp32."
-        raise MismatchError(f"{exported.spec.model} in {precision} differs from torch ({mismatch}). {remedy}")
+        raise MismatchError(
+            f"{exported.spec.model} in {precision} differs from {name} ({mismatch}). {remedy}"
+        )
     return mismatch
 
 

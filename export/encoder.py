@@ -1,24 +1,30 @@
-"""Builds an encoder folder from a checkpoint, and checks it against torch."""
+"""Builds an encoder folder from a pretrained model, and checks it."""
 
 from dataclasses import replace
 from importlib import import_module
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from mpd.encoders import EncoderSpec, stored
-from mpd.encoders.checkpoint import Checkpoint, load_checkpoint
+import numpy as np
+
+from mpd.encoders import Encoder, EncoderSpec, stored
 from mpd.encoders.cpu import CpuEncoder
 from mpd.encoders.cuda.probes import Probes
-from mpd.encoders.reference import TorchEncoder
-from mpd.encoders.source import find_model
+from mpd.encoders.pretrained import NeedsTransformersError, Pretrained, read_pretrained
+from mpd.encoders.source import ModelSource, find_model
 from mpd.encoders.stored import PROBES
-from mpd.errors import MPDError
-from mpd.export.check import Mismatch, check_export, sample_prompts
+from mpd.errors import MPDError, require
+from mpd.export.check import check_export, sample_prompts
+from mpd.export.exact import NumpyEncoder, input_ranges
 from mpd.export.graph import Graph
-from mpd.export.int8 import InputRange, Int8Dense, measure
+from mpd.export.int8 import InputRange, Int8Dense
 from mpd.export.packed import FloatDense
 from mpd.files import keep_others, staged
+
+if TYPE_CHECKING:
+    from mpd.encoders.checkpoint import Checkpoint
 
 # Each calibration text uses one of these sets of templates, in rotation.
 _CALIBRATION_TEMPLATES = [
@@ -28,48 +34,75 @@ _CALIBRATION_TEMPLATES = [
 ]
 
 
-def export_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> Mismatch:
+def read_model(source: ModelSource) -> Pretrained:
+    """Read a model from its own files. Only if that can't be done is it loaded with transformers."""
+    try:
+        return read_pretrained(source)
+    except NeedsTransformersError as reason:
+        try:
+            require("train", "torch", "transformers")
+        except MPDError as missing:
+            raise MPDError(f"{reason} {missing}") from None
+    from mpd.encoders.checkpoint import load_checkpoint
+
+    return load_checkpoint(source)
+
+
+def export_encoder(model: Pretrained, precision: str, folder: Path) -> str:
     """Export a whole model, as `mpd export` does. One that would lose its trained head is refused."""
-    if checkpoint.dropped_head:
-        name = checkpoint.spec.model
+    if model.dropped_head:
+        name = model.spec.model
         raise MPDError(
             f"{name} is a fine-tuned model, and mpd can't export its classification head. To train a new "
             f"head on its body, run: mpd train FILE --model {name} --out DIR"
         )
-    return build_encoder(checkpoint, precision, folder)
+    return build_encoder(model, precision, folder)
 
 
-def build_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> Mismatch:
-    """Write the encoder to `folder` if it agrees with torch, and return how far the two differ."""
+def build_encoder(model: Pretrained, precision: str, folder: Path) -> str:
+    """Write the encoder to `folder` if it passes its self-check, and return the result in words."""
     with staged(folder) as new:
         new.mkdir()
-        write_encoder(checkpoint, precision, new)
-        mismatch = _check_folder(new, checkpoint)
+        write_encoder(model, precision, new)
+        result = _check_folder(new, model)
         keep_others(folder, new, {stored.MANIFEST, stored.GRAPH, stored.WEIGHTS, stored.TOKENIZER, PROBES})
-    return mismatch
+    return result
 
 
-def _check_folder(folder: Path, checkpoint: Checkpoint) -> Mismatch:
-    """Compare a new folder with torch, and record the result in it.
+def _check_folder(folder: Path, model: Pretrained) -> str:
+    """Compare a new folder with the fp32 graph, and that with transformers if it is installed.
 
-    Its files are closed when this returns, which Windows requires before the folder is renamed.
+    The folder's files are closed when this returns, which Windows requires before it is renamed.
     """
-    exported = CpuEncoder(folder)
-    mismatch = check_export(exported, TorchEncoder(checkpoint))
-    stored.write_spec(folder, exported.spec, str(mismatch))
+    exported, exact = CpuEncoder(folder), NumpyEncoder(model)
+    result = f"{check_export(exported, exact, 'its fp32 graph')} against fp32"
+    if reference := _in_torch(model):
+        result += f", which is within {check_export(exact, reference).error:.1e} of torch"
+    stored.write_spec(folder, exported.spec, result)
     if exported.spec.precision == "fp16":
         Probes.of(exported).write(folder, exported.spec.hash)
-    return mismatch
+    return result
 
 
-def export_tuned(checkpoint: Checkpoint, precision: str, folder: Path) -> tuple[Path, Path]:
+def _in_torch(model: Pretrained) -> Encoder | None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        return None
+    from mpd.encoders.checkpoint import Checkpoint, load_checkpoint
+    from mpd.encoders.reference import TorchEncoder
+
+    if isinstance(model, Checkpoint):
+        return TorchEncoder(model)
+    return TorchEncoder(load_checkpoint(model.source)) if model.source else None
+
+
+def export_tuned(checkpoint: "Checkpoint", precision: str, folder: Path) -> tuple[Path, Path]:
     """Save a tuned model's weights in `folder`, and build its encoder from them. Returns both paths."""
     tuned, built = folder / "checkpoint", folder / "encoder"
     with staged(tuned) as new:
         checkpoint.model.cpu()
         checkpoint.save(new)
     source = replace(find_model(str(tuned)), name=checkpoint.spec.model)
-    build_encoder(load_checkpoint(source), precision, built)
+    build_encoder(read_model(source), precision, built)
     return tuned, built
 
 
@@ -78,36 +111,29 @@ def check_exportable(spec: EncoderSpec, precision: str) -> None:
         raise MPDError(f"{spec.architecture} models run only on the CPU. Use --precision int8 or fp32.")
 
 
-def write_encoder(checkpoint: Checkpoint, precision: str, folder: Path) -> None:
-    spec, g = replace(checkpoint.spec, precision=precision), Graph()
+def write_encoder(model: Pretrained, precision: str, folder: Path) -> None:
+    spec, g = replace(model.spec, precision=precision), Graph()
     check_exportable(spec, precision)
     builder = import_module(f"mpd.export.{spec.family.graph}")
     if precision == "fp16":
-        builder.build_cuda(g, checkpoint, spec)
+        builder.build_cuda(g, model, spec)
     else:
-        dense = Int8Dense(g, _calibrate(checkpoint)) if precision == "int8" else FloatDense(g)
-        builder.build(g, dense, checkpoint, spec)
+        dense = Int8Dense(g, _calibrate(model)) if precision == "int8" else FloatDense(g)
+        builder.build(g, dense, model, spec)
     if spec.masked:
-        rows, biases = TorchEncoder(checkpoint).output_layer()
+        rows, biases = model.output_layer()
         g.weight("output.bias", biases)
-        if (
-            checkpoint.model.get_output_embeddings().weight
-            is not checkpoint.model.get_input_embeddings().weight
-        ):
+        if not np.array_equal(rows, model.words()):
             g.weight("output.weight", rows.astype(g.weights["words"].dtype))
     g.save(folder / stored.GRAPH, stored.WEIGHTS)
-    checkpoint.tokenizer.save(str(folder / stored.TOKENIZER), pretty=False)
+    model.tokenizer.save(str(folder / stored.TOKENIZER), pretty=False)
     stored.write_spec(folder, spec)
 
 
-def _calibrate(checkpoint: Checkpoint) -> dict[Any, InputRange]:
-    reference = TorchEncoder(checkpoint, token_budget=1)  # a text at a time, so that no padding is measured
+def _calibrate(model: Pretrained) -> dict[str, InputRange]:
     texts = (files("mpd.export") / "calibration.txt").read_text(encoding="utf-8").splitlines()
-
-    def run() -> None:
-        for index, templates in enumerate(_CALIBRATION_TEMPLATES):
-            reference.encode(
-                sample_prompts(reference, texts[index :: len(_CALIBRATION_TEMPLATES)], templates)
-            )
-
-    return measure(checkpoint.model, run)
+    batches = [
+        sample_prompts(model, texts[index :: len(_CALIBRATION_TEMPLATES)], templates)
+        for index, templates in enumerate(_CALIBRATION_TEMPLATES)
+    ]
+    return input_ranges(model, batches)

@@ -22,7 +22,7 @@ class Graph:
     def __init__(self) -> None:
         self.opset = OPSET
         self.weights: dict[str, np.ndarray] = {}
-        self._nodes: list[Any] = []
+        self.nodes: list[Any] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Any] = {}
         self._inputs: list[Any] = []
         self._outputs: list[Any] = []
@@ -32,7 +32,7 @@ class Graph:
         return name
 
     def output(self, name: str, value: str, shape: Shape, kind: int = FLOAT) -> None:
-        self._nodes.append(helper.make_node("Identity", [value], [name]))
+        self.nodes.append(helper.make_node("Identity", [value], [name]))
         self._outputs.append(helper.make_tensor_value_info(name, kind, shape))
 
     def weight(self, name: str, values: np.ndarray) -> str:
@@ -45,11 +45,18 @@ class Graph:
 
     def several(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
         domain, _, kind = operator.rpartition(".")
-        name = f"{kind}_{len(self._nodes)}"
+        name = f"{kind}_{len(self.nodes)}"
         outputs = [f"{name}_{index}" for index in range(count)]
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        self._nodes.append(helper.make_node(kind, names, outputs, name, domain=domain, **attributes))
+        self.nodes.append(helper.make_node(kind, names, outputs, name, domain=domain, **attributes))
         return outputs
+
+    def values(self) -> dict[str, np.ndarray]:
+        """The weights and constants, by name."""
+        return self.weights | {one.name: numpy_helper.to_array(one) for one in self._constants.values()}
+
+    def output_names(self) -> list[str]:
+        return [output.name for output in self._outputs]
 
     def save(self, path: Path, weights_file: str | None = None) -> None:
         """Write the graph, with its weights inside it or in `weights_file` beside it."""
@@ -59,12 +66,12 @@ class Graph:
             except SafetensorError as error:  # its own type, even for a full disk
                 raise OSError(str(error)) from error
             mapped = map_weights(path.with_name(weights_file))
-            used = {name for node in self._nodes for name in node.input}
+            used = {name for node in self.nodes for name in node.input}
             weights = [_external(name, mapped[name], weights_file) for name in self.weights if name in used]
         else:
             weights = [numpy_helper.from_array(values, name) for name, values in self.weights.items()]
         tensors = [*weights, *self._constants.values()]
-        graph = helper.make_graph(self._nodes, path.stem, self._inputs, self._outputs, tensors)
+        graph = helper.make_graph(self.nodes, path.stem, self._inputs, self._outputs, tensors)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         save_model(
             helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets, producer_name="mpd"), path

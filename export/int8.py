@@ -6,17 +6,13 @@ A build must give the same bytes on every CPU. Matrix products, `exp` and `pow` 
 between instruction sets, so they run in float64, and their results are rounded to far fewer bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from mpd.encoders.weights import Affine, LinearWeights
 from mpd.export.graph import Graph
-from mpd.export.layers import Affine, LinearWeights, array
 
 # How much of a channel's size moves from the activations into the weights (SmoothQuant's alpha).
 FIXED_ALPHA, TOKEN_ALPHA = 0.7, 0.5
@@ -24,6 +20,10 @@ MIDDLE = np.uint8(128)
 GELU_ZERO, GELU_FLOOR = np.uint8(32), -0.17  # GELU is never below its floor, so most steps go above zero
 KEPT_BITS = 12  # significant bits of a calibration statistic
 _FINEST_STEP = 2.0**-24  # of a statistic: a unit that never fires has only rounding noise below this
+
+Summary = tuple[
+    int, np.ndarray, np.ndarray, np.ndarray
+]  # of some rows: their count, sum, minimum and maximum
 
 
 @dataclass(frozen=True)
@@ -33,48 +33,16 @@ class InputRange:
     mean: np.ndarray
     radius: np.ndarray  # the largest distance from the mean
 
-
-class _Float64(TorchFunctionMode):
-    """Runs a float32 model in float64. Weights are widened as they are used, so the model is never copied."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.embedding:
-            return func(*args, **(kwargs or {})).double()
-        if func is torch.Tensor.float:
-            return args[0].double()
-
-        def widen(value: Any) -> Any:
-            if isinstance(value, torch.Tensor) and func in (functional.linear, functional.layer_norm):
-                return value.double()
-            return torch.float64 if value is torch.float32 else value
-
-        return func(*map(widen, args), **{name: widen(value) for name, value in (kwargs or {}).items()})
-
-
-def measure(model: torch.nn.Module, run: Callable[[], object]) -> dict[Any, InputRange]:
-    """Record the range of every dense layer's input while `run` feeds the model batches with no padding."""
-    seen: dict[Any, list[tuple[Any, ...]]] = {}
-
-    def record(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        rows = inputs[0].flatten(0, -2)
-        seen.setdefault(module, []).append(
-            (len(rows), *map(array, (rows.sum(0), rows.amin(0), rows.amax(0))))
-        )
-
-    hooks = [m.register_forward_pre_hook(record) for m in model.modules() if isinstance(m, torch.nn.Linear)]
-    try:
-        with _Float64():
-            run()
-    finally:
-        for hook in hooks:
-            hook.remove()
-    ranges = {}
-    for module, batches in seen.items():
+    @classmethod
+    def of(cls, batches: Sequence[Summary]) -> "InputRange":
         counts, sums, lows, highs = zip(*batches, strict=True)
         mean = np.sum(sums, 0) / sum(counts)
         radius = np.maximum(np.max(highs, 0) - mean, mean - np.min(lows, 0))
-        ranges[module] = InputRange(round_bits(mean, _FINEST_STEP), round_bits(radius, _FINEST_STEP))
-    return ranges
+        return cls(round_bits(mean, _FINEST_STEP), round_bits(radius, _FINEST_STEP))
+
+
+def summarise(rows: np.ndarray) -> Summary:
+    return len(rows), rows.sum(0, np.float64), rows.min(0), rows.max(0)
 
 
 def round_bits(values: np.ndarray, finest_step: float = 0.0) -> np.ndarray:
@@ -103,12 +71,12 @@ def quantise_weights(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class Int8Dense:
     """Dense layers in int8. `FloatDense` has the same methods."""
 
-    def __init__(self, graph: Graph, ranges: dict[Any, InputRange]) -> None:
+    def __init__(self, graph: Graph, ranges: dict[str, InputRange]) -> None:
         self.g, self.ranges = graph, ranges
 
     def input_scaling(self, linear: LinearWeights, alpha: float = FIXED_ALPHA) -> Affine:
         """The map that the previous layer must apply for `fixed_scale`: centre, smooth, and scale to ±127."""
-        inputs = self.ranges[linear.module]
+        inputs = self.ranges[linear.path]
         radius = np.maximum(inputs.radius, 0.01 * np.median(inputs.radius) + 1e-12)
         largest_weight = np.maximum(np.abs(linear.weight).max(axis=0).astype(np.float64), 1e-8)
         smooth = round_bits(largest_weight ** (1 - alpha) / radius**alpha)
@@ -144,7 +112,7 @@ class Int8Dense:
     def _weights(self, name: str, linear: LinearWeights, scaling: Affine) -> tuple[str, str, np.ndarray]:
         steps, scales = quantise_weights(linear.weight / scaling.scale)
         # The bias makes the layer exact at the mean input, which removes the rounding error's mean.
-        mean = self.ranges[linear.module].mean
+        mean = self.ranges[linear.path].mean
         error = _dot(linear.weight, mean) - scales * _dot(steps, mean * scaling.scale + scaling.shift)
         bias = (linear.bias + error).astype(np.float32)
         return self.g.weight(f"{name}.weight", steps.T), self.g.weight(f"{name}.scale", scales), bias

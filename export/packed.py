@@ -1,13 +1,15 @@
 """The parts of a CPU graph. Tokens are packed into rows `[T, H]`, so dense layers see no padding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mpd.encoders import EncoderSpec
+from mpd.encoders.sentence import DenseLayer
+from mpd.encoders.weights import Affine, LinearWeights, NormWeights
 from mpd.export.graph import FLOAT, INT64, Graph
 from mpd.export.int8 import Int8Dense
-from mpd.export.layers import Affine, LinearWeights, NormWeights
 from mpd.prompts import HIDDEN, PADDING, TEXT
 
 
@@ -16,6 +18,7 @@ class FloatDense:
 
     def __init__(self, graph: Graph) -> None:
         self.g = graph
+        self.inputs: dict[str, str] = {}  # for calibration: each layer's input, by the layer's path
 
     def input_scaling(self, linear: LinearWeights) -> Affine:
         return Affine(np.ones_like(linear.weight[0]), np.zeros_like(linear.weight[0]))
@@ -24,7 +27,7 @@ class FloatDense:
         return self.per_token_scale(name, x, linear)
 
     def per_token_scale(self, name: str, x: str, linear: LinearWeights) -> str:
-        g = self.g
+        g, self.inputs[linear.path] = self.g, x
         return g(
             "Gemm",
             x,
@@ -34,6 +37,7 @@ class FloatDense:
         )
 
     def after_gelu(self, name: str, x: str, linear: LinearWeights) -> tuple[str, np.ndarray]:
+        self.inputs[linear.path] = x
         return self.g("Gemm", x, self.g.weight(f"{name}.weight", linear.weight), transB=1), linear.bias
 
 
@@ -66,6 +70,18 @@ def relative_bias(g: Graph, table: np.ndarray) -> str:
     reach = len(table) // 2
     rows = g("Add", g("Clip", distances(g), -reach, reach), reach)
     return g("Transpose", g("Gather", g.weight("relative_bias", table), rows), perm=[0, 3, 1, 2])
+
+
+def bucketed_bias(table: np.ndarray, reach: int) -> np.ndarray:
+    """T5's and MPNet's bias for each distance from -`reach` to `reach`, given a row for each bucket.
+
+    Half of the buckets look ahead. In each half, short distances have one each, and the rest share by logs.
+    """
+    distances, half = np.arange(-reach, reach + 1), len(table) // 2
+    size, exact = np.abs(distances), half // 2
+    logs = np.log(np.maximum(size, 1) / exact) / np.log(reach / exact) * (half - exact)
+    shared = np.minimum(exact + (logs + 1e-9).astype(int), half - 1)  # a whole number mustn't round down
+    return table[(distances > 0) * half + np.where(size < exact, size, shared)]
 
 
 def layer_norm(g: Graph, name: str, x: str, norm: NormWeights) -> str:
@@ -124,8 +140,8 @@ class Packing:
         picked = g("Gather", g("Reshape", context, [-1, self.head_width]), g("Gather", self.heads, tokens))
         return g("Reshape", picked, [-1, self.spec.heads * self.head_width])
 
-    def pooled_output(self, x: str) -> None:
-        pooled_output(self.g, self.g("Gather", x, self.rows), self.spec)
+    def pooled_output(self, x: str, dense: Sequence[DenseLayer]) -> None:
+        pooled_output(self.g, self.g("Gather", x, self.rows), self.spec, dense)
 
 
 def attend(g: Graph, query: str, key: str, value: str, bias: str, scale: float) -> str:
@@ -134,9 +150,13 @@ def attend(g: Graph, query: str, key: str, value: str, bias: str, scale: float) 
     return g("MatMul", g("Softmax", g("Add", scores, bias)), value)
 
 
-def pooled_output(g: Graph, padded: str, spec: EncoderSpec) -> None:
+def pooled_output(g: Graph, padded: str, spec: EncoderSpec, dense: Sequence[DenseLayer]) -> None:
+    """Add a sentence model's output, from its last states `[B, L, H]`."""
     if spec.pooling == "first":
         pooled = g("Gather", padded, 0, axis=1)
+    elif spec.pooling == "last":
+        lengths = g("ReduceSum", g("Cast", g("Greater", "owners", PADDING), to=FLOAT), [1])
+        pooled = g("GatherND", padded, g("Cast", g("Sub", lengths, 1.0), to=INT64), batch_dims=1)
     else:
         present = g("Cast", g("Greater", "owners", PADDING), to=FLOAT)
         if spec.precision == "fp16":
@@ -144,6 +164,8 @@ def pooled_output(g: Graph, padded: str, spec: EncoderSpec) -> None:
         else:  # CumSum adds in a fixed order, so padding can't change the result
             total = g("Gather", g("CumSum", g("Mul", padded, g("Unsqueeze", present, [2])), 1), -1, axis=1)
         pooled = g("Div", total, g("ReduceSum", present, [1]))
+    for number, layer in enumerate(dense, 1):
+        pooled = _dense_layer(g, f"dense{number}", pooled, layer, spec)
     if spec.normalised:
         squares = g("Mul", pooled, pooled)
         if spec.precision == "fp16":  # CUDA's running sum is quadratic in the width
@@ -152,6 +174,17 @@ def pooled_output(g: Graph, padded: str, spec: EncoderSpec) -> None:
             total = g("Gather", g("CumSum", squares, 1), [-1], axis=1)
         pooled = g("Div", pooled, g("Sqrt", total))
     g.output("pooled", pooled, ["texts", spec.width])
+
+
+def _dense_layer(g: Graph, name: str, x: str, layer: DenseLayer, spec: EncoderSpec) -> str:
+    """It sees one vector a text, so it stays in fp32."""
+    if spec.precision == "fp16":  # not a Gemm, which CUDA graphs can't replay; and their opset has no Gelu
+        product = g("MatMul", x, g.weight(f"{name}.weight", layer.linear.weight.T))
+        x, gelu = g("Add", product, g.weight(f"{name}.bias", layer.linear.bias)), "com.microsoft.Gelu"
+    else:
+        x, gelu = FloatDense(g).per_token_scale(name, x, layer.linear), "Gelu"
+    x = g(gelu if layer.activation == "gelu" else layer.activation.capitalize(), x)
+    return layer_norm(g, f"{name}.norm", x, layer.norm) if layer.norm else x
 
 
 def mask_outputs(g: Graph, states: list[str], transformed: str, spec: EncoderSpec) -> None:

@@ -1,7 +1,7 @@
 """The `Encoder` protocol, for a language model that turns prompts into features, and what encoders share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
 import numpy as np
@@ -23,16 +23,20 @@ class EncoderSpec:
     revision: str
     architecture: str  # transformers' model_type
     precision: str
-    width: int
+    width: int  # of the features, which a sentence model's last dense layer may set
     heads: int
     depth: int
     layers: Sequence[int]  # the layers whose mask states are output, from 1; empty for a sentence model
-    pooling: str | None  # "mean" or "first" for a sentence model
+    pooling: str | None  # "mean", "first" or "last" for a sentence model
     max_length: int
     shares_passes: bool  # several templates can run in one forward pass
     special: SpecialTokens
     hash: str = ""  # of the built files
     normalised: bool = False  # a sentence model's vector is scaled to unit length
+    dense: Sequence[str] = ()  # the activation of each dense layer that follows the pooling
+    text_prefix: str = ""  # what a sentence model expects before each text; the encoder doesn't add it
+    prompts: Mapping[str, str] = field(default_factory=dict)  # a sentence model's other prefixes, by name
+    with_head: bool = False  # `pooled` is the input of the last layer of the model's own classifier
 
     @property
     def masked(self) -> bool:
@@ -51,7 +55,7 @@ class EncoderSpec:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "EncoderSpec":
         """Other keys are ignored, and a field with a default may be absent, as in older folders."""
-        known = {field.name: values[field.name] for field in fields(cls) if field.name in values}
+        known = {one.name: values[one.name] for one in fields(cls) if one.name in values}
         return cls(**{**known, "special": SpecialTokens(**values["special"])})
 
 

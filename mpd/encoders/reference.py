@@ -1,8 +1,9 @@
-"""The torch reference: transformers' own model, which every export is checked against."""
+"""The torch reference: transformers' own model, which a build is checked against."""
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mpd.dataset import Features
@@ -33,9 +34,7 @@ class TorchEncoder(LMHead):
         self.token_budget = token_budget
 
     def output_layer(self) -> tuple[np.ndarray, np.ndarray]:
-        layer = self.model.get_output_embeddings()
-        bias = torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias
-        return layer.weight.detach().cpu().numpy(), bias.detach().cpu().numpy()
+        return self.checkpoint.output_layer()
 
     def encode(self, prompts: Prompts) -> Features:
         def run(batch: Prompts) -> Features:
@@ -57,6 +56,8 @@ class TorchEncoder(LMHead):
         present = owners != PADDING
         if family.encoder_decoder:
             return self._decode(ids, present)
+        if self.spec.with_head:
+            return {"pooled": self._before_last_layer(ids, present)}
 
         bias = torch.from_numpy(batch.attention_bias()).to(device, self.model.dtype)
         # One template needs only its padding hidden, and older versions of MPNet take no other mask.
@@ -80,17 +81,33 @@ class TorchEncoder(LMHead):
         earlier = [output.hidden_states[layer][at] for layer in self.spec.layers[:-1]]
         if family.final_norm:
             earlier = list(map(self.model.base_model.get_submodule(family.final_norm), earlier))
-        dense, norm = self.checkpoint.transform
-        transformed = norm(torch.nn.functional.gelu(dense(last[at])))
+        dense, norm = map(self.model.get_submodule, family.transform or ())
+        transformed = norm(functional.gelu(dense(last[at])))
         return {"states": torch.stack([*earlier, last[at]], 2), "transformed": transformed}
 
     def _pool(self, last: Tensor, present: Tensor) -> Tensor:
         """`[B, L, H]` to `[B, H]`."""
         if self.spec.pooling == "first":
             pooled = last[:, 0]
+        elif self.spec.pooling == "last":
+            pooled = last[torch.arange(len(last)), present.sum(1) - 1]
         else:
             pooled = (last * present[..., None]).sum(1) / present.sum(1, keepdim=True)
-        return torch.nn.functional.normalize(pooled) if self.spec.normalised else pooled
+        for layer in self.checkpoint.dense_layers:  # they stay as they are while the body is tuned
+            weight, bias = (torch.tensor(one).to(pooled) for one in (layer.linear.weight, layer.linear.bias))
+            pooled = functional.linear(pooled, weight, bias)
+            pooled = (
+                pooled if layer.activation == "identity" else getattr(functional, layer.activation)(pooled)
+            )
+        return functional.normalize(pooled) if self.spec.normalised else pooled
+
+    def _before_last_layer(self, ids: Tensor, present: Tensor) -> Tensor:
+        """Run a classifier as transformers does, and catch the input of its last layer."""
+        caught: list[Tensor] = []
+        layer = self.model.get_submodule(self.spec.family.classifier)
+        with layer.register_forward_pre_hook(lambda _, inputs: caught.append(inputs[0])):
+            self.model(input_ids=ids, attention_mask=present.long())
+        return caught[0]
 
     def _decode(self, ids: Tensor, present: Tensor) -> dict[str, Tensor]:
         """For T5, the mask's state is the decoder's state at the step that predicts the masked span."""

@@ -23,7 +23,9 @@ FORMAT = 1
 MANIFEST, GRAPH, WEIGHTS, TOKENIZER = "encoder.json", "model.onnx", "weights.safetensors", "tokenizer.json"
 FILES = GRAPH, WEIGHTS, TOKENIZER
 PROBES = "probes.safetensors"  # only in fp16, and not in the manifest
-_COMPARISON = "against_torch"  # the manifest's key for how closely the export matched torch
+_COMPARISON = "against_torch"  # the manifest's key for how closely the export matched its reference
+# numpy has no bfloat16, so that is mapped as its bits.
+_TYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": "u2", "I8": "i1", "I32": "i4", "I64": "i8"}
 
 
 class StoredEncoder(LMHead, ABC):
@@ -90,7 +92,7 @@ def read_spec(folder: Path) -> EncoderSpec:
 
 
 def read_check(folder: Path) -> str:
-    """Return the recorded comparison of the export with torch."""
+    """Return the recorded result of the export's self-check."""
     values = read_manifest(folder / MANIFEST, FORMAT)
     return values.get(_COMPARISON) or values["check"]  # its key in older folders
 
@@ -117,21 +119,22 @@ def map_weights(path: Path) -> dict[str, np.memmap]:
 
 
 def _mapped(file: BinaryIO) -> dict[str, np.memmap]:
-    types = {"F32": np.float32, "F16": np.float16, "I8": np.int8, "I32": np.int32, "I64": np.int64}
     file.seek(0)
     size = int.from_bytes(file.read(8), "little")
     header = json.loads(file.read(size))
     whole = np.memmap(file, np.uint8, "r")  # mapped once, because each map holds a file descriptor
     arrays = {}
     for name, entry in header.items():
+        if entry.get("dtype") not in _TYPES:  # the metadata, or a buffer of booleans
+            continue
         start, end = (8 + size + offset for offset in entry["data_offsets"])
-        arrays[name] = cast(np.memmap, whole[start:end].view(types[entry["dtype"]]).reshape(entry["shape"]))
+        arrays[name] = cast(np.memmap, whole[start:end].view(_TYPES[entry["dtype"]]).reshape(entry["shape"]))
         arrays[name].offset = start
     return arrays
 
 
 def _spec(values: dict[str, Any]) -> EncoderSpec:
-    """The encoder's hash leaves out the comparison with torch, whose last digits depend on the CPU."""
+    """The encoder's hash leaves out the self-check, whose last digits depend on the CPU."""
     hashed = {name: value for name, value in values.items() if name not in ("hash", _COMPARISON)}
     return EncoderSpec.from_json(values | {"hash": value_hash(hashed)})
 

@@ -64,6 +64,20 @@ def build_layouts(
     return layouts
 
 
+def sentence_layouts(
+    template: str, prefix: str, tokenizer: Tokenizer, special: SpecialTokens, max_length: int
+) -> list[Layout]:
+    """A sentence model's one layout, with the tokens of `prefix` after the start token.
+
+    A space at the end of the prefix is tokenised with the text, as a part of its first word.
+    """
+    start = [*special.start, *_ids(prefix.removesuffix(" "), tokenizer)]
+    if prefix and len(start) + len(special.end) + MIN_ROOM > max_length:
+        raise MPDError(f"The text prefix takes {len(start)} of {max_length} tokens. Shorten it.")
+    template = " " * prefix.endswith(" ") + template
+    return build_layouts([template], tokenizer, replace(special, start=start), True, max_length)
+
+
 def append_demonstrations(
     layout: Layout, filled: Sequence[str], texts_per_row: int, tokenizer: Tokenizer, special: SpecialTokens
 ) -> Layout:

@@ -101,5 +101,5 @@ def _rebuilt(reader: Reader, checkpoint: Path | None, runtime: Runtime) -> Reade
         source = replace(find_model(str(checkpoint)), name=spec.model)
     elif (source := find_model(spec.model, spec.revision)).revision != spec.revision:
         raise MPDError(f"The model in {spec.model} has changed since training. Restore it, or train again.")
-    location = str(cached_encoder(source, precision))
+    location = str(cached_encoder(replace(source, with_head=spec.with_head), precision))
     return replace(reader, encoder=open_encoder(location, runtime.device, runtime.threads), location=location)

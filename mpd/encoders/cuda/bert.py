@@ -65,9 +65,14 @@ class TorchBert:
         last = self._feed_forward(self.spec.depth, *trunk).float()
         if self.spec.pooling == "first":
             pooled = last[firsts]
+        elif self.spec.pooling == "last":
+            pooled = last[firsts.roll(-1) - 1]
         else:
             everything = torch.arange(len(last), device=last.device)
             pooled = functional.embedding_bag(everything, last, firsts, mode="mean")
+        for number, activation in enumerate(self.spec.dense, 1):
+            pooled = torch.addmm(*self._dense(f"dense{number}", pooled))
+            pooled = pooled if activation == "identity" else getattr(functional, activation)(pooled)
         return {"pooled": functional.normalize(pooled) if self.spec.normalised else pooled}
 
     def _attend(self, number: int, x: Tensor, tokens: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class TorchEngine:
         self._model = TorchBert.load(folder, spec, device)
         # Every graph reads the start of one table and writes the start of one buffer.
         self._tokens = upload(_padding(self.budget), device)
-        shape = max(1, len(spec.layers)) + 1, self.budget, spec.width
+        shape = max(1, len(spec.layers)) + 1, self.budget, self._model.weights["words"].shape[1]
         self._trunk = torch.empty(shape, dtype=torch.float16, device=device)
         self._graphs = self._capture() if device == "cuda" else {}
 
