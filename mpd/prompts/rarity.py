@@ -17,7 +17,8 @@ MIN_HEADROOM = 1.0  # nats between their median and the limit, for texts that ar
 FRAGMENT_COST = 3.0  # nats added for a piece inside a word, since foreign words break into many such pieces
 PRIOR_TOKENS = 4  # of average cost, added to each text so that one rare word does not make a short text rare
 HALVING = 0.15  # nats above the limit that halve a static student's logits
-_STEPS = 16  # in a nat. Costs are integers, so that their sums are exact in any batch.
+MAX_HALVINGS = 8
+STEPS = 16  # in a nat. Costs are integers, so that their sums are exact in any batch.
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Rarity:
         surprisal = FRAGMENT_COST * fragments(tokenizer) - np.log(texts + 0.5)
         tokens[templates] = 0
         mean = tokens @ surprisal / max(tokens.sum(), 1)
-        costs = np.rint(_STEPS * np.where(templates, 0, surprisal - mean)).astype(np.int32)
+        costs = np.rint(STEPS * np.where(templates, 0, surprisal - mean)).astype(np.int32)
         usual = cls(costs, 0).excess(*flattened(held_out))
         limit = max(np.quantile(usual, 1 - FALSE_ALARMS, method="higher"), np.median(usual) + MIN_HEADROOM)
         return cls(costs, float(limit))
@@ -52,7 +53,7 @@ class Rarity:
     def excess(self, ids: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """`[B]`: the nats by which each text's mean cost is above the limit, from `flattened` prompts."""
         sums = np.add.reduceat(self.costs.take(ids), lengths.cumsum() - lengths, dtype=np.int32)
-        return sums / (_STEPS * (lengths + PRIOR_TOKENS)) - self.limit
+        return sums / (STEPS * (lengths + PRIOR_TOKENS)) - self.limit
 
 
 def flattened(prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
@@ -64,7 +65,7 @@ def flattened(prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
 def dampen(fused: np.ndarray, excess: np.ndarray) -> None:
     """Scale the scores `[B, C]` of texts above the limit towards 0, in place. No label changes."""
     rows = np.flatnonzero(excess > 0)
-    fused[rows] *= np.exp2(-np.minimum(excess[rows, None] / HALVING, 8)).astype(np.float32)
+    fused[rows] *= np.exp2(-np.minimum(excess[rows, None] / HALVING, MAX_HALVINGS)).astype(np.float32)
 
 
 def fragments(tokenizer: Tokenizer) -> np.ndarray:

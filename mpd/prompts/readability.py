@@ -22,7 +22,7 @@ from tokenizers import Tokenizer, decoders, models
 from mpd.texts import Text
 
 MAX_OOV_RATIO = 2  # OOV letters for each known letter; a text with more is unreadable
-_MAX_CHARACTERS = 2000  # characters of a text that are examined, from its start
+MAX_CHARACTERS = 2000  # characters of a text that are examined, from its start
 MIN_PIECES, MIN_SHARE = 100, 0.02  # a vocabulary knows a script if it has this many pieces, or share, in it
 MIN_CJK_PIECES = 1000  # an English vocabulary has a few hundred Chinese characters
 MIN_TRAINING_TEXTS, MIN_TRAINING_SHARE = 3, 0.02  # in a script, for a classifier to have learned it
@@ -47,7 +47,7 @@ def unreadable(tokenizer: Tokenizer, texts: Sequence[Text], learned: Collection[
         plain = np.frombuffer(bytes(map(str.isascii, column)), np.bool_)
         spaced = np.frombuffer(bytes(map(contains, column, repeat(" "))), np.bool_)
         for row in np.flatnonzero(~(plain & spaced)).tolist():
-            found[row] |= _is_unreadable(column[row][:_MAX_CHARACTERS], tokenizer, learned)
+            found[row] |= _is_unreadable(column[row][:MAX_CHARACTERS], tokenizer, learned)
     return found
 
 
@@ -56,7 +56,7 @@ def training_scripts(texts: Sequence[Text]) -> np.ndarray:
     counts: Counter[str] = Counter()
     for text in dict.fromkeys(texts):
         for part in [text] if isinstance(text, str) else text:
-            scripts = Counter(() if part.isascii() else filter(None, map(_script, part[:_MAX_CHARACTERS])))
+            scripts = Counter(() if part.isascii() else filter(None, map(_script, part[:MAX_CHARACTERS])))
             if len(scripts) > 1:
                 del scripts[_SYMBOLS]  # emoji beside words teach nothing about emoji alone
             counts.update(name for name, count in scripts.items() if 4 * count >= scripts.total())
