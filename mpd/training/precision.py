@@ -34,7 +34,8 @@ def change_precision(old: Model, runtime: Runtime, drop_limits: bool = False) ->
     changes = any(_changes(reader, precision) for stage in old.stages for reader in stage.embedder.readers)
     if changes:
         check_provable(old)
-    if changes and old.is_cascade and (promised := old.first.choices.get("promised_agreement")):
+    promised = old.first.choices.get("promised_agreement")
+    if changes and promised and old.first.min_margin is not None:
         raise MPDError(
             f"This cascade's agreement of {promised:g} was proved at its present precision. Export its "
             f"teacher in {precision}, and distil that with --precision {precision}. To go on without the "
