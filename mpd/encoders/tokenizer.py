@@ -99,7 +99,7 @@ def _word_pieces(vocabulary: str, settings: dict[str, Any]) -> Tokenizer:
     backend = Tokenizer(models.WordPiece.from_file(vocabulary, unk_token=names["unk"]))
     backend.normalizer = normalizers.BertNormalizer(lowercase=True)
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    end, start = ((names[role], backend.token_to_id(names[role])) for role in ("sep", "cls"))
+    end, start = ((names[role], backend.get_vocab()[names[role]]) for role in ("sep", "cls"))
     backend.post_processor = processors.BertProcessing(end, start)
     backend.add_special_tokens(list(names.values()))
     return backend
