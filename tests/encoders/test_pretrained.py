@@ -64,7 +64,8 @@ def test_shards_of_half_precision_are_read(copy, dtype):
     model = transformers.AutoModelForMaskedLM.from_pretrained(folder := copy("roberta"))
     (folder / "model.safetensors").unlink()
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
-    assert len(shards := sorted(folder.glob("*.safetensors"))) > 1
+    shards = sorted(folder.glob("*.safetensors"))
+    assert len(shards) > 1
     assert_read_as_in_transformers(folder)
     shards[-1].unlink()
     with pytest.raises(MPDError, match="a part of its weights"):
