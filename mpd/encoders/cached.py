@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import sqlite3
 import time
 import zlib
@@ -23,6 +24,12 @@ _CHUNK = 64  # rows between two commits, which is all that a killed process lose
 _UNAVAILABLE = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_BUSY")
 
 log = logging.getLogger("mpd")
+
+
+def cache_folder() -> Path:
+    return Path(
+        os.environ.get("MPD_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mpd")
+    )
 
 
 class CachedEncoder:
@@ -55,8 +62,7 @@ class CachedEncoder:
         try:
             return self._encode_through_cache(prompts)
         except (OSError, sqlite3.Error, UnicodeDecodeError) as error:  # the last is from a damaged schema
-            unavailable = getattr(error, "sqlite_errorname", "").startswith(_UNAVAILABLE)
-            if may_rebuild and not (unavailable or isinstance(error, OSError)):
+            if may_rebuild and is_damage(error):
                 log.warning("The feature cache %s is damaged, so it is rebuilt.", self._path)
                 self._delete()
             else:
@@ -65,7 +71,7 @@ class CachedEncoder:
         return self._encode(prompts, may_rebuild=False)
 
     def _encode_through_cache(self, prompts: Prompts) -> Features:
-        self._create_private_file()
+        create_private_file(self._path)
         order = np.argsort(prompts.lengths)
         found: dict[int, Features] = {}
         with closing(sqlite3.connect(self._path, timeout=600)) as db:
@@ -79,13 +85,13 @@ class CachedEncoder:
     def _encode_chunk(self, db: sqlite3.Connection, prompts: Prompts) -> list[Features]:
         keys = [_key(prompts.take(slice(row, row + 1))) for row in range(len(prompts))]
         query = f"SELECT key, features FROM rows WHERE key IN ({', '.join('?' * len(keys))})"
-        blobs = {key: blob for key, blob in db.execute(query, keys) if _is_intact(key, blob)}
+        blobs = {key: blob for key, blob in db.execute(query, keys) if is_intact(key, blob)}
         if missing := [row for row, key in enumerate(keys) if key not in blobs]:
             fresh = self.encoder.encode(prompts.take(np.array(missing)))
             new = {}
             for at, row in enumerate(missing):
                 content = save({name: values[at] for name, values in fresh.items()})
-                new[keys[row]] = _checksum(keys[row], content) + content
+                new[keys[row]] = checksum(keys[row], content) + content
             blobs |= new
             with db:
                 db.executemany("REPLACE INTO rows VALUES (?, ?)", new.items())
@@ -93,27 +99,33 @@ class CachedEncoder:
                 db.execute("DELETE FROM rows WHERE rowid <= (SELECT max(rowid) FROM rows) - ?", [kept])
         return [load(blobs[key][4:]) for key in keys]
 
-    def _create_private_file(self) -> None:
-        """SQLite gives its journal files the mode of the database."""
-        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        self._path.parent.chmod(0o700)
-        with suppress(FileExistsError):  # opening and closing it would drop other threads' locks on it
-            self._path.touch(0o600, exist_ok=False)
-
     def _delete(self) -> None:
         for suffix in ("", "-wal", "-shm"):
             with suppress(OSError):
                 Path(f"{self._path}{suffix}").unlink()
 
 
+def create_private_file(path: Path) -> None:
+    """SQLite gives its journal files the mode of the database."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    path.parent.chmod(0o700)
+    with suppress(FileExistsError):  # opening and closing it would drop other threads' locks on it
+        path.touch(0o600, exist_ok=False)
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether a database is damaged, rather than full, busy or read-only."""
+    return not (isinstance(error, OSError) or getattr(error, "sqlite_errorname", "").startswith(_UNAVAILABLE))
+
+
 def _key(row: Prompts) -> bytes:
     return hashlib.sha256(b"".join(array.tobytes() for array in vars(row).values())).digest()
 
 
-def _checksum(key: bytes, content: bytes) -> bytes:
+def checksum(key: bytes, content: bytes) -> bytes:
     """Four bytes that are stored before a row's features, because SQLite does not check its values."""
     return zlib.crc32(content, zlib.crc32(key)).to_bytes(4, "little")
 
 
-def _is_intact(key: object, blob: object) -> bool:
-    return isinstance(key, bytes) and isinstance(blob, bytes) and blob[:4] == _checksum(key, blob[4:])
+def is_intact(key: object, blob: object) -> bool:
+    return isinstance(key, bytes) and isinstance(blob, bytes) and blob[:4] == checksum(key, blob[4:])

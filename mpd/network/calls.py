@@ -1,4 +1,4 @@
-"""Shared by the client and the remote encoder: a server's address, its API key, and retries."""
+"""Shared by the client and the remote and hosted encoders: a server's address, its API key, and retries."""
 
 import os
 import random
@@ -22,9 +22,12 @@ T = TypeVar("T")
 class ServerError(MPDError):
     """The server refused, with an HTTP `status`, or could not be reached, with None."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(
+        self, message: str, status: int | None = None, reason: str = "", retry_after: float | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.reason, self.retry_after = reason, retry_after  # the server's own words, and seconds to wait
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class Address:
     @property
     def origin(self) -> str:
         return f"{self.scheme}://{self.netloc}"
+
+    @property
+    def url(self) -> str:
+        """With no port, if it is the scheme's own."""
+        return self.origin.removesuffix(f":{_PORTS.get(self.scheme)}") + self.path
 
 
 def key_in_environment() -> str | None:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from time import monotonic
@@ -29,14 +30,17 @@ _Reply = tuple[bytes, str | None]  # the body, and the size of its JSON if binar
 class HttpSession:
     """HTTP requests to one server. Each has `timeout` seconds in all, retries included. Thread-safe.
 
-    Redirects and the environment's proxies are not followed, so no key or text can be led elsewhere.
+    Redirects are not followed, so no key or text can be led elsewhere. Nor are the environment's proxies,
+    unless `proxies` says so.
     """
 
-    def __init__(self, address: Address, headers: Mapping[str, str], timeout: float) -> None:
+    def __init__(
+        self, address: Address, headers: Mapping[str, str], timeout: float, proxies: bool = False
+    ) -> None:
         if address.scheme not in ("http", "https"):
             raise MPDError("This server's URL must start with http:// or https://.")
         self.headers = {**headers, "accept-encoding": "identity"}
-        self._address, self._timeout = address, timeout
+        self._address, self._timeout, self._proxies = address, timeout, proxies
         self._clients: dict[int, httpx.Client] = {}  # by process, as a forked child can't share a socket
 
     def get(self, route: str) -> bytes:
@@ -54,6 +58,10 @@ class HttpSession:
         return read_message(
             *self._call(route, *write_message(message, "inputs", tensors, tensors)), "outputs"
         )[1]
+
+    def post_json(self, route: str, body: bytes, seconds: float) -> bytes:
+        """One attempt, with no retries. It raises TimeoutError after `seconds`."""
+        return self._call_within(route, body, self.headers | {"content-type": "application/json"}, seconds)[0]
 
     def _call(self, route: str, body: bytes | None, headers: dict[str, str]) -> _Reply:
         return with_retries(partial(self._call_within, route, body, self.headers | headers), self._timeout)
@@ -91,15 +99,16 @@ class HttpSession:
             raise TimeoutError from None
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise ServerError(f"No answer from {origin} ({error}). Is the server running?") from None
-        if reply.status_code != 200:
-            raise ServerError(f"{origin} answered {reply.status_code}: {_reason(content)}", reply.status_code)
+        if (status := reply.status_code) != 200:
+            reason = _reason(content, foreign=headers.get("content-type") == "application/json")
+            raise ServerError(f"{origin} answered {status}: {reason}", status, reason, _retry_after(reply))
         return bytes(content), reply.headers.get(HEADER)
 
     def _client(self) -> httpx.Client:
         if (process := os.getpid()) not in self._clients:
             self._clients[process] = client = httpx.Client(
                 verify=ssl.create_default_context(),  # the system's authorities, such as a company's own
-                trust_env=False,
+                trust_env=self._proxies,
                 follow_redirects=False,
                 limits=httpx.Limits(max_connections=None),
             )
@@ -107,11 +116,20 @@ class HttpSession:
         return self._clients[process]
 
 
-def _reason(content: bytearray) -> str:
+def _reason(content: bytearray, foreign: bool) -> str:
+    """The message of an error. A `foreign` server, such as a host of models, may give it in any form."""
     try:
-        return str(json.loads(content)["error"])[:500]
+        error = json.loads(content)["error"]
+        return str(error["message"] if isinstance(error, dict) else error)[:500]
     except (ValueError, KeyError, TypeError, RecursionError):
-        return f"it {NOT_OURS}"
+        return " ".join(content[:500].decode(errors="replace").split()) if foreign else f"it {NOT_OURS}"
+
+
+def _retry_after(reply: httpx.Response) -> float | None:
+    for header, unit in ("retry-after-ms", 0.001), ("retry-after", 1):
+        with suppress(KeyError, ValueError):  # a date is left to the usual backoff
+            return seconds if (seconds := float(reply.headers[header]) * unit) > 0 else None
+    return None
 
 
 class HttpModel:
