@@ -28,6 +28,8 @@ from mpd.tables.survey import Survey
 TEXT_FORMATS = ("csv", "tsv", "jsonl")
 ROW_GROUP_BYTES = 4_000_000
 PLAIN_TYPES = {pa.bool_(), pa.int8(), pa.int32(), pa.int64(), pa.float32(), pa.float64()}  # never need quotes
+# By a cell's first byte. Most cells start with a letter or a digit, and a formula never does.
+_MAY_START_FORMULA = np.array([not bytes([byte]).isalnum() for byte in range(256)])
 
 
 def output_format(target: Path, asked: str | None) -> str:
@@ -135,12 +137,25 @@ def _delimited(
             cells.append(_score_cells(list(run), delimiter))
         else:
             cells += map(encode, run)
+    cells[-1] = pc.binary_join_element_wise(cells[-1], "", "\n", null_handling="replace")
     lines = pc.binary_join_element_wise(*cells, delimiter, null_handling="replace")
-    return b"\n".join([*lines.cast(pa.binary()).to_pylist(), b""])
+    return _bytes_of(lines)[0].tobytes()
+
+
+def _bytes_of(texts: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
+    """A column's UTF-8, and each cell's offset in it. numpy scans those faster than a regex scans cells."""
+    if isinstance(texts, pa.ChunkedArray):
+        texts = texts.chunk(0) if texts.num_chunks == 1 else texts.combine_chunks()
+    _, offsets, data = texts.buffers()
+    offsets = np.frombuffer(offsets, np.int32)[texts.offset :][: len(texts) + 1]
+    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
 def _escape_formulas(texts: pa.Array) -> pa.Array:
     """`escape_formula` for a whole column."""
+    data, offsets = _bytes_of(texts)
+    if not len(data) or not _MAY_START_FORMULA[data.take(offsets[:-1], mode="clip")].any():
+        return texts
     formulas = pc.match_substring_regex(texts, f"^{FORMULA_START}")
     if not pc.any(formulas).as_py():
         return texts
@@ -150,11 +165,15 @@ def _escape_formulas(texts: pa.Array) -> pa.Array:
 
 def _quoted(texts: pa.Array, delimiter: str) -> pa.Array:
     """Quote only the cells that need it. Arrow's own writer would quote every string."""
-    special = pc.match_substring_regex(texts, f'["\r\n{delimiter}]')
-    if not pc.any(special).as_py():
+    data, offsets = _bytes_of(texts)
+    quotes = data == ord('"')
+    found = np.flatnonzero(quotes | (data == ord(delimiter)) | (data == ord("\n")) | (data == ord("\r")))
+    if not len(found):
         return texts
-    quoted = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
-    return pc.if_else(special, quoted, texts)
+    marks = pa.array(["", '"']).take((np.diff(np.searchsorted(found, offsets)) > 0).view(np.int8))
+    return pc.binary_join_element_wise(
+        marks, pc.replace_substring(texts, '"', '""') if quotes.any() else texts, marks, ""
+    )
 
 
 def _score_cells(columns: Sequence[pa.ChunkedArray], delimiter: str) -> pa.Array:
@@ -164,8 +183,10 @@ def _score_cells(columns: Sequence[pa.ChunkedArray], delimiter: str) -> pa.Array
         lists = lists.replace(b"null", b"")
     if delimiter != ",":
         lists = lists.replace(b",", delimiter.encode())
-    rows = [row[2:] for row in lists.split(b"]")[: len(columns[0])]]  # each follows "[[" or ",["
-    return pa.array(rows, pa.binary()).view(pa.string())
+    ends = np.flatnonzero(np.frombuffer(lists, np.uint8) == ord("]"))[: len(columns[0])]
+    offsets = np.append(0, ends + 1).astype(np.int32)
+    rows = pa.Array.from_buffers(pa.binary(), len(ends), [None, pa.py_buffer(offsets), pa.py_buffer(lists)])
+    return pc.binary_slice(rows, 2, -1).view(pa.string())  # each starts with "[[" or ",["
 
 
 def _scores_as_json(scores: np.ndarray) -> bytes:
