@@ -85,11 +85,13 @@ class MPDClassifier:
         classes: Sequence[Any] | Mapping[Any, str] | None = None,
         unlabelled: Iterable[Any] | None = None,
         skip_blank: bool = False,
+        sample_weight: Iterable[float] | None = None,
     ) -> Self:
         """Train on texts `X` and labels `y`. Lists of labels make it multi-label; no `y` makes it zero-shot.
 
         `classes` lists the classes' names, or maps each name to a description. `unlabelled` are more texts to
         learn from. A missing or blank text is an error, unless `skip_blank` leaves its row out.
+        `sample_weight` says how much each labelled row counts beside the others.
         """
         from mpd.training.train import train
 
@@ -113,7 +115,10 @@ class MPDClassifier:
             refuse_missing(labels, names)
             if fields:
                 refuse_label_field(list(compress(X, kept)), labels)
-        model = train(Dataset(texts, labels), self._settings, columns or names, pool, descriptions)
+        rows = Dataset(texts, labels)
+        if sample_weight is not None:
+            rows = rows.weighted(sample_weight, kept)
+        model = train(rows, self._settings, columns or names, pool, descriptions)
         self._fitted = replace(model, matrix=columns is not None, text_columns=fields)
         return self
 

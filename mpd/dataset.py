@@ -9,7 +9,7 @@ import numpy as np
 
 from mpd.errors import MPDError
 from mpd.tasks.label_space import LabelSpace
-from mpd.texts import Text
+from mpd.texts import Text, as_python
 
 # Named arrays with a row for each text. A masked model gives `states[N, P, K, H]`, the hidden states at the
 # masks of P templates in its last K layers, and `transformed[N, P, H]`, the last of them after the LM head's
@@ -28,6 +28,7 @@ class Dataset:
     probabilities: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))  # by some model
     places: list[str] = field(default_factory=list)  # where each row came from, for error messages
     space: LabelSpace = field(default_factory=lambda: LabelSpace([]))  # set once the classes are known
+    weights: list[float] = field(default_factory=list)  # of the labelled rows in training, about 1 on average
 
     @classmethod
     def labelled(cls, texts: list[Text], labels: list[Any]) -> "Dataset":
@@ -50,6 +51,15 @@ class Dataset:
         """The labels as a matrix, `[N, C]`."""
         return self.space.targets(self.labels)
 
+    @cached_property
+    def row_weights(self) -> np.ndarray:
+        """`[N]`: the weights, or 1 for each row if there are none."""
+        return np.array(self.weights, np.float32) if self.weights else np.ones(len(self), np.float32)
+
+    def losses(self, logits: np.ndarray) -> np.ndarray:
+        """`[N]`: each row's weighted cross-entropy."""
+        return self.space.cross_entropy(logits, self.targets)[0] * self.row_weights
+
     def place(self, row: int) -> str:
         return self.places[row] if self.places else f"Index {row}"
 
@@ -61,9 +71,8 @@ class Dataset:
 
         features = take_features(self.features, rows if isinstance(rows, slice) else indices)
         probabilities = self.probabilities[indices] if len(self.probabilities) else self.probabilities
-        return Dataset(
-            some(self.texts), some(self.labels), features, probabilities, some(self.places), self.space
-        )
+        texts, labels, places, weights = map(some, (self.texts, self.labels, self.places, self.weights))
+        return Dataset(texts, labels, features, probabilities, places, self.space, weights)
 
     def concat(self, other: "Dataset") -> "Dataset":
         """These rows and then the other's, with the fields that both have and this one's label space."""
@@ -81,7 +90,25 @@ class Dataset:
             np.vstack(answers) if all(map(len, answers)) else self.probabilities[:0],
             both(self.places, other.places),
             self.space,
+            np.append(self.row_weights, other.row_weights).tolist() if self.weights or other.weights else [],
         )
+
+    def weighted(self, weights: Any, kept: Sequence[bool]) -> "Dataset":
+        """The rows with a program's `sample_weight`, scaled to a mean of 1. A row of weight 0 is left out.
+
+        `kept` says for each weight whether its row is among these.
+        """
+        try:
+            values = np.array(as_python(weights), np.float64)
+        except (TypeError, ValueError):
+            values = np.zeros(0)
+        if not self.labels or values.shape != (len(kept),) or not (np.isfinite(values) & (values >= 0)).all():
+            raise MPDError("sample_weight needs a number from 0 up for each labelled row.")
+        if not (values := values[np.array(kept)]).any():
+            raise MPDError("Every sample_weight is zero, so there is nothing to learn from.")
+        positive = values[values > 0] / values.max()
+        rows = self.take(np.flatnonzero(values))
+        return rows if positive.min() == 1 else replace(rows, weights=(positive / positive.mean()).tolist())
 
     def first_shots(self, shots: int | None) -> "Dataset":
         """The first `shots` rows of each class, or all rows if `shots` is None."""

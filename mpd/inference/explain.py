@@ -96,7 +96,7 @@ def explanations(
     for row, record in enumerate(scores.records(top_k=1)):
         prompts, occlusion = tokenized.rows[row], occluded.get(row)
         windows = {name: values[prompts[prompts >= 0]] for name, values in features.items()}
-        explanation = {
+        explanation: dict[str, Any] = {
             "warnings": _warnings(record, scores, row, occlusion),
             "why": [],
             "spans": [],
@@ -104,6 +104,10 @@ def explanations(
             "runner_up": _runner_up(scores, row) if occlusion else None,
             "classes": _classes(stage, windows, scores.probabilities[row], scores.fused[row], top_k),
         }
+        if stage.lexical:
+            [added] = stage.lexical_scores([tokenized.texts[row]]).tolist()
+            for one in explanation["classes"]:
+                one["lexical"] = added[scores.space.classes.index(one["label"])]
         if occlusion:
             winners, end = _winners(scores, row), start + 1 + sum(map(len, occlusion.spans))
             explanation |= occlusion.explain(stage, winners, rescored[start:end])

@@ -123,7 +123,7 @@ def _words_read(stage: Stage, words: list[list[str]]) -> list[list[str]]:
 
     counts = range(1, max(map(len, words)) + 1)
     fitting = bisect_left(
-        counts, True, key=lambda count: stage.embedder.tokenize([_joined(first(count))]).cut[0]
+        counts, True, key=lambda count: stage.cut(stage.embedder.tokenize([_joined(first(count))]))[0]
     )
     return first(max(fitting, 1))
 

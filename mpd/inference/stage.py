@@ -14,6 +14,7 @@ from mpd.errors import NonFiniteError
 from mpd.files import Scratch
 from mpd.head import Head
 from mpd.inference.embedder import BLOCK, Embedder, Tokenized
+from mpd.inference.lexical import MAX_CHARACTERS, Lexical, ngrams
 from mpd.inference.novelty import Novelty, topic_vectors
 from mpd.inference.scores import Scores
 from mpd.prompts import Prompts
@@ -38,6 +39,7 @@ class Stage:
     novelty: Novelty | None = None
     min_margin: float | None = None  # in a cascade, a text with a lower margin goes to the next stage
     discounts_novel: bool = False  # whether confidence falls for texts that are unlike the training texts
+    lexical: Lexical | None = None  # it reads the whole of a long text
 
     # How it was trained. Scoring needs none of this.
     task: Task = field(default_factory=Task)  # with the templates that were used, in the head's order
@@ -99,7 +101,7 @@ class Stage:
                 "The model gave NaN or infinite scores. Export the classifier with --precision fp32."
             )
         encoder, texts = self.embedder.first.encoder, tokenized.texts
-        fused, excess = tokenized.by_text(fused), self._excess_rarity(tokenized)
+        fused, excess = self._with_lexical(tokenized.by_text(fused), texts), self._excess_rarity(tokenized)
         if self._rarity and encoder.spec.static:
             dampen(fused, excess)
         probabilities, percentiles = self.head.probabilities(fused), None
@@ -109,8 +111,26 @@ class Stage:
             percentiles = profile.percentiles(distances) if novelty else None
             if self.discounts_novel:
                 probabilities = profile.discounted(probabilities, distances)
-        scores = Scores(self.head.space, fused, probabilities, tokenized.cut, percentiles, rare=excess > 0)
+        scores = Scores(
+            self.head.space, fused, probabilities, self.cut(tokenized), percentiles, rare=excess > 0
+        )
         return scores.with_unreadable(self.unreadable(texts))
+
+    def predict_proba(self, rows: Dataset) -> np.ndarray:
+        """`[N, C]`, for rows that are embedded already. It applies no discount for novelty."""
+        fused = self.head.logits(rows.features) * self.head.temperature
+        return self.head.probabilities(self._with_lexical(fused, rows.texts))
+
+    def cut(self, tokenized: Tokenized) -> np.ndarray:
+        """`[N]`: whether the end of each text goes unread."""
+        if not self.lexical:
+            return tokenized.cut
+        return np.array([len(text) > MAX_CHARACTERS for text in tokenized.texts], bool)
+
+    def lexical_scores(self, texts: Sequence[Text]) -> np.ndarray:
+        """`[N, C]`: what the lexical view adds to the fused scores."""
+        assert self.lexical
+        return self.lexical.scores(ngrams(self.embedder.first, texts))
 
     def needs_topic_vectors(self, novelty: bool) -> bool:
         """Whether scoring needs the texts' `topic_vectors`, with or without `novelty` in its results."""
@@ -178,6 +198,9 @@ class Stage:
         results = [run([one_pass.take(rows) for one_pass in tokenized.prompts]) for rows in parts]
         (fused, vectors), back = zip(*results, strict=True), np.argsort(order)
         return np.vstack(fused)[back], np.vstack(vectors)[back] if with_vectors else None
+
+    def _with_lexical(self, fused: np.ndarray, texts: Sequence[Text]) -> np.ndarray:
+        return fused + self.lexical_scores(texts) if self.lexical else fused
 
     def _apply_head(self, features: Features, with_vectors: bool) -> tuple[np.ndarray, np.ndarray | None]:
         return self.head.fused(features), topic_vectors(features) if with_vectors else None

@@ -18,7 +18,7 @@ from mpd.tasks.task import MAX_TEMPLATES
 FORMAT = 3
 MANIFEST, CARD = "classifier.json", "README.md"
 HEAD, HEAD_GRAPH, NOVELTY = "head.safetensors", "head.onnx", "novelty.safetensors"
-SEEN = "seen.safetensors"
+SEEN, LEXICAL = "seen.safetensors", "lexical.safetensors"
 # Each is a .json file of texts and a .safetensors file of arrays. Only formats 1 and 2 have the first two.
 EXAMPLES, POOL, DEMONSTRATIONS = "examples", "unlabelled_examples", "demonstrations"
 
@@ -33,7 +33,7 @@ CHECKPOINTS = _numbered("checkpoint", MAX_TEMPLATES)
 STAGES = ["", *(f"stage-{number}/" for number in range(2, MAX_STAGES + 1))]  # what a stage's paths start with
 
 OURS = {
-    *(MANIFEST, HEAD, HEAD_GRAPH, NOVELTY, SEEN),
+    *(MANIFEST, HEAD, HEAD_GRAPH, NOVELTY, SEEN, LEXICAL),
     *(f"{rows}.{kind}" for rows in (EXAMPLES, POOL, DEMONSTRATIONS) for kind in ("json", "safetensors")),
     *ENCODERS,
     *DEMONSTRATION_ENCODERS,

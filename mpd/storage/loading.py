@@ -23,6 +23,7 @@ from mpd.errors import MPDError
 from mpd.files import Scratch
 from mpd.head import Head
 from mpd.inference.embedder import Embedder
+from mpd.inference.lexical import Lexical
 from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty, TrainingProfile, lazy_novelty
 from mpd.inference.reader import Demonstrations, Reader
@@ -37,6 +38,7 @@ from mpd.storage.folder import (
     DEMONSTRATIONS,
     EXAMPLES,
     HEAD,
+    LEXICAL,
     MANIFEST,
     NOVELTY,
     OURS,
@@ -226,6 +228,7 @@ def _load_stage(entry: StageEntry, files: Files, open_reader: ReaderOpener, fold
         novelty,
         entry["margin"],
         entry["discounts_novel"],
+        Lexical(**_arrays(files[LEXICAL])) if LEXICAL in files else None,
         task=Task(**entry["task"]),
         recipe=entry["recipe"],
         seed=entry["seed"],

@@ -57,8 +57,9 @@ def write_rows(rows: Dataset, kind: str, data: Path) -> Hashes:
     data.mkdir(mode=0o700, exist_ok=True)
     data.chmod(0o700)
     _write_private(data / _IGNORE, b"*\n")
+    values = {"texts": rows.texts, "labels": rows.labels, "weights": rows.weights}
     contents = {
-        "json": json.dumps({"texts": rows.texts, "labels": rows.labels}, default=np.generic.item).encode(),
+        "json": json.dumps(values, default=np.generic.item).encode(),
         "safetensors": save({name: np.ascontiguousarray(values) for name, values in rows.features.items()}),
     }
     hashes = {extension: sha256(content).hexdigest() for extension, content in contents.items()}
@@ -93,7 +94,8 @@ def remove_rows(files: Iterable[Path], data: Path) -> None:
 
 def stored_rows(texts: HeldFile, features: HeldFile) -> Dataset:
     values = json.loads(texts.read())
-    return Dataset(json_texts(values["texts"]), values["labels"] or [], _LazyFeatures(features))
+    labels, weights = values["labels"] or [], values.get("weights", [])
+    return Dataset(json_texts(values["texts"]), labels, _LazyFeatures(features), weights=weights)
 
 
 class _LazyFeatures(Mapping[str, np.ndarray]):

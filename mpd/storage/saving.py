@@ -33,6 +33,7 @@ from mpd.storage.folder import (
     FORMAT,
     HEAD,
     HEAD_GRAPH,
+    LEXICAL,
     MANIFEST,
     NOVELTY,
     OURS,
@@ -167,6 +168,8 @@ def _write_stage(stage: Stage, root: Path, prefix: str, encoders: dict[str, str]
     arrays, head = flatten(stage.head)
     _write_arrays(arrays, folder / HEAD)
     _write_novelty(stage.novelty, folder)
+    if stage.lexical:
+        _write_arrays(vars(stage.lexical), folder / LEXICAL)
     if shown := first.demonstrations:
         values = {"texts": shown.texts, "draws": shown.draws, "seed": shown.seed}
         (folder / f"{DEMONSTRATIONS}.json").write_text(json.dumps(values))

@@ -17,6 +17,7 @@ def fit_logistic(
     *,
     penalty: float = 1.0,
     offsets: np.ndarray | float = 0.0,
+    row_weights: np.ndarray | None = None,
     start: np.ndarray | None = None,
     steps: int = 60,
     tolerance: float = 1e-5,
@@ -37,6 +38,8 @@ def fit_logistic(
         logits = sum(others, first).reshape(targets.shape)
         logits += offsets
         losses, by_logit = space.cross_entropy(logits, targets)
+        if row_weights is not None:
+            losses, by_logit = losses * row_weights, by_logit * row_weights[:, None]
         gradient = np.concatenate([block.T @ by_logit.reshape(first.shape) for block in blocks])
         loss = losses.sum(dtype=np.float64) + penalty / 2 * np.vdot(weights, weights)
         return float(loss), (gradient + penalty * weights).astype(dtype, copy=False)

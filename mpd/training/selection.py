@@ -17,6 +17,7 @@ from mpd.tasks.languages import UNKNOWN_LANGUAGE
 from mpd.tasks.task import Task
 from mpd.tasks.templates import task_in, template_sets
 from mpd.texts import Text
+from mpd.training import reading_length
 from mpd.training.memory import check_fitting_memory
 from mpd.training.readability import UnreadableError, check_readable, language_of, readable_rows, remedy
 from mpd.training.recipes import clearly_better, enough_rows
@@ -28,7 +29,7 @@ from mpd.training.settings import (
     Settings,
     default_model,
 )
-from mpd.training.trainer import Trainer
+from mpd.training.trainer import Trainer, are_long
 
 SAMPLE_ROWS, SAMPLE_SHOTS = 256, 4  # the sample has this many rows, or this many a class if that is more
 MIN_MODEL_GAIN = (
@@ -55,18 +56,34 @@ class ModelSelection:
         self.sample = np.arange(len(rows.labels))
         if self.can_validate:
             self.sample = first_shots(rows.targets, max(SAMPLE_SHOTS, SAMPLE_ROWS // len(rows.space.classes)))
+        self._shortens = False
         self._try_sentence_model = cache(self._try_sentence_model)  # type: ignore[method-assign]
 
-    def choose(self) -> Trainer:
-        """The best trainer, with all the labelled rows that it can read."""
+    def choose(self, shorten: bool = False) -> Trainer:
+        """The best trainer, with all the labelled rows that it can read.
+
+        With `shorten`, validation also decides how much of a long text its models read.
+        """
+        settings = self.settings
+        self._shortens = (
+            shorten
+            and self.can_validate
+            and len(self.sample) >= reading_length.MIN_ROWS
+            and (settings.max_length, settings.windows) == (None, 1)
+            and are_long(self.rows.texts)
+        )
         try:
             best = self._sentence_model_alone() or (
                 self._in_english() if self.language == "en" else self._in_another_language()
             )
         except UnreadableError as error:
             raise MPDError(f"{error} {remedy(self.rows)}") from None
-        if len(rest := np.setdiff1d(np.arange(len(self.rows.labels)), self.sample)):
-            best = best.with_rows(self.rows.take(rest), self.settings.progress)
+        rest = self.rows.take(np.setdiff1d(np.arange(len(self.rows.labels)), self.sample))
+        if self._shortens and best.can_read_words:
+            sentence = self._try_sentence_model() if settings.chooses_sentence_model else None
+            best = reading_length.fastest_reading(best, sentence, rest, settings.progress)
+        if rest:
+            best = best.with_rows(rest, settings.progress)
         readable = readable_rows(best.embedder, best.examples)
         return best if readable is best.examples else replace(best, examples=readable)
 
@@ -214,6 +231,8 @@ class ModelSelection:
         check_fitting_memory(self.rows, encoder.spec, len(task.templates))
         trainer = Trainer.new(encoder, location, task, self.rows, self.settings)
         check_readable(trainer.embedder, self.rows)
+        if self._shortens and trainer.can_read_words:
+            trainer = reading_length.with_length(trainer, reading_length.SELECTION_LENGTH)
         return replace(trainer, descriptions=self.descriptions)
 
     def _with_sample(self, trainer: Trainer) -> Trainer:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mpd.dataset import Features
+from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.inference.model import Model
 from mpd.inference.novelty import topic_vectors
@@ -46,14 +46,17 @@ def suggest(
     if len(pool) < count:
         log.warning("Only %d texts are left, without training rows and repeats.", len(pool))
     indices, features = list(pool), model.first.embedder.cached().embed(list(pool.values()), progress)
-    return [indices[row] for row in choose_for(model.first, features, count)]
+    return [
+        indices[row]
+        for row in choose_for(model.first, Dataset(list(pool.values()), features=features), count)
+    ]
 
 
-def choose_for(stage: Stage, features: Features, count: int) -> list[int]:
-    """As `choose`, from a stage and its features of unlabelled texts."""
-    margins = stage.head.space.margin(stage.head.predict_proba(features))
+def choose_for(stage: Stage, rows: Dataset, count: int) -> list[int]:
+    """As `choose`, from a stage and unlabelled rows that it has embedded."""
+    margins = stage.head.space.margin(stage.predict_proba(rows))
     labelled = topic_vectors(stage.examples.features) if stage.examples else None
-    return choose(topic_vectors(features), margins, count, labelled)
+    return choose(topic_vectors(rows.features), margins, count, labelled)
 
 
 def choose(

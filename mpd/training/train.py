@@ -62,7 +62,7 @@ def train(
         log.info("Using %s distinct unlabelled texts.", f"{len(pool):,}")
 
     selection = ModelSelection(rows, pool, described, replace(settings, task=task), task)
-    trainer = selection.choose()
+    trainer = selection.choose(shorten=True)
     if pool:
         trainer = _with_pool(trainer, Dataset(pool), selection)
     stage = trainer.stage()

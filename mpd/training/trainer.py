@@ -11,6 +11,7 @@ from mpd.encoders import Encoder
 from mpd.errors import MPDError, require
 from mpd.head import LabelWords
 from mpd.inference.embedder import Embedder
+from mpd.inference.lexical import ngrams
 from mpd.inference.model import Model
 from mpd.inference.novelty import lazy_novelty
 from mpd.inference.reader import Reader
@@ -19,12 +20,14 @@ from mpd.prompts import sentence_template
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.label_words import choose_words, names_as_texts
 from mpd.tasks.task import Task
+from mpd.texts import Text
 from mpd.training.demonstrations import with_demonstrations
-from mpd.training.recipes import Fit, FitOptions, auto
+from mpd.training.recipes import Fit, FitOptions, auto, lexical
 from mpd.training.settings import Settings
 from mpd.training.verbalizer import verbalize
 
 POOL_ROWS = 2000  # of a larger pool, a sample of this size is read
+LONG_CHARACTERS, LONG_SHARE = 600, 0.1  # texts are long if this share of them have so many characters
 
 log = logging.getLogger("mpd")
 
@@ -103,21 +106,44 @@ class Trainer:
 
         return paper.fit(self.examples, self.options())
 
+    @property
+    def can_read_words(self) -> bool:
+        """Whether it can have a lexical view."""
+        first, pairs = self.embedder.first, self.embedder.pairs
+        return self.recipe == "auto" and not (pairs or first.demonstrations or first.encoder.url)
+
+    @cached_property
+    def stacked(self) -> Fit:
+        """`fitted`, with a lexical view if the texts are long and it helps."""
+        if not (self.can_read_words and are_long(self.examples.texts) and self.fitted.validation):
+            return self.fitted
+        return lexical.stack(self.fitted, self.lexical_fit(self.examples), self.examples)
+
+    def lexical_fit(self, rows: Dataset) -> lexical.LexicalFit:
+        """The lexical view of these labelled rows, which need no features."""
+        first, classes = self.embedder.first, self.space.classes
+        names = [None] * len(classes) if self.task.regression else names_as_texts(self.task, classes)
+        spelt = [f"{name} {name} {name.title()}" if name else "" for name in names]  # for cased tokenizers
+        return lexical.LexicalFit.of(
+            rows, list(ngrams(first, rows.texts)), list(ngrams(first, spelt)), self.seed
+        )
+
     def stage(self) -> Stage:
-        head = self.fitted.head
+        fit = self.stacked
         return Stage(
             self.embedder,
-            head,
-            lazy_novelty(head, self.examples, self.pool, self.embedder.first),
+            fit.head,
+            lazy_novelty(fit.head, self.examples, self.pool, self.embedder.first),
             discounts_novel=self.recipe == "auto" and self.space.kind == "single" and not self.space.grades,
+            lexical=fit.lexical,
             task=self.task,
             recipe=self.recipe,
             seed=self.seed,
-            choices=self.fitted.choices,
+            choices=fit.choices,
             descriptions=self.descriptions,
             examples=self.examples,
             pool=self.pool,
-            validation=self.fitted.validation,
+            validation=fit.validation,
         )
 
     def refitted(self, old: Stage) -> Stage:
@@ -173,3 +199,7 @@ class Trainer:
                 names = Dataset(list(known.values()), list(known), space=self.space)
                 found.append(self.embedder.cached().embedded(names))
         return found
+
+
+def are_long(texts: Sequence[Text]) -> bool:
+    return sum(len(text) > LONG_CHARACTERS for text in texts) > LONG_SHARE * len(texts)

@@ -43,7 +43,7 @@ def cross_validate(model: Model, remedy: str, every_row: bool = False) -> Datase
     distinct = trainer if len(kept) == len(rows) else replace(trainer, examples=rows.take(kept))
     known = model.first.validation if distinct is trainer else None
     validation = (
-        known or distinct.fitted.validation or _grouped_folds(distinct, [groups[row] for row in kept])
+        known or distinct.stacked.validation or _grouped_folds(distinct, [groups[row] for row in kept])
     )
     if not every_row:
         return validation
@@ -93,6 +93,6 @@ def _grouped_folds(trainer: Trainer, groups: list[int]) -> Dataset:
     folds = np.array([fold_of[group] for group in groups])
     probabilities = np.empty(rows.targets.shape, np.float32)
     for fold in np.unique(folds):
-        head = replace(trainer, examples=rows.take(np.flatnonzero(folds != fold))).fitted.head
-        probabilities[folds == fold] = head.predict_proba(rows.take(np.flatnonzero(folds == fold)).features)
+        stage = replace(trainer, examples=rows.take(np.flatnonzero(folds != fold))).stage()
+        probabilities[folds == fold] = stage.predict_proba(rows.take(np.flatnonzero(folds == fold)))
     return replace(rows, features={}, probabilities=probabilities)

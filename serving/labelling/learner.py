@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mpd.dataset import Dataset
+from mpd.dataset import Dataset, take_features
 from mpd.errors import MPDError
-from mpd.head import Head
 from mpd.inference.model import Model
+from mpd.inference.stage import Stage
 from mpd.texts import Text
 from mpd.training.checking import check
 from mpd.training.editing import add_examples
@@ -27,9 +27,9 @@ log = logging.getLogger("mpd")
 
 @dataclass(frozen=True)
 class Ranking:
-    """The latest head, and the texts that it would learn most from."""
+    """The latest classifier, and the texts that it would learn most from."""
 
-    head: Head
+    stage: Stage
     read: int  # the first `read` texts have features
     rows: Sequence[int]  # the texts most worth labelling, the best first
 
@@ -60,7 +60,7 @@ class ActiveLearner:
         self._done: Set[int] = frozenset()
         self._changed, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="mpd-learner", daemon=True)
-        self.ranking, self._estimate = Ranking(model.first.head, 0, ()), Estimate()
+        self.ranking, self._estimate = Ranking(model.first, 0, ()), Estimate()
 
     def start(self) -> None:
         if self.texts:
@@ -86,9 +86,8 @@ class ActiveLearner:
         ranking = self.ranking
         if row >= ranking.read or row in self._unreadable:
             return {}
-        features = {name: values[[row]].astype(np.float32) for name, values in self._features.items()}
-        [found] = ranking.head.predict_proba(features).tolist()
-        return dict(zip(ranking.head.space.classes, found, strict=True))
+        [found] = ranking.stage.predict_proba(self._embedded([row])).tolist()
+        return dict(zip(ranking.stage.head.space.classes, found, strict=True))
 
     def status(self) -> dict[str, Any]:
         retraining = self._learnt != self._labels and self._thread.is_alive()
@@ -138,9 +137,11 @@ class ActiveLearner:
     def _rank(self) -> None:
         done = self._done
         rows = [row for row in range(self._read) if row not in done]
-        features = {name: values[rows] for name, values in self._features.items()}
-        chosen = choose_for(self._model.first, features, AHEAD) if rows else []
-        self.ranking = Ranking(self._model.first.head, self._read, [rows[index] for index in chosen])
+        chosen = choose_for(self._model.first, self._embedded(rows), AHEAD) if rows else []
+        self.ranking = Ranking(self._model.first, self._read, [rows[index] for index in chosen])
+
+    def _embedded(self, rows: list[int]) -> Dataset:
+        return Dataset([self.texts[row] for row in rows], features=take_features(self._features, rows))
 
     def _read_more(self, seconds: float) -> None:
         """Encode texts for at least `seconds`, then until a label arrives or their number has doubled."""

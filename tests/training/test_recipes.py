@@ -9,7 +9,7 @@ from sklearn import metrics as theirs
 from sklearn.linear_model import LogisticRegression
 
 from mpd import MPDError, Task
-from mpd.dataset import take_features
+from mpd.dataset import Dataset, take_features
 from mpd.encoders.opening import open_encoder
 from mpd.evaluation.metrics import evaluate
 from mpd.export.cache import locate_encoder
@@ -129,11 +129,11 @@ def test_calibration_is_logistic_regression(seed, kind):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(80, 3))
     y = x @ [2, -1, 0] + rng.logistic(size=80) > 0
-    terms, targets = (
-        (x[:, None], y[:, None]) if kind == "multi" else (np.stack([0 * x, x], 1), np.stack([~y, y], 1))
-    )
-    expected = LogisticRegression(C=4, fit_intercept=False, tol=1e-8).fit(x, y).coef_[0]
-    found = fit_weights(terms, targets, LabelSpace.of(kind, []), np.zeros(3), np.full(3, 2.0))
+    terms, weights = x[:, None] if kind == "multi" else np.stack([0 * x, x], 1), rng.uniform(0.5, 1.5, 80)
+    labels, classes = ([[1] * one for one in y.tolist()], [1]) if kind == "multi" else (y.tolist(), [0, 1])
+    rows = Dataset([""] * 80, labels, space=LabelSpace.of(kind, classes), weights=weights.tolist())
+    expected = LogisticRegression(C=4, fit_intercept=False, tol=1e-8).fit(x, y, weights).coef_[0]
+    found = fit_weights(terms, rows, np.zeros(3), np.full(3, 2.0))
     np.testing.assert_allclose(found, expected, atol=0.01)
 
 

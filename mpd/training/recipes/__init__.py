@@ -8,6 +8,7 @@ import numpy as np
 
 from mpd.dataset import Dataset
 from mpd.head import Head, LabelWords
+from mpd.inference.lexical import Lexical
 
 # A pool may have this feature: vectors from a sentence model that only training runs. Folders store the name.
 POOL_VECTORS = "guide"  # the stored name of the sentence vectors that are computed only for a pool
@@ -36,6 +37,8 @@ class Fit:
     choices: dict[str, Any]  # the hyperparameters that the recipe chose
     validation: Dataset = field(default_factory=Dataset)  # training rows, with out-of-fold probabilities
     losses: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of the validation rows
+    validated: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # their indices
+    lexical: Lexical | None = None  # whose scores the head needs beside its own
 
 
 def mean_shots(train: Dataset) -> float:

@@ -1,6 +1,7 @@
 """The linear model under a head, by ridge or logistic regression, with its cross-validation."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -37,11 +38,15 @@ class Hyperparameters:
 @dataclass(frozen=True)
 class LinearFit:
     hyperparameters: Hyperparameters
-    projection: Projection
+    fit_all_rows: Callable[[], Projection]  # lazy, so that a rejected alternative costs only its folds
     validation_views: np.ndarray  # [n, V, M], each from a projection that was fitted without that row
     words: LabelWords | None  # centred
     word_scores: np.ndarray  # [n, C], of the validation rows
     shrinkage: float = 1.0  # multiplies the default inverse temperature
+
+    @property
+    def projection(self) -> Projection:
+        return self.fit_all_rows()
 
 
 class LinearProblem:
@@ -54,11 +59,13 @@ class LinearProblem:
         self.train, self.options, space = train, options, train.space
         rows = with_names(train, options)
         self.features, self.targets, self.name_rows = rows.features, rows.targets, len(rows) - len(train)
+        self.weights = rows.row_weights
         self.design, self._words = cache(self._design), cache(self._score_words)
         matrix = self.design(Hyperparameters.layers, Hyperparameters.sentence_share).rows
         self.modes = Modes.of(matrix, self.targets, split and space.kind == "single", options.seed)
-        self.folds = _stratified_folds(train.targets, options.seed, bool(self.name_rows))
+        self.folds = stratified_folds(train.targets, options.seed, bool(self.name_rows))
         self.validation = np.concatenate([np.zeros(0, int), *self.folds])
+        self.validation_rows = replace(train, features={}).take(self.validation)
         shots = max(mean_shots(train), 1)
         self.word_weight = WORD_WEIGHT / shots**0.5 if options.words else 0.0
         # The default factor from scores to logits, which grows with the classes and with the rows.
@@ -71,7 +78,7 @@ class LinearProblem:
     def fit(self, chosen: Hyperparameters) -> LinearFit:
         design, rows = self.design(chosen.layers, chosen.sentence_share), self.validation
         words, word_scores = self._words(chosen.expand)
-        if chosen.solver == "ridge" and not self._names_bias_leave_one_out:
+        if chosen.solver == "ridge" and not (self._names_bias_leave_one_out or self.train.weights):
             ridge, targets = Ridge(design.rows, chosen.penalty), self._ridge_targets(chosen.expand)
             projection = design.projection(ridge.weights(targets))
             fitted = projection.views(take_features(self.features, rows))
@@ -80,11 +87,14 @@ class LinearProblem:
             shares = self.modes.targets[rows] - self.modes.targets.mean(axis=0, dtype=np.float32)
             views += shares[:, None] / max(len(targets) - 1, 1)
         else:
-            projection = self.fit_without(chosen, rows[:0])
-            parts = [self.fit_without(chosen, f).views(take_features(self.features, f)) for f in self.folds]
-            views = np.concatenate([projection.offsets[None][:0], *parts])
+            projection = None
+            folds = self.folds or [rows]
+            views = np.concatenate(
+                [self.fit_without(chosen, f).views(take_features(self.features, f)) for f in folds]
+            )
         centre = self._word_centre(chosen, word_scores)
-        return LinearFit(chosen, projection, views, words and words.minus(centre), word_scores[rows] - centre)
+        whole = cache(lambda: projection or self.fit_without(chosen, rows[:0]))
+        return LinearFit(chosen, whole, views, words and words.minus(centre), word_scores[rows] - centre)
 
     def fit_without(self, chosen: Hyperparameters, fold: np.ndarray) -> Projection:
         """Fit the projection to all rows but those of `fold`."""
@@ -92,13 +102,22 @@ class LinearProblem:
         rows = np.delete(design.rows, fold, axis=0) if len(fold) else design.rows
         if chosen.solver == "ridge":
             targets = np.delete(self._ridge_targets(chosen.expand), fold, axis=0)
-            return design.projection(Ridge(rows - rows.mean(axis=0), chosen.penalty).weights(targets))
-        targets = class_balanced(np.delete(self.modes.targets, fold, axis=0))
+            row_weights = np.delete(self.weights, fold)
+            roots, mean = np.sqrt(row_weights)[:, None], np.average(rows, axis=0, weights=row_weights)
+            weights = Ridge(roots * (rows - mean), chosen.penalty).weights(roots * targets)
+            centre = self.weights @ design.rows / self.weights.sum()
+            return design.projection(weights).shifted(-centre @ weights)
+        targets = class_balanced(np.delete(self.weighted_targets, fold, axis=0))
         penalty = LOGISTIC_PENALTY * chosen.penalty
         weights = fit_logistic(
             [rows], targets, self.train.space, penalty=penalty, steps=STEPS, tolerance=TOLERANCE
         )
         return design.projection(weights * np.float32(LOGISTIC_GAIN / self.inverse_temperature))
+
+    @property
+    def weighted_targets(self) -> np.ndarray:
+        """`[N, M]`, a new array: the modes' targets, times each row's weight."""
+        return self.modes.targets * self.weights[:, None]
 
     @property
     def _names_bias_leave_one_out(self) -> bool:
@@ -140,7 +159,7 @@ def class_balanced(targets: np.ndarray) -> np.ndarray:
     return targets * (counts.mean() / np.maximum(counts, 1))
 
 
-def _stratified_folds(targets: np.ndarray, seed: int, with_names: bool) -> list[np.ndarray]:
+def stratified_folds(targets: np.ndarray, seed: int, with_names: bool) -> list[np.ndarray]:
     """Each fold's rows. In a large training set, the folds cover only a sample."""
     rows, classes = targets.shape
     order = np.random.default_rng(seed).permutation(rows)

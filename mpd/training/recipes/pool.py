@@ -168,7 +168,9 @@ def _average(labeller: PseudoLabeller, first: LinearFit, members: list[_Member])
         for member, spread in zip(members, spreads[1:], strict=True)
     ]
     shrinkage = float(weights @ calibrated / (factors @ spreads))
-    return replace(first, projection=projection, validation_views=np.concatenate(views), shrinkage=shrinkage)
+    return replace(
+        first, fit_all_rows=lambda: projection, validation_views=np.concatenate(views), shrinkage=shrinkage
+    )
 
 
 def _coverage(problem: LinearProblem, design: Design) -> float:
@@ -184,8 +186,8 @@ def _mixture_learner(labeller: PseudoLabeller) -> Learner:
     known, rows = np.split(design.rows, [len(problem.targets)])
 
     def learn(start: Projection, fold: np.ndarray) -> tuple[Projection, np.ndarray]:
-        targets = problem.modes.targets.copy()
-        targets[fold] = False
+        targets = problem.weighted_targets
+        targets[fold] = 0
         mixture = fit_mixture(rows, labeller.logits(start), known, targets, anchored=True)
         change = design.projection(mixture.weights).shifted(mixture.offsets)
         projection = start.plus(change.times(1 / problem.inverse_temperature))

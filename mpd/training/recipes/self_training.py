@@ -91,7 +91,7 @@ def _by_logistic(labeller: PseudoLabeller) -> Learner:
     mass = max(MASS, TOTAL_MASS / len(problem.modes.classes))
 
     def learn(start: Projection, fold: np.ndarray) -> tuple[Projection, np.ndarray]:
-        targets, logits = problem.modes.targets.astype(np.float32), labeller.logits(start)
+        targets, logits = problem.weighted_targets, labeller.logits(start)
         targets[fold] = 0
         weights = np.zeros((design.rows.shape[1], targets.shape[1]), np.float32)
         for _ in range(ROUNDS):

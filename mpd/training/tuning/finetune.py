@@ -237,5 +237,5 @@ def _ensemble(members: list[Stage]) -> Stage:
 def _temperature(logits: np.ndarray, rows: Dataset) -> float:
     """The temperature that calibrates the rows' logits."""
     terms = logits[..., None].astype(np.float64)
-    (scale,) = fit_weights(terms, rows.targets, rows.space, np.ones(1), np.array([SCALE_STD]))
+    (scale,) = fit_weights(terms, rows, np.ones(1), np.array([SCALE_STD]))
     return 1 / max(float(scale), MIN_SCALE)
