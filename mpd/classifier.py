@@ -70,6 +70,7 @@ class MPDClassifier:
         strip: Sequence[str] = (),
         language: str = "auto",
         valid_labels: Sequence[Any] | None = None,
+        text_prefix: str | None = None,
         device: str = "auto",
         threads: int | None = None,
         progress: bool = False,
@@ -126,7 +127,7 @@ class MPDClassifier:
         self, X: Iterable[Any], y: Iterable[Any], dev: TextsAndLabels | None = None, **options: Any
     ) -> Self:
         """As `fit`, but the language model learns too. `options` are the flags of `mpd finetune`."""
-        require("train", "torch", "transformers", "onnx", "peft")
+        require("train", "torch", "transformers", "peft")
         from mpd.training.tuning.finetune import finetune
 
         X, fields = _with_fields(X)
@@ -138,7 +139,7 @@ class MPDClassifier:
         self, X: Iterable[Any], y: Iterable[Any], dev: TextsAndLabels | None = None, **options: Any
     ) -> Task:
         """The best label words and templates found. `options` are `generator`, `templates` and `minutes`."""
-        require("train", "torch", "transformers", "onnx")
+        require("train", "torch", "transformers")
         from mpd.training.search.search import search
 
         *_, best = search(*self._training_sets(X, y, dev), self._settings, SearchOptions(**options))

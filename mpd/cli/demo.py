@@ -9,7 +9,6 @@ from typing import Any
 from mpd import demo
 from mpd.cli.common import add_command, add_device_options
 from mpd.dataset import Dataset
-from mpd.errors import require
 from mpd.evaluation.timing import time_batches
 from mpd.inference.model import Model
 from mpd.machine import cpu_name
@@ -35,7 +34,6 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require("train", "torch", "transformers", "onnx")
     (texts, labels), new = demo.examples(), demo.new_texts()
     print(f"Training on {len(texts)} support messages. A first run downloads models.", flush=True)
     start = time.perf_counter()

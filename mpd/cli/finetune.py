@@ -57,7 +57,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require("train", "torch", "transformers", "onnx", "peft")
+    require("train", "torch", "transformers", "peft")
     settings, options = from_flags(Settings, args), from_flags(FinetuneOptions, args)
     with output_folder(Path(args.out), args.overwrite):
         task, train, dev = read_training_sets(args)

@@ -59,7 +59,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require("train", "torch", "transformers", "onnx")
+    require("train", "torch", "transformers")
     settings, options, out = from_flags(Settings, args), from_flags(SearchOptions, args), Path(args.out)
     if out.is_dir() or (out.exists() and not args.overwrite):
         raise MPDError(

@@ -47,6 +47,11 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
         help="take this out of every text, now and whenever the classifier runs; it may be repeated",
     )
     add(
+        "--text-prefix",
+        metavar="TEXT",
+        help="what a sentence model reads before every text (default: its own, such as 'query: ' for e5)",
+    )
+    add(
         "--max-length", type=int, metavar="N", help="tokens read at once (default: 512, or the model's limit)"
     )
 

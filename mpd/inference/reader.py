@@ -11,7 +11,7 @@ import numpy as np
 
 from mpd.encoders import Encoder
 from mpd.prompts import Prompts
-from mpd.prompts.layout import Layout, build_layouts
+from mpd.prompts.layout import Layout, build_layouts, sentence_layouts
 from mpd.prompts.preparation import Preparation
 from mpd.prompts.readability import unreadable
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN, build_prompts, tokenize_slots, unpadded
@@ -77,17 +77,28 @@ class Reader:
     preparation: Preparation = field(default_factory=Preparation)
     demonstrations: Demonstrations | None = None
     retriever: "Reader | None" = None  # finds similar demonstrations; int8 on the CPU, to be reproducible
+    text_prefix: str = ""  # goes before every text; its tokens are in the layout
 
     @classmethod
     def of(
-        cls, encoder: Encoder, location: str, templates: Sequence[str], shared: bool, max_length: int | None
+        cls,
+        encoder: Encoder,
+        location: str,
+        templates: Sequence[str],
+        shared: bool,
+        max_length: int | None,
+        text_prefix: str | None = None,
     ) -> "Reader":
-        spec = encoder.spec
+        """`text_prefix` is for a sentence model: a text, one of its prompts by name, or None for its own."""
+        spec, tokenizer, prefix = encoder.spec, encoder.tokenizer, ""
         length = min(max_length or DEFAULT_LENGTH, spec.max_length)
-        layouts = build_layouts(
-            templates, encoder.tokenizer, spec.special, shared and spec.shares_passes, length
-        )
-        return cls(encoder, location, layouts, length, preparation=Preparation.for_templates(templates))
+        if spec.masked or spec.static:
+            layouts = build_layouts(templates, tokenizer, spec.special, shared and spec.shares_passes, length)
+        else:
+            prefix = spec.text_prefix if text_prefix is None else spec.prompts.get(text_prefix, text_prefix)
+            layouts = sentence_layouts(templates[0], prefix, tokenizer, spec.special, length)
+        preparation = Preparation.for_templates(templates)
+        return cls(encoder, location, layouts, length, preparation=preparation, text_prefix=prefix)
 
     @property
     def draws(self) -> int:

@@ -210,8 +210,10 @@ def _reader_opener(
                 "Restore that encoder, or train again."
             )
         layouts = [Layout(**layout) for layout in entry["layouts"]]
-        preparation = Preparation(**entry.get("preparation", {}))
-        return Reader(encoder, location, layouts, entry["max_length"], entry["tidy"], preparation)
+        preparation, prefix = Preparation(**entry.get("preparation", {})), entry.get("text_prefix", "")
+        return Reader(
+            encoder, location, layouts, entry["max_length"], entry["tidy"], preparation, text_prefix=prefix
+        )
 
     return open_reader
 

@@ -213,6 +213,7 @@ def _write_reader(reader: Reader, root: Path, names: list[str], encoders: dict[s
         "max_length": reader.max_length,
         "tidy": reader.tidy,
         "preparation": asdict(reader.preparation),
+        "text_prefix": reader.text_prefix,
         "layouts": list(map(asdict, reader.layouts)),
     }
 

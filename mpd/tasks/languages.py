@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 from tokenizers import Tokenizer
 
-from mpd.errors import require
 from mpd.prompts.preparation import without_html
 from mpd.texts import Text
 
@@ -68,7 +67,6 @@ def _token_counts(tokenizer: Tokenizer, texts: list[str]) -> list[int]:
 
 
 def _name_language(texts: list[str]) -> str:
-    require("train", "langdetect")
     from langdetect import PROFILES_DIRECTORY, DetectorFactory, LangDetectException
 
     factory = DetectorFactory()

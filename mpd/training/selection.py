@@ -78,6 +78,8 @@ class ModelSelection:
             )
         except UnreadableError as error:
             raise MPDError(f"{error} {remedy(self.rows)}") from None
+        if self.settings.text_prefix and not any(one.text_prefix for one in best.embedder.readers):
+            log.warning("The text prefix is not used, as this classifier has no sentence model.")
         rest = self.rows.take(np.setdiff1d(np.arange(len(self.rows.labels)), self.sample))
         if self._shortens and best.can_read_words:
             sentence = self._try_sentence_model() if settings.chooses_sentence_model else None

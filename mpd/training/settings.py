@@ -82,6 +82,7 @@ class Settings:
     strip: Sequence[str] = ()
     language: str = "auto"
     valid_labels: Sequence[Any] | None = None
+    text_prefix: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -104,6 +105,8 @@ class Settings:
             )
         if not isinstance(self.model, str | PathLike):
             raise MPDError(f"model is a name, a folder or a URL, not {self.model!r}.")
+        if not isinstance(self.text_prefix, str | None):
+            raise MPDError(f'text_prefix is a text such as "query: ", not {self.text_prefix!r}.')
         if not isinstance(self.strip, list | tuple):
             raise MPDError(f'strip is a list such as ["html", "quotes"], not {self.strip!r}.')
         for part in self.strip:
@@ -174,6 +177,9 @@ def parameters_of(stage: Stage) -> dict[str, Any]:
     first, *others = stage.embedder.readers
     others = [first.retriever] if first.retriever else others
     sentence_models = [other.encoder.spec.model for other in others if not other.encoder.spec.masked]
+    prefixes = (
+        one.text_prefix for one in stage.embedder.readers if one.text_prefix or one.encoder.spec.text_prefix
+    )
     return {
         "task": stage.task,
         "model": first.location if is_url(first.location) else first.encoder.spec.model,
@@ -186,4 +192,5 @@ def parameters_of(stage: Stage) -> dict[str, Any]:
         "windows": stage.embedder.windows,
         "demonstrations": first.draws if first.demonstrations else 0,
         "strip": tuple(first.preparation.strip),
+        "text_prefix": next(prefixes, None),
     }

@@ -50,7 +50,14 @@ class Trainer:
         """
         masked, pairs = encoder.spec.masked, task.pairs
         templates = task.templates if masked else [sentence_template(pairs)]
-        reader = Reader.of(encoder, location, templates, settings.passes == "shared", settings.max_length)
+        reader = Reader.of(
+            encoder,
+            location,
+            templates,
+            settings.passes == "shared",
+            settings.max_length,
+            settings.text_prefix,
+        )
         preparation = replace(reader.preparation, strip=tuple(settings.strip))
         reader = replace(reader, preparation=preparation, tidy=task.tidy and masked)
         if settings.demonstrations:

@@ -58,7 +58,7 @@ def test_help_has_examples(command, capsys):
 
 def test_a_classifier_moves_to_another_precision(mpd, tiny_folder):
     printed = mpd("export", tiny_folder, "--precision", "fp16", "--out", "half")
-    assert "against torch: largest error" in printed and "of predictions agree" in printed
+    assert "Self-check of" in printed and "of predictions agree" in printed
     old, new, texts = MPDClassifier.load(tiny_folder), MPDClassifier.load("half"), tiny.examples(5, seed=5)[0]
     assert new.precision == "fp16"
     np.testing.assert_allclose(new.predict_proba(texts), old.predict_proba(texts), atol=0.1)
@@ -67,7 +67,7 @@ def test_a_classifier_moves_to_another_precision(mpd, tiny_folder):
 @pytest.mark.slow
 def test_the_export_script_writes_an_encoder_that_trains_with_no_model(mpd, tiny_model):
     script = [sys.executable, ROOT / "export" / "to_onnx.py", tiny_model(), "--precision", "fp32"]
-    assert "Against torch: largest error" in subprocess.check_output(script, text=True)
+    assert "Self-check: largest error" in subprocess.check_output(script, text=True)
     assert "(fp32)" in mpd("train", "train.jsonl", "--model", "roberta-fp32", "--out", "m")
 
 
