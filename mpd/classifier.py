@@ -18,7 +18,7 @@ from mpd.evaluation.metrics import accuracy, evaluate
 from mpd.evaluation.shares import bin_counts, estimate_shares
 from mpd.inference import explain
 from mpd.inference.model import Model
-from mpd.inference.scores import Scores
+from mpd.inference.scores import Scores, check_top_k
 from mpd.records import field_names, join_records, refuse_label_field
 from mpd.storage import pickling  # noqa: F401 (it registers how a model is pickled)
 from mpd.storage.loading import load_classifier
@@ -321,6 +321,7 @@ class MPDClassifier:
         A cascade adds `stage`, a limit on novelty adds `novelty`, and an unreadable text has a `reason`.
         With `skip_blank`, a missing or blank text gets None for its label and confidence, not an error.
         """
+        check_top_k(top_k)
         scores, kept = self._score_non_blank(X, threshold, max_novelty, skip_blank)
         records = _with_gaps(scores.records(threshold, top_k, max_novelty), kept)
         absent = dict.fromkeys(name for name in ("novelty", "stage") if getattr(scores, name) is not None)

@@ -202,8 +202,7 @@ class Scores:
     def _by_class(self, top_k: int | None) -> list[dict[Any, float]]:
         if top_k is None:
             return [dict(zip(self.space.classes, row, strict=True)) for row in self.probabilities.tolist()]
-        if not isinstance(top_k, Integral) or top_k < 1:
-            raise MPDError(f"top_k must be 1 or more, not {top_k!r}.")
+        check_top_k(top_k)
         order = np.argsort(-self.probabilities, axis=1, kind="stable")[:, :top_k]
         names = np.array(self.space.classes, object)[order].tolist()
         values = np.take_along_axis(self.probabilities, order, axis=1).tolist()
@@ -222,6 +221,11 @@ def flat_probability(space: LabelSpace) -> np.float32:
 def needs_novelty(max_novelty: float | None) -> bool:
     """Whether this limit can refuse a text."""
     return max_novelty is not None and max_novelty != 1
+
+
+def check_top_k(top_k: Any) -> None:
+    if top_k is not None and not (isinstance(top_k, Integral) and int(top_k) >= 1):
+        raise MPDError(f"top_k must be 1 or more, not {top_k!r}.")
 
 
 def check_limits(space: LabelSpace, threshold: Any, max_novelty: Any) -> None:
