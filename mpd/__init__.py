@@ -13,7 +13,7 @@ if (_checkout / "kernels" / "sinkhorn_numpy.py").exists():
     __path__.append(str(_checkout))
 
 from mpd.classifier import MPDClassifier  # noqa: E402
-from mpd.errors import MPDError, NotFittedError  # noqa: E402
+from mpd.errors import CallLimitError, MPDError, NotFittedError, UnavailableError  # noqa: E402
 from mpd.tasks.task import Task  # noqa: E402
 
-__all__ = ["MPDClassifier", "MPDError", "NotFittedError", "Task"]
+__all__ = ["CallLimitError", "MPDClassifier", "MPDError", "NotFittedError", "Task", "UnavailableError"]

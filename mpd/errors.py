@@ -13,6 +13,14 @@ class NonFiniteError(MPDError):
     """The model gave NaN or infinite values. That is no fault of the input."""
 
 
+class UnavailableError(MPDError):
+    """A hosted model is down, busy or slow. What it has answered is kept, so the call can be made again."""
+
+
+class CallLimitError(UnavailableError):
+    """The cap on calls to a hosted model is reached."""
+
+
 class NotFittedError(MPDError, AttributeError):
     """A classifier was used before it was trained. `not_fitted` makes one."""
 

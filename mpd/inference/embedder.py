@@ -9,6 +9,7 @@ import numpy as np
 from mpd.dataset import Dataset, Features
 from mpd.encoders import Encoder
 from mpd.encoders.cached import CachedEncoder
+from mpd.encoders.hosted import TextEncoder
 from mpd.errors import MPDError, NonFiniteError
 from mpd.export.cache import cache_folder
 from mpd.inference.reader import Reader
@@ -96,7 +97,7 @@ class Embedder:
         """The same embedder, which looks for a text's features on disk before it runs the model."""
         readers = [
             reader
-            if isinstance(reader.encoder, CachedEncoder)
+            if isinstance(reader.encoder, CachedEncoder | TextEncoder)  # a hosted one has its own cache
             else replace(reader, encoder=CachedEncoder(reader.encoder, cache_folder() / "features"))
             for reader in self.readers
         ]
@@ -144,7 +145,10 @@ class Embedder:
         with tqdm(desc=title, total=len(texts), unit="text", delay=2, leave=False, disable=None) as bar:
             for rows, block in self._prefetched(texts):
                 longest_first = np.argsort(-block.lengths, kind="stable")
-                for part in np.array_split(longest_first, min(32, -(-len(block) // 32))):
+                parts = np.array_split(longest_first, min(32, -(-len(block) // 32)))
+                if isinstance(encoder := self.first.encoder, TextEncoder):
+                    parts = np.split(longest_first, range(encoder.step, len(block), encoder.step))
+                for part in parts:
                     yield rows[part], block.take(part)
                     bar.update(len(part))
 

@@ -12,6 +12,7 @@ from mpd.dataset import Dataset, Features
 from mpd.errors import MPDError
 from mpd.head import Linear
 from mpd.inference.embedder import Tokenized
+from mpd.inference.hosted import LLM
 from mpd.inference.model import Model, Walk
 from mpd.inference.occlusion import Occlusion
 from mpd.inference.scores import Limits, Scores
@@ -64,6 +65,8 @@ def explain(
 
 def occlusions(stage: Stage, tokenized: Tokenized, scores: Scores) -> dict[int, Occlusion]:
     """By row, for the texts that this stage answers and can read."""
+    if stage.recipe == LLM:  # each occluded copy would be a call
+        return {}
     handed_on = set(stage.unsure(scores).tolist())
     return {
         row: Occlusion.of(stage, tokenized.texts[row], record["cut"])
@@ -91,7 +94,7 @@ def explanations(
     `rescored` are that stage's probabilities for `texts_to_rescore(occluded)`. The caller computes them, so
     that the server can batch them with its other requests.
     """
-    similarity = _similarities(stage.examples, tokenized, features) if neighbours else None
+    similarity = _similarities(stage.examples, tokenized, features) if neighbours and occluded else None
     found, start = [], 0
     for row, record in enumerate(scores.records(top_k=1)):
         prompts, occlusion = tokenized.rows[row], occluded.get(row)

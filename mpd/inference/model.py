@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mpd.dataset import Dataset
-from mpd.errors import MPDError
+from mpd.errors import MPDError, UnavailableError
 from mpd.inference.embedder import Tokenized
-from mpd.inference.scores import Limits, Scores, check_limits, needs_novelty
+from mpd.inference.hosted import LLM, NO_ANSWER
+from mpd.inference.scores import UNREADABLE, Limits, Scores, check_limits, needs_novelty
 from mpd.inference.seen import SeenTexts
 from mpd.inference.stage import Stage
 from mpd.tasks.label_space import LabelSpace
 from mpd.texts import Text
+
+if TYPE_CHECKING:
+    from mpd.encoders.hosted.paid import HostedEncoder
 
 MAX_STAGES = 8
 
@@ -74,20 +78,43 @@ class Model:
     def has_novelty(self) -> bool:
         return all(stage.novelty for stage in self.stages)
 
+    @property
+    def hosted(self) -> list["HostedEncoder"]:
+        """The encoders and LLMs whose calls are paid for."""
+        return [stage.hosted for stage in self.stages if stage.hosted]
+
+    @property
+    def can_fall_back(self) -> bool:
+        return any(stage.hosted for stage in self.stages[1:])
+
+    def check_hosted(self) -> None:
+        """Raise an error if a hosted stage may not be called, or lacks its examples. It makes no call."""
+        for hosted in self.hosted:
+            hosted.check()
+
+    def limit_calls(self, max_calls: int | None = None, timeout: float | None = None) -> None:
+        """Cap each hosted stage's calls in this process, and the seconds that one may take."""
+        for hosted in self.hosted:
+            hosted.limit_calls(max_calls, timeout)
+
     def score(
-        self, texts: Sequence[Text] | Tokenized, progress: bool = False, novelty: bool = False
+        self,
+        texts: Sequence[Text] | Tokenized,
+        progress: bool = False,
+        novelty: bool = False,
+        fallback: bool = False,
     ) -> Scores:
         """Score any number of texts, which the first stage may have tokenised already.
 
-        Novelty is measured if it is asked for, or if there is a limit on it.
+        Novelty is measured if it is asked for, or if there is a limit on it. `Walk` describes `fallback`.
         """
         novelty = self.needs_novelty(novelty)
-        walk = Walk(self, texts.texts if isinstance(texts, Tokenized) else texts)
-        for index, waiting in walk:
+        walk = Walk(self, texts.texts if isinstance(texts, Tokenized) else texts, fallback)
+        for index, _ in walk:
             if index == 0 and isinstance(texts, Tokenized):
                 walk.record(self.first.score_tokenized(texts, novelty))
             else:
-                walk.record(self.stages[index].score(waiting, progress, novelty))
+                walk.step(progress, novelty)
         return walk.scores
 
     def check_limits(self, threshold: float | None = None, max_novelty: float | None = None) -> bool:
@@ -140,19 +167,47 @@ class Walk:
     for index, waiting in walk:
         walk.record(model.stages[index].score(waiting))
     walk.scores
+
+    Or `step` does so. With `fallback`, a text that a hosted stage fails to answer then keeps the answer of
+    the stage before, and is marked.
     """
 
     scores: Scores  # of all the texts, each from the latest stage that has read it
 
-    def __init__(self, model: Model, texts: Sequence[Text]) -> None:
-        self._model, self._texts, self._index = model, texts, 0
+    def __init__(self, model: Model, texts: Sequence[Text], fallback: bool = False) -> None:
+        self._model, self._texts, self._index, self._fallback = model, texts, 0, fallback
+        self.failure: UnavailableError | None = None  # why texts fell back
         self.rows = np.arange(len(texts))  # the indices of the texts that have no final answer yet
 
     def __iter__(self) -> Iterator[tuple[int, Sequence[Text]]]:
         """Yield each stage's index, with the texts that reach it. Call `record` once for each."""
         yield 0, self._texts
         while len(self.rows):
-            yield self._index, [self._texts[row] for row in self.rows.tolist()]
+            yield self._index, self._waiting()
+
+    def step(self, progress: bool = False, novelty: bool = False, ask: bool = True) -> None:
+        """Score and record the current stage. Without `ask`, a hosted one gives only its cached answers."""
+        stage, texts = self._model.stages[self._index], self._waiting()
+        try:
+            if not (ask or stage.answered(texts).all()):
+                raise UnavailableError(f"{stage.embedder.first.encoder.spec.model} did not answer in time.")
+            return self.record(stage.score(texts, progress, novelty))
+        except UnavailableError as error:
+            if not (self._fallback and self._index):
+                raise
+            self.failure = error
+        self.fall_back(~stage.answered(texts))
+        if len(self.rows):
+            self.record(stage.score(self._waiting(), novelty=novelty))
+
+    def fall_back(self, which: np.ndarray | slice = slice(None)) -> None:
+        """Make the present answers of these waiting texts, or of all, final, and mark them."""
+        assert self.scores.fallback is not None
+        self.scores.fallback[self.rows[which]] = True
+        self.rows = np.delete(self.rows, which)
+
+    def _waiting(self) -> Sequence[Text]:
+        return [self._texts[row] for row in self.rows.tolist()] if self._index else self._texts
 
     def record(self, scores: Scores) -> None:
         """Take in the current stage's scores, and move on to the next stage."""
@@ -161,6 +216,11 @@ class Walk:
             stage = np.ones(len(self.rows), np.int64) if model.is_cascade else None
             handed_on = np.zeros(len(self.rows), bool) if model.hands_on else None
             self.scores = scores.changed(limits=model.limits, stage=stage, handed_on=handed_on)
+            if model.hosted:
+                self.scores = self.scores.changed(
+                    fallback=np.zeros(len(self.rows), bool) if model.can_fall_back else None,
+                    reason=NO_ANSWER if model.stages[-1].recipe == LLM else UNREADABLE,
+                )
         else:
             self.scores = self.scores.updated(
                 self.rows, replace(scores, stage=np.full(len(self.rows), index + 1))

@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from mpd.encoders import Encoder
+from mpd.encoders.hosted import TextEncoder
 from mpd.prompts import Prompts
 from mpd.prompts.layout import Layout, build_layouts, sentence_layouts
 from mpd.prompts.preparation import Preparation
@@ -135,6 +136,8 @@ class Reader:
 
     def unreadable(self, texts: Sequence[Text], learned: Collection[int] = ()) -> np.ndarray:
         """`[N]`: whether the model can't read each text, once markup and quotes are stripped."""
+        if isinstance(self.encoder, TextEncoder):  # its vocabulary is unknown
+            return np.zeros(len(texts), bool)
         if self.preparation.strip:
             texts = [
                 text if isinstance(text, str) and text.isascii() else self.preparation(text) for text in texts

@@ -65,6 +65,9 @@ class Scores:
     rare: np.ndarray | None = None  # [N], from a student: whether the text's tokens are unlike its pool's
     # [N], if the last stage has a `min_margin`: whether it left the text for the caller to send to an LLM
     handed_on: np.ndarray | None = None
+    # [N], if a later stage is hosted: whether that gave no answer, so that the stage before it stands in
+    fallback: np.ndarray | None = None
+    reason: str = UNREADABLE  # why the `unreadable` texts have no answer
 
     @classmethod
     def of(cls, rows: Dataset) -> "Scores":
@@ -168,12 +171,12 @@ class Scores:
             {"label": label, "confidence": confidence, "probabilities": probabilities, "cut": cut}
             for label, confidence, probabilities, cut in zip(*columns, self.cut.tolist(), strict=True)
         ]
-        for name, values in (("novelty", self.novelty), ("stage", self.stage)):
+        for name, values in (("novelty", self.novelty), ("stage", self.stage), ("fallback", self.fallback)):
             if values is not None:
                 for record, value in zip(records, values.tolist(), strict=True):
                     record[name] = value
         for row in [] if self.unreadable is None else self.unreadable.nonzero()[0].tolist():
-            records[row]["reason"] = UNREADABLE
+            records[row]["reason"] = self.reason
         return records
 
     def updated(self, rows: np.ndarray, other: "Scores") -> "Scores":

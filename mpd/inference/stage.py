@@ -1,5 +1,7 @@
 """`Stage`: an embedder and a head. A plain classifier has one stage, and a cascade several."""
 
+import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +16,7 @@ from mpd.errors import NonFiniteError
 from mpd.files import Scratch
 from mpd.head import Head
 from mpd.inference.embedder import BLOCK, Embedder, Tokenized
+from mpd.inference.hosted import LLM, answered, as_hosted, sent
 from mpd.inference.lexical import MAX_CHARACTERS, Lexical, ngrams
 from mpd.inference.novelty import Novelty, topic_vectors
 from mpd.inference.scores import Scores
@@ -24,10 +27,13 @@ from mpd.tasks.task import Task
 from mpd.texts import Text
 
 if TYPE_CHECKING:
+    from mpd.encoders.hosted.paid import Answer, Estimate, HostedEncoder
     from mpd.inference.gpu import GpuScorer
 
 _MAX_FEATURE_ROWS = 512  # rows whose features are held at once
 _MIN_SHORT_CUT_TEXTS = 32  # below this many texts, a static student's graph is quicker than its short cut
+
+log = logging.getLogger("mpd")
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,8 @@ class Stage:
 
     def score(self, texts: Sequence[Text], progress: bool = False, novelty: bool = False) -> Scores:
         """Score any number of texts, and with `novelty` measure that too."""
+        if progress and self.hosted and (estimate := self.estimate(texts)).calls:
+            log.info("Asking %s at %s takes %s.", self.hosted.spec.model, self.hosted.url, estimate)
         if len(texts) >= _MIN_SHORT_CUT_TEXTS and not self.needs_topic_vectors(novelty) and self.short_cut:
             fused, probabilities, cut, rare = self.short_cut.score(texts)
             scores = Scores(self.head.space, fused, probabilities, cut, rare=rare)
@@ -114,7 +122,7 @@ class Stage:
         scores = Scores(
             self.head.space, fused, probabilities, self.cut(tokenized), percentiles, rare=excess > 0
         )
-        return scores.with_unreadable(self.unreadable(texts))
+        return scores.with_unreadable(~fused.any(axis=1) if self.recipe == LLM else self.unreadable(texts))
 
     def predict_proba(self, rows: Dataset) -> np.ndarray:
         """`[N, C]`, for rows that are embedded already. It applies no discount for novelty."""
@@ -152,6 +160,25 @@ class Stage:
     def learned_scripts(self) -> np.ndarray:
         """The scripts of its training texts, which it reads even if its vocabulary only spells them out."""
         return self.novelty.profile.scripts if self.novelty else np.zeros(0, np.int64)
+
+    @cached_property
+    def hosted(self) -> "HostedEncoder | None":
+        """Its encoder, if calls to that are paid for. Such a stage is never run to time it or warm it up."""
+        return as_hosted(self.embedder.first.encoder)
+
+    def estimate(self, texts: Sequence[Text]) -> "Estimate":
+        """The calls and tokens that a hosted stage needs for these texts. It makes no call."""
+        assert self.hosted
+        return self.hosted.estimate(sent(self.embedder, texts))
+
+    def submit(self, texts: Sequence[Text], within: float = math.inf) -> list["Answer"]:
+        """Have a hosted stage start on the texts. Calls that don't start `within` seconds are dropped."""
+        assert self.hosted
+        return self.hosted.submit(sent(self.embedder, texts), within)
+
+    def answered(self, texts: Sequence[Text]) -> np.ndarray:
+        """`[N]`: whether each text can be scored with no call."""
+        return answered(self.embedder, texts)
 
     @cached_property
     def short_cut(self) -> ShortCut | None:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from mpd.encoders import stored
+from mpd.encoders import hosted, stored
 from mpd.encoders.opening import is_url
 from mpd.encoders.stored import PROBES
 from mpd.errors import MPDError
@@ -53,7 +53,8 @@ def find_folder(name: str | os.PathLike[str], remote_encoder: bool = False) -> P
     for file in stages[0]["files"]:
         fetch(file)
     for encoder in (name for name in encoders if name not in urls):
-        for file in (stored.MANIFEST, *stored.FILES):
+        fetch(f"{encoder}/{stored.MANIFEST}")
+        for file in () if stored.read_spec(folder / encoder).precision == hosted.PRECISION else stored.FILES:
             fetch(f"{encoder}/{file}")
         with suppress(MPDError):  # only some encoders have them
             fetch(f"{encoder}/{PROBES}")

@@ -18,6 +18,7 @@ from mpd.dataset import Dataset, Features
 from mpd.encoders import stored
 from mpd.encoders.families import family_of
 from mpd.encoders.held import HeldFile
+from mpd.encoders.hosted import PRECISION, TextEncoder
 from mpd.encoders.opening import choose_device, is_url, open_encoder
 from mpd.errors import MPDError
 from mpd.files import Scratch
@@ -181,11 +182,14 @@ def _stage_files(folder: Path, entries: list[StageEntry]) -> list[Files]:
 
 
 def _reader_opener(
-    folder: Path, entries: list[StageEntry], device: str, threads: int | None, moved: str | None
+    folder: Path, entries: list[StageEntry], device: str, threads: int | None, moved: Any
 ) -> ReaderOpener:
     """A function that opens a reader from its manifest entry. Readers share their encoders."""
     firsts = [stage["readers"][0] for stage in entries]
-    if moved:  # of a cascade's encoders, it is the remote one that can move
+    hosted = next((entry for entry in firsts if entry["precision"] == PRECISION), None)
+    if moved and not hosted:  # of a cascade's encoders, it is the remote one that can move
+        if not isinstance(moved, str):
+            raise MPDError(f"{folder} has an encoder of its own, and takes no function.")
         next((entry for entry in firsts if is_url(entry["encoder"])), firsts[0])["location"] = moved
     mixed = len(entries) > 1 and any(entry["precision"] == "fp16" for entry in firsts)
     open_once = cache(open_encoder)
@@ -209,6 +213,8 @@ def _reader_opener(
                 f"{entry['hash'][:8]}) than the one at {location} ({encoder.spec.hash[:8]}). "
                 "Restore that encoder, or train again."
             )
+        if moved and entry is hosted and isinstance(encoder, TextEncoder):
+            encoder.connect(moved)
         layouts = [Layout(**layout) for layout in entry["layouts"]]
         preparation, prefix = Preparation(**entry.get("preparation", {})), entry.get("text_prefix", "")
         return Reader(
@@ -291,6 +297,9 @@ def _with_rows(model: Model, entries: list[StageEntry], data: Path) -> Model:
         else stage
         for stage, rows in zip(model.stages, found, strict=True)
     ]
+    for stage in stages:
+        if stage.hosted and stage.examples:
+            stage.hosted.show(stage.examples)
     return replace(model, stages=stages, calibration=found[0].get("calibration", Dataset()))
 
 

@@ -14,9 +14,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from mpd.encoders import stored
+from mpd.encoders.hosted import TextEncoder
 from mpd.encoders.opening import is_url
 from mpd.errors import MPDError
 from mpd.files import check_target, claimed, keep_others, staged
+from mpd.inference.hosted import LLM
 from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty
 from mpd.inference.reader import Reader
@@ -69,6 +71,8 @@ def save_classifier(model: Model, folder: Path, overwrite: bool = False, keep_ex
     """
     if not keep_examples and any(stage.embedder.first.demonstrations for stage in model.stages):
         raise MPDError("Demonstrations are training rows, so this classifier can't be saved without them.")
+    if not keep_examples and any(stage.recipe == LLM and stage.examples for stage in model.stages):
+        raise MPDError("The LLM is shown training rows, so this classifier can't be saved without them.")
     data = data_folder(folder)
     with output_folder(folder, overwrite):
         replaced = _row_files(folder, data)
@@ -244,7 +248,7 @@ def _is_in_place(reader: Reader) -> bool:
 def _copy_encoder(reader: Reader, target: Path) -> None:
     if _is_in_place(reader):
         stored.copy_encoder(Path(reader.location), target)
-    elif isinstance(reader.encoder, stored.StoredEncoder):
+    elif isinstance(reader.encoder, stored.StoredEncoder | TextEncoder):
         reader.encoder.copy(target)
     else:
         raise MPDError(
