@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
+from mpd.encoders.cached import cache_folder
 from mpd.encoders.opening import choose_precision, is_url
 from mpd.encoders.source import ModelSource, find_model
 from mpd.encoders.stored import MANIFEST, check_encoder, read_spec
@@ -25,12 +25,6 @@ BUILD = 4  # part of the cache key: raise it when export writes different graphs
 
 log = logging.getLogger("mpd")
 _temporary_cache = functools.cache(Scratch)  # lasts until the process ends
-
-
-def cache_folder() -> Path:
-    return Path(
-        os.environ.get("MPD_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mpd")
-    )
 
 
 def cached_array(path: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:

@@ -89,7 +89,8 @@ def _installed() -> dict[str, str]:
 
 def _try_stages(model: Model) -> str:
     """Run every stage, since an easy text would reach only the first. Returns what they ran on."""
-    for stage in model.stages:
+    model.check_hosted()
+    for stage in (stage for stage in model.stages if not stage.hosted):
         stage.score([("A text.", "Another.") if model.pairs else "A text."], novelty=bool(stage.novelty))
     encoders = [reader.encoder for stage in model.stages for reader in stage.embedder.readers]
     return ", ".join(dict.fromkeys(getattr(encoder, "engine_name", encoder.device) for encoder in encoders))

@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from mpd.encoders import Encoder, EncoderSpec, cuda
+from mpd.encoders import Encoder, EncoderSpec, cuda, hosted
 from mpd.encoders.cpu import CpuEncoder
 from mpd.encoders.families import family_of
 from mpd.encoders.stored import StoredEncoder, check_encoder, read_spec
@@ -75,6 +75,10 @@ def open_encoder(location: str, device: str = "auto", threads: int | None = None
         return _open.setdefault((remote.spec.hash, location, None), remote)
     folder = Path(location)
     spec = read_spec(folder)
+    if spec.precision == hosted.PRECISION:
+        from mpd.encoders.hosted.opening import open_text_encoder
+
+        return open_text_encoder(folder, spec.architecture)
     on_gpu = choose_device(device, spec.precision, location, spec.architecture) == "cuda"
     key = (spec.hash, "cuda", None) if on_gpu else (spec.hash, "cpu", threads)
     with _opening:

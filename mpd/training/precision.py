@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
+from mpd.encoders import hosted
 from mpd.encoders.opening import is_url, open_encoder
 from mpd.encoders.source import find_model
 from mpd.errors import MPDError
@@ -48,6 +49,8 @@ def change_precision(old: Model, runtime: Runtime, drop_limits: bool = False) ->
 def agreement(old: Model, new: Model) -> str:
     """A sentence that compares the two classifiers on some training rows."""
     texts = old.kept_texts[:COMPARED_ROWS]
+    if old.hosted:
+        return "A hosted model is not called to compare the two: check the new folder with mpd eval."
     if not texts:
         return "There are no training rows to compare the two on: check the new folder with mpd eval."
     before, after = old.score(texts, progress=True), new.score(texts, progress=True)
@@ -69,7 +72,7 @@ def _without_promise(stage: Stage) -> Stage:
 def _changes(reader: Reader, precision: str) -> bool:
     """Whether the encoder has another form at this precision. A static one is a table of integers."""
     spec = reader.encoder.spec
-    fixed = spec.static or (precision == "fp16" and not spec.family.gpu)
+    fixed = spec.static or spec.precision == hosted.PRECISION or (precision == "fp16" and not spec.family.gpu)
     return not fixed and precision != spec.precision
 
 
@@ -95,7 +98,7 @@ def _rebuilt(reader: Reader, checkpoint: Path | None, runtime: Runtime) -> Reade
             f"The encoder is at {reader.location}. Export it there, and train against the new one."
         )
     if not _changes(reader, precision):
-        if precision != spec.precision and not spec.static:
+        if precision != spec.precision and not (spec.static or spec.precision == hosted.PRECISION):
             log.warning("%s stays in %s, as mpd has no GPU path for it.", spec.model, spec.precision)
         return reader
     if checkpoint:
