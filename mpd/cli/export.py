@@ -1,4 +1,4 @@
-"""mpd export: build a model's encoder, or copy a classifier at another precision or without its rows."""
+"""mpd export: build a model's encoder, or write a classifier in another form."""
 
 import argparse
 from contextlib import suppress
@@ -21,11 +21,12 @@ from mpd.training.settings import DEFAULT_MODEL, Runtime, default_model
 EXAMPLES = """
   mpd export
   mpd export google-bert/bert-base-cased --precision fp32 --out bert
-  mpd export sentiment --precision fp16 --out sentiment-gpu"""
+  mpd export sentiment --precision fp16 --out sentiment-gpu
+  mpd export sentiment --portable --out sentiment-portable"""
 
 
 def add_parser(commands: Any) -> None:
-    summary = "export a model to ONNX, or a classifier at another precision or without its rows"
+    summary = "export a model to ONNX, or a classifier as portable files or at another precision"
     parser = add_command(commands, "export", summary, EXAMPLES)
     add = parser.add_argument
     add("source", nargs="?", default=DEFAULT_MODEL, metavar="MODEL|DIR", help="default: %(default)s")
@@ -35,6 +36,7 @@ def add_parser(commands: Any) -> None:
         help="default: the source's name and the precision, such as roberta-large-int8",
     )
     add("--precision", choices=PRECISIONS, help="default: auto, which is int8 on a CPU and fp16 on CUDA")
+    add("--portable", action="store_true", help="write standard ONNX and tokenizers, which run without mpd")
     add("--no-examples", action="store_true", help="write no DIR.data, and keep the precision")
     add("--drop-limits", action="store_true", help="leave out stored limits, and a cascade's promise")
     add("--overwrite", action="store_true", help="replace an export that is there")
@@ -47,7 +49,11 @@ def run(args: argparse.Namespace) -> None:
     with suppress(NotOnHubError):  # then it may be a model's name
         source = find_folder(args.source)
     if (source / MANIFEST).exists():
-        out = _classifier(args, source)
+        out = _portable(args, source) if args.portable else _classifier(args, source)
+    elif args.portable:
+        raise MPDError(
+            f"{args.source} is not a classifier. Train one, and export its folder with --portable."
+        )
     elif args.no_examples:
         raise MPDError(f"{args.source} is not a classifier, so it has no training rows to leave out.")
     else:
@@ -82,6 +88,20 @@ def _classifier(args: argparse.Namespace, source: Path) -> Path:
             model = model.without_limits()
         if error := save_classifier(model, out, args.overwrite, not args.no_examples):
             print(f"The head's graph against the library: largest error {error:.1e}.")
+    return out
+
+
+def _portable(args: argparse.Namespace, source: Path) -> Path:
+    from mpd.portable.folder import portable_folder, save_portable
+
+    with portable_folder(out := _out(args, "portable"), args.overwrite):
+        model = load_classifier(source, "cpu", args.threads)
+        if args.precision:
+            model = _at_precision(model, choose_precision(args.precision, "cpu"), args)
+        elif args.drop_limits:
+            model = model.without_limits()
+        error = save_portable(model, out, args.overwrite)
+        print(f"Against the library: no probability differs by more than {error:.1e}.")
     return out
 
 
