@@ -9,7 +9,7 @@ from mpd.cli.common import add_command, add_device_options
 from mpd.encoders import stored
 from mpd.encoders.opening import PRECISIONS, choose_precision
 from mpd.encoders.source import find_model
-from mpd.errors import MPDError, require
+from mpd.errors import MPDError
 from mpd.files import check_target, claimed
 from mpd.inference.model import Model
 from mpd.storage.folder import MANIFEST
@@ -67,13 +67,12 @@ def _out(args: argparse.Namespace, suffix: str) -> Path:
 
 def _model(args: argparse.Namespace) -> Path:
     source = find_model(default_model(args.source) if args.source is DEFAULT_MODEL else args.source)
-    from mpd.encoders.checkpoint import load_checkpoint
-    from mpd.export.encoder import export_encoder
+    from mpd.export.encoder import export_encoder, read_model
 
     precision = choose_precision(args.precision or "auto", args.device, source.architecture())
     with claimed(out := _out(args, precision)):
         check_target(out, args.overwrite, stored.MANIFEST)
-        print(f"Against torch: {export_encoder(load_checkpoint(source), precision, out)}.")
+        print(f"Self-check: {export_encoder(read_model(source), precision, out)}.")
     return out
 
 
@@ -106,11 +105,10 @@ def _portable(args: argparse.Namespace, source: Path) -> Path:
 
 
 def _at_precision(old: Model, precision: str, args: argparse.Namespace) -> Model:
-    require("train", "torch", "transformers", "onnx")
     from mpd.training.precision import agreement, change_precision
 
     new = change_precision(old, Runtime(args.device, args.threads, precision), args.drop_limits)
     for reader in (reader for stage in new.stages for reader in stage.embedder.readers):
-        print(f"{reader.encoder.spec.model} against torch: {stored.read_check(Path(reader.location))}.")
+        print(f"Self-check of {reader.encoder.spec.model}: {stored.read_check(Path(reader.location))}.")
     print(agreement(old, new))
     return new
