@@ -28,6 +28,7 @@ class DistillOptions:
     threads: int | None = None
     progress: bool = False
     drop_limits: bool = False  # leave out the teacher's threshold and novelty limit
+    report: str | PathLike[str] | None = None  # a page to write, of what the result saves
 
     def __post_init__(self) -> None:
         check_choice("precision", self.precision, PRECISIONS)

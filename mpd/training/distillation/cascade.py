@@ -24,6 +24,7 @@ ANSWERS_ALL = 0.0  # that of a student which hands on only texts with a negative
 QUANTILES = 50  # of a student's margins, tried as thresholds
 RISK_STEP = 0.002  # of expected disagreement, between one cascade in the order and the next
 RISK_PRIOR = 5.0  # the prior standard deviation, in the logistic regression of misses on margins
+EARLY_MISSES = 0.15  # of the misses that are allowed, the share that students before the last may spend
 
 Thresholds = tuple[float, ...]  # for each student: it answers the texts whose margin is at least this
 
@@ -114,6 +115,30 @@ def threshold_within(margins: np.ndarray, misses: np.ndarray, share: float) -> f
     if answered == len(order):
         return ANSWERS_ALL
     return float(margins[order[answered - 1]]) if answered else SKIPPED
+
+
+def thresholds_within(tests: Sequence[Trials], allowed: Sequence[int]) -> Thresholds:
+    """The lowest thresholds at which the students miss on at most `allowed` rows of each test set.
+
+    A lower threshold for the last student can only add misses, so this is fixed-sequence testing too.
+    """
+    thresholds: list[float] = []
+    for student in range(count := len(tests[0].margins)):
+        lowest, share = ANSWERS_ALL, 1 if student == count - 1 else EARLY_MISSES
+        for trials, most in zip(tests, allowed, strict=True):
+            stage = answering_stage(trials.margins[:student], thresholds)
+            spent = sum(int(trials.misses[earlier, stage == earlier].sum()) for earlier in range(student))
+            missed = np.sort(trials.margins[student, (stage == student) & trials.misses[student]])[::-1]
+            if (room := int(share * most) - spent) < len(missed):
+                lowest = max(lowest, float(np.nextafter(missed[room], np.float32(2))))
+        thresholds.append(lowest)
+    return tuple(thresholds)
+
+
+def answering_stage(margins: np.ndarray, thresholds: Sequence[float]) -> np.ndarray:
+    """`[N]`, from `margins[S, N]`: the index of the student that answers each row, or S for the teacher."""
+    sure = margins >= np.array(thresholds, np.float32)[:, None]
+    return np.vstack([sure, np.ones(margins.shape[1], bool)]).argmax(axis=0)
 
 
 def _trimmed(thresholds: Thresholds, hands_on: Sequence[bool]) -> Thresholds:

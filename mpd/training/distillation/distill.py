@@ -21,6 +21,7 @@ from mpd.training.distillation import AUTO, STATIC, DistillOptions
 from mpd.training.distillation.cache import cached_student
 from mpd.training.distillation.frozen import candidate_models, fit_frozen, pick_model
 from mpd.training.distillation.pool import Splits, label_pool
+from mpd.training.distillation.savings import Savings, write_page
 from mpd.training.distillation.stages import Curve, build_cascade, needs_static_stage, static_then_small
 from mpd.training.distillation.student import fidelity, fit_to_teacher, student_reader, student_stage
 from mpd.training.distillation.teacher import ModelTeacher, Teacher
@@ -34,6 +35,7 @@ log = logging.getLogger("mpd")
 class Distilled:
     model: Model
     curve: Curve | None = None  # of a cascade: agreement against speed
+    savings: Savings | None = None  # of a cascade with one class a text, and of what learnt from a log
 
 
 def distill(teacher: Model | Teacher, texts: Iterable[Any], options: DistillOptions) -> Distilled:
@@ -44,6 +46,11 @@ def distill(teacher: Model | Teacher, texts: Iterable[Any], options: DistillOpti
     require("train", "torch", "transformers", "onnx")
     if not isinstance(teacher, Model):
         return _distill(teacher, as_texts(texts, teacher.pairs), options)
+    if teacher.hands_on and not options.drop_limits:
+        raise MPDError(
+            "This classifier leaves some texts to an LLM, and a student of it would answer them all. Distil "
+            "the log again, or add --drop-limits to give up the promise."
+        )
     if not options.drop_limits:
         obstacle = "the training rows proved it, and a student learns from those"
         check_provable(teacher, None if teacher.calibration else obstacle)
@@ -52,12 +59,14 @@ def distill(teacher: Model | Teacher, texts: Iterable[Any], options: DistillOpti
     hashes = teacher.seen | distilled.model.hashes
     model = replace(distilled.model, hashes=hashes, text_columns=teacher.text_columns, matrix=teacher.matrix)
     model = model if options.drop_limits else carry_limits(teacher, model, options.progress)
-    return Distilled(model, distilled.curve)
+    return replace(distilled, model=model)
 
 
 def _distill(teacher: Teacher, texts: list[Text], options: DistillOptions) -> Distilled:
     if options.agreement is not None and teacher.space.kind == "regression":
         raise MPDError("A regression's numbers never agree exactly. Leave out --agreement to get a student.")
+    if options.report and (options.agreement is None or teacher.space.kind != "single"):
+        raise MPDError("--report shows what a cascade saves. It needs --agreement, and one class a text.")
     if options.agreement is not None and not teacher.hints.model:
         raise MPDError(
             "A cascade ends with its teacher, and this teacher can't be saved in a classifier. Leave out "
@@ -70,14 +79,16 @@ def _distill(teacher: Teacher, texts: list[Text], options: DistillOptions) -> Di
     students = [replace(student, scratch=scratch, seed=options.seed) for student in trained]
     if options.agreement is None:
         model = static_then_small(students[0], students[1], splits) if students[1:] else Model(students)
-        curve, choices = None, model.first.choices | _test_metrics(model, splits)
+        curve, savings, choices = None, None, model.first.choices | _test_metrics(model, splits)
     else:
-        model, curve = build_cascade(students, teacher, splits, options.agreement)
+        model, curve, savings = build_cascade(students, teacher, splits, options.agreement)
         # The first stage's own agreement would be mistaken for the cascade's.
         own = {k: v for k, v in model.first.choices.items() if k != "agreement" or not model.is_cascade}
         choices = own | curve.summary()
+    if savings and options.report:
+        write_page(savings, Path(options.report))
     stages = [replace(model.first, choices=choices), *model.stages[1:]]
-    return Distilled(Model(stages, hashes=SeenTexts.of(unlabelled=splits.train_texts)), curve)
+    return Distilled(Model(stages, hashes=SeenTexts.of(unlabelled=splits.train_texts)), curve, savings)
 
 
 def train_students(teacher: Teacher, splits: Splits, options: DistillOptions, scratch: Path) -> list[Stage]:

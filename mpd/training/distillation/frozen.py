@@ -1,6 +1,7 @@
 """A linear head on a small frozen model. It is how the model is picked, and where tuning starts."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,10 +14,11 @@ from mpd.inference.reader import Reader
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import Task
 from mpd.tasks.templates import template_sets
+from mpd.texts import Text
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.pool import Splits
 from mpd.training.distillation.student import divergence, fit_to_teacher, student_reader
-from mpd.training.distillation.teacher import Teacher, TeacherHints, token_work
+from mpd.training.distillation.teacher import Teacher, TeacherHints, TeacherInfo, token_work
 from mpd.training.settings import MULTILINGUAL_SENTENCE_MODEL, SMALL_SENTENCE_MODEL, default_model
 from mpd.training.verbalizer import verbalize
 
@@ -48,7 +50,7 @@ class FrozenStudent:
     def divergence(self, rows: Dataset, tuned: Reader | None = None) -> float:
         """The mean KL divergence from the teacher, on this model or with the same head on a `tuned` one."""
         embedder = Embedder([tuned]) if tuned else Embedder([self.reader]).cached()
-        return divergence(_vectors(embedder, rows) @ self.weights.T + self.biases, rows)
+        return divergence(_vectors(embedder, rows.texts) @ self.weights.T + self.biases, rows)
 
 
 def candidate_models(hints: TeacherHints) -> list[str]:
@@ -75,16 +77,19 @@ def pick_model(teacher: Teacher, models: list[str], splits: Splits, options: Dis
     return best
 
 
-def fit_frozen(teacher: Teacher, model: str, splits: Splits, options: DistillOptions) -> FrozenStudent:
-    """Fit the head. A masked model reads one prompt, and its head starts from the teacher's label words."""
+def open_frozen(teacher: TeacherInfo, model: str, options: DistillOptions) -> FrozenStudent:
+    """An unfitted student. A masked model reads one prompt, and starts from the teacher's label words."""
     encoder, location = options.runtime.open(model)
     templates = [_shortest_template(teacher)] if encoder.spec.masked else []
     reader = student_reader(teacher, encoder, location, templates)
-    weights, biases, spellings = _initial_head(teacher, reader, templates)
+    return FrozenStudent(model, reader, templates, teacher.space, *_initial_head(teacher, reader, templates))
 
-    embedder = Embedder([reader], teacher.pairs).cached()
+
+def fit_frozen(teacher: Teacher, model: str, splits: Splits, options: DistillOptions) -> FrozenStudent:
+    student = open_frozen(teacher, model, options)
+    weights, biases = student.weights, student.biases
     train, validation = (
-        _vectors(embedder, rows, options.progress) for rows in (splits.train, splits.validation)
+        frozen_vectors(student, rows.texts, options.progress) for rows in (splits.train, splits.validation)
     )
     mean = train.mean(axis=0)
     scale = max(float(np.sqrt(((train - mean) ** 2).sum(axis=1).mean())), 1e-6)
@@ -95,18 +100,22 @@ def fit_frozen(teacher: Teacher, model: str, splits: Splits, options: DistillOpt
     offsets = train @ weights.T + biases, validation @ weights.T + biases
     fitted = fit_to_teacher(splits.train, splits.validation, (blocks(train), blocks(validation)), offsets)
     change = fitted[:-1].T / scale
-    weights, biases = weights + change, biases + fitted[-1] - change @ mean
-    return FrozenStudent(model, reader, templates, teacher.space, weights, biases, spellings)
+    return replace(student, weights=weights + change, biases=biases + fitted[-1] - change @ mean)
 
 
-def _shortest_template(teacher: Teacher) -> str:
+def frozen_vectors(student: FrozenStudent, texts: Sequence[Text], progress: bool = False) -> np.ndarray:
+    """`[N, H]`, through the feature cache."""
+    return _vectors(Embedder([student.reader]).cached(), texts, progress)
+
+
+def _shortest_template(teacher: TeacherInfo) -> str:
     """Of the teacher's templates or, if it has none, of the built-in ones."""
     task = Task(teacher.hints.templates, regression=teacher.space.kind == "regression")
     return min(template_sets(task, teacher.space.classes, teacher.pairs)[0], key=len)
 
 
 def _initial_head(
-    teacher: Teacher, reader: Reader, templates: list[str]
+    teacher: TeacherInfo, reader: Reader, templates: list[str]
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Weights `[C, H]`, biases and spellings from the label words. Without any, the weights are zeros."""
     classes, words = teacher.space.classes, teacher.hints.label_words
@@ -122,6 +131,6 @@ def _initial_head(
     return zeros, zeros[:, 0], list(map(str, classes))
 
 
-def _vectors(embedder: Embedder, rows: Dataset, progress: bool = False) -> np.ndarray:
-    features = embedder.embed(rows.texts, progress)
+def _vectors(embedder: Embedder, texts: Sequence[Text], progress: bool = False) -> np.ndarray:
+    features = embedder.embed(texts, progress)
     return (features["pooled"] if "pooled" in features else features["transformed"][:, 0]).astype(np.float32)

@@ -1,8 +1,9 @@
-"""A cascade's curve as lines of text: a plot of agreement against speed, and a table of its main points."""
+"""A cascade's curve as lines of text: a plot of agreement against speed, and tables of what it saves."""
 
 import math
 
 from mpd.training.distillation.cascade import Point
+from mpd.training.distillation.savings import Savings
 from mpd.training.distillation.stages import Curve
 
 WIDTH, HEIGHT = 60, 11  # characters
@@ -17,6 +18,20 @@ def curve_lines(curve: Curve) -> list[str]:
         "",
         *_table(curve),
     ]
+
+
+def savings_lines(savings: Savings) -> list[str]:
+    facts = {
+        "Local": f"{savings.local_share:.1%} of texts need no call to the LLM",
+        "Agreement": f"{savings.agreement:.1%} over all texts, and at least {savings.shown_bound:.1%}",
+        "Speed": f"about {float(f'{savings.speed:.2g}'):,g} texts a second in the local stages",
+    }
+    if right := savings.accuracy:
+        facts["Accuracy"] = f"{right['cascade']:.1%} in all, against the LLM's {right['teacher']:.1%}"
+    if others := sorted(item for item in savings.alternatives.items() if item[0] != savings.promised):
+        facts["Or else"] = ", ".join(f"{share:.0%} local at {promise:g}" for promise, share in others)
+    title = f"By cross-validation on {savings.rows:,} logged answers:"
+    return [title, *(f"  {name:<11} {value}" for name, value in facts.items())]
 
 
 def _plot(curve: Curve) -> list[str]:

@@ -16,12 +16,15 @@ from mpd.training.distillation.cascade import (
     Point,
     Thresholds,
     Trials,
+    answering_stage,
     fastest_proved,
     measure_worst,
     safest_first,
     threshold_within,
 )
 from mpd.training.distillation.pool import Splits
+from mpd.training.distillation.savings import Savings
+from mpd.training.distillation.student import stage_name
 from mpd.training.distillation.teacher import TIMED_SECONDS, Teacher, token_work
 
 SMALL_POOL = 0.6  # a pool is small if its bound allows under this share of the misses that were asked for
@@ -55,7 +58,7 @@ class Curve:
 
 def build_cascade(
     students: Sequence[Stage], teacher: Teacher, splits: Splits, agreement: float
-) -> tuple[Model, Curve]:
+) -> tuple[Model, Curve, Savings | None]:
     """The fastest cascade that is proved to reach the agreement. `students` come fastest first."""
     assert teacher.hints.model
     texts, rows = splits.validation.texts, len(splits.test)
@@ -68,8 +71,10 @@ def build_cascade(
 
     one_each = np.where(np.eye(len(students), dtype=bool), -np.inf, SKIPPED).tolist()
     alone = measure_worst(list(map(tuple, one_each)), tests, costs)
-    curve = Curve([*map(_name, students), "teacher"], cascades, alone, chosen, agreement, rows, costs)
-    return _cascade(students, chosen.thresholds, teacher.hints.model.without_rows().first), curve
+    names = [stage_name(student.embedder.first) for student in students]
+    curve = Curve([*names, "teacher"], cascades, alone, chosen, agreement, rows, costs)
+    model = _cascade(students, chosen.thresholds, teacher.hints.model.without_rows().first)
+    return model, curve, _savings(students, curve, splits) if teacher.space.kind == "single" else None
 
 
 def needs_static_stage(small: Stage, teacher: Teacher, splits: Splits) -> bool:
@@ -109,9 +114,22 @@ def _cascade(students: Sequence[Stage], thresholds: Thresholds, last: Stage) -> 
     return Model([*(stage for stage in stages if stage.min_margin != SKIPPED), last])
 
 
-def _name(student: Stage) -> str:
-    spec = student.embedder.first.encoder.spec
-    return "static" if spec.static else spec.model.rpartition("/")[2]
+def _savings(students: Sequence[Stage], curve: Curve, splits: Splits) -> Savings:
+    rows = splits.traffic.concat(splits.test)
+    used = [index for index, threshold in enumerate(curve.chosen.thresholds) if threshold != SKIPPED]
+    scores = [students[index].score(rows.texts) for index in used]
+    margins = np.reshape([found.cascade_margin for found in scores], (len(used), len(rows)))
+    in_traffic = np.arange(len(rows)) < len(splits.traffic)
+    return Savings(
+        classes=rows.space.classes,
+        stages=[curve.names[index] for index in used],
+        costs=[curve.costs[index] for index in used],
+        promised=curve.promised,
+        teacher=rows.space.decide(rows.probabilities),
+        guesses=[rows.space.decide(found.probabilities) for found in scores],
+        stage=answering_stage(margins, [curve.chosen.thresholds[index] for index in used]),
+        tests=[in_traffic, ~in_traffic],
+    )
 
 
 def _warn_if_small(rows: int, agreement: float, teacher_alone: bool) -> None:

@@ -18,8 +18,9 @@ from mpd.inference.stage import Stage
 from mpd.prompts import sentence_template
 from mpd.prompts.rarity import Rarity
 from mpd.tasks.task import Task
+from mpd.texts import Text
 from mpd.training.distillation.pool import Splits
-from mpd.training.distillation.teacher import Teacher
+from mpd.training.distillation.teacher import TeacherInfo
 from mpd.training.logistic import fit_logistic
 
 PRIOR_STDS = 1.0, 2.5, 6.0, 15.0, 40.0  # of the weights, for features of length 1
@@ -27,7 +28,7 @@ TEMPERATURE = 3.0  # softens the targets, so that a student also learns how the 
 
 
 def student_reader(
-    teacher: Teacher, encoder: Encoder, location: str, templates: Sequence[str] = ()
+    teacher: TeacherInfo, encoder: Encoder, location: str, templates: Sequence[str] = ()
 ) -> Reader:
     """A reader that prepares texts as the teacher does, except for the full stop that a template may need."""
     hints, templates = teacher.hints, templates or [sentence_template(teacher.pairs)]
@@ -70,21 +71,39 @@ def divergence(logits: Any, rows: Dataset) -> float:
 
 
 def student_stage(
-    teacher: Teacher, reader: Reader, head: Head, splits: Splits, templates: Sequence[str] = ()
+    teacher: TeacherInfo, reader: Reader, head: Head, splits: Splits, templates: Sequence[str] = ()
 ) -> Stage:
-    """The finished student, with its novelty. Its `choices` give its agreement on the test rows."""
+    """The finished student. Its `choices` give its agreement on the test rows."""
+    rarity = fit_rarity(reader, splits.train_texts, splits.validation.texts)
+    stage = unmeasured_stage(teacher, reader, head, splits.train, rarity, templates)
+    sizes = {"taught_rows": len(splits.train), "held_out_rows": len(splits.test)}
+    return replace(stage, choices={"teacher": teacher.hints.name, **sizes, **fidelity(stage, splits.test)})
+
+
+def unmeasured_stage(
+    teacher: TeacherInfo,
+    reader: Reader,
+    head: Head,
+    train: Dataset,
+    rarity: Rarity,
+    templates: Sequence[str],
+    cached: bool = False,
+) -> Stage:
+    """A student with its novelty. With `cached`, the feature cache has the training texts."""
     embedder = Embedder([reader], teacher.pairs, teacher.hints.windows)
-    rarity = _rarity(reader, splits)
     profile = replace(
-        fit_novelty(embedder, splits.train.texts, splits.train.probabilities).profile,
+        fit_novelty(embedder.cached() if cached else embedder, train.texts, train.probabilities).profile,
         scripts=np.array(teacher.hints.scripts, np.int64),  # a teacher can't teach what it can't read
         token_costs=rarity.costs,
         rarity_limit=np.array([rarity.limit]),
     )
     task = Task(templates, regression=teacher.space.kind == "regression")
-    stage = Stage(embedder, head, Novelty(profile), task=task)
-    sizes = {"taught_rows": len(splits.train), "held_out_rows": len(splits.test)}
-    return replace(stage, choices={"teacher": teacher.hints.name, **sizes, **fidelity(stage, splits.test)})
+    return Stage(embedder, head, Novelty(profile), task=task)
+
+
+def stage_name(reader: Reader) -> str:
+    spec = reader.encoder.spec
+    return "static" if spec.static else spec.model.rpartition("/")[2]
 
 
 def fidelity(student: Stage | Model, rows: Dataset) -> dict[str, float]:
@@ -96,8 +115,7 @@ def fidelity(student: Stage | Model, rows: Dataset) -> dict[str, float]:
     return {"agreement": round(1 - float(space.disagree(found, expected).mean()), 4)}
 
 
-def _rarity(reader: Reader, splits: Splits) -> Rarity:
-    texts, encoder = splits.train_texts, reader.encoder
+def fit_rarity(reader: Reader, texts: Sequence[Text], held_out: Sequence[Text]) -> Rarity:
+    encoder = reader.encoder
     blocks = (reader.prompts(texts[start : start + BLOCK])[0][0] for start in range(0, len(texts), BLOCK))
-    held_out = reader.prompts(splits.validation.texts)[0][0]
-    return Rarity.fit(blocks, held_out, encoder.tokenizer, encoder.spec.special.unknown)
+    return Rarity.fit(blocks, reader.prompts(held_out)[0][0], encoder.tokenizer, encoder.spec.special.unknown)

@@ -42,6 +42,17 @@ class TeacherHints:
     model: Model | None = None
 
 
+class TeacherInfo(Protocol):
+    """What a student must know of its teacher, apart from its answers."""
+
+    @property
+    def space(self) -> LabelSpace: ...
+    @property
+    def pairs(self) -> bool: ...
+    @property
+    def hints(self) -> TeacherHints: ...
+
+
 class Teacher(Protocol):
     """A subclass inherits empty `hints`."""
 
@@ -62,7 +73,7 @@ class ModelTeacher(Teacher):
     """A classifier, or a cascade's last stage. It teaches with no limits, and no discount for novelty."""
 
     def __init__(self, model: Model, progress: bool = False) -> None:
-        self._stage, self._progress = model.stages[-1], progress
+        self._stage, self._progress = replace(model.stages[-1], min_margin=None), progress
         self.space, self.pairs = model.space, model.pairs
         self.hints = _hints(replace(model.without_limits(), stages=[self._stage]))
 
