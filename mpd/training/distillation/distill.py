@@ -43,7 +43,7 @@ def distill(teacher: Model | Teacher, texts: Iterable[Any], options: DistillOpti
 
     It keeps a `Model`'s limits. A threshold is proved again on that model's calibration rows.
     """
-    require("train", "torch", "transformers", "onnx")
+    options = _within_install(options)
     if not isinstance(teacher, Model):
         return _distill(teacher, as_texts(texts, teacher.pairs), options)
     if teacher.hands_on and not options.drop_limits:
@@ -60,6 +60,21 @@ def distill(teacher: Model | Teacher, texts: Iterable[Any], options: DistillOpti
     model = replace(distilled.model, hashes=hashes, text_columns=teacher.text_columns, matrix=teacher.matrix)
     model = model if options.drop_limits else carry_limits(teacher, model, options.progress)
     return replace(distilled, model=model)
+
+
+def _within_install(options: DistillOptions) -> DistillOptions:
+    """Only tuning needs torch. A static student can do without it, as it isn't the tuned model itself."""
+    try:
+        if options.epochs:
+            require("train", "torch", "transformers")
+    except MPDError as error:
+        if options.model != STATIC:
+            raise MPDError(
+                f"{error} Without them, use --model static, or --epochs 0 to tune nothing."
+            ) from None
+        log.warning("Without the 'train' extra no model is tuned for the student, as with --epochs 0.")
+        return replace(options, epochs=0)
+    return options
 
 
 def _distill(teacher: Teacher, texts: list[Text], options: DistillOptions) -> Distilled:
