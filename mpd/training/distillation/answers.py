@@ -68,7 +68,7 @@ def read_answers(cells: Sequence[Any], classes: Sequence[Any] = ()) -> Answers:
             f"The answers do not hold two classes that each come {MIN_ANSWERS} times. The commonest are: "
             f"{common}. Check --answers, or name the classes with --valid-labels."
         )
-    given, names = find_classes(given), {}
+    given, names = find_classes(given), dict[str, int]()
     for index, label in enumerate(given):
         names.setdefault(_key(label), index)
     exact, mentions = {cell_text(label): index for index, label in enumerate(given)}, _Mentions(given)
