@@ -1,35 +1,56 @@
 """The head as an ONNX graph, for programs that have only ONNX Runtime and the tokenizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from mpd.encoders import EncoderSpec
 from mpd.encoders.cpu import open_session
 from mpd.errors import MPDError
-from mpd.export.graph import FLOAT, Graph
+from mpd.export.graph import FLOAT, INT64, Graph
 from mpd.head import Head, LabelWords, Linear, Transport
 from mpd.kernels.sinkhorn_numpy import MIN_NORM, RELAXED
 
 MAX_ERROR = 1e-4  # as a share of the largest fused score
 
 
-def export_head(head: Head, specs: Sequence[EncoderSpec], templates: int, path: Path) -> float:
+class LexicalView(Protocol):
+    """`mpd.inference.lexical.Lexical`, which lies in a higher layer."""
+
+    @property
+    def keys(self) -> np.ndarray: ...
+    @property
+    def scales(self) -> np.ndarray: ...
+    @property
+    def weights(self) -> np.ndarray: ...
+    def scores(self, texts: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray: ...
+
+
+def export_head(
+    head: Head, specs: Sequence[EncoderSpec], templates: int, path: Path, lexical: LexicalView | None = None
+) -> float:
     """Write the graph, and return its error against the library's head on seeded random features."""
     g, rng = Graph(), np.random.default_rng(0)
-    features = {}
+    features: dict[str, np.ndarray] = {}
     for spec in {spec.masked: spec for spec in specs}.values():
         masked = {"states": [templates, len(spec.layers), spec.width], "transformed": [templates, spec.width]}
         for name, shape in (masked if spec.masked else {"pooled": [spec.width]}).items():
             features[g.input(name, FLOAT, ["texts", *shape])] = rng.standard_normal((5, *shape), np.float32)
 
-    fused = fused_scores(g, head, {name: name for name in features})
+    fused, expected = fused_scores(g, head, {name: name for name in features}), head.fused(features)
+    if lexical:
+        ngrams = features[g.input("ngrams", INT64, ["texts", "ngrams"])] = rng.choice(
+            lexical.keys, (5, 9)
+        ).astype(np.int64)
+        fused = g("Add", fused, lexical_scores(g, lexical, "ngrams"))
+        counted = (np.unique(row, return_counts=True) for row in ngrams)
+        expected = expected + lexical.scores((keys, 1 + np.log(counts)) for keys, counts in counted)
     g.output("fused", fused, ["texts", len(head.biases)])
     g.output("probabilities", head_probabilities(g, head, fused), ["texts", len(head.biases)])
     g.save(path)
 
-    expected = head.fused(features)
     error = np.abs(open_session(path, 1).run(["fused"], features)[0] - expected).max() / max(
         1, np.abs(expected).max()
     )
@@ -54,6 +75,40 @@ def fused_scores(g: Graph, head: Head, features: Mapping[str, str]) -> str:
 
 def head_probabilities(g: Graph, head: Head, fused: str) -> str:
     return g("Softmax" if head.space.exclusive else "Sigmoid", g("Div", fused, float(head.temperature)))
+
+
+def lexical_scores(g: Graph, lexical: LexicalView, ngrams: str) -> str:
+    """`[B, C]`, from the key of each n-gram `[B, N]`, with repeats, and with -1 for padding."""
+    size, count = len(lexical.keys) + 1, g("Shape", ngrams, end=1)  # row 0 is for unknown keys, and is zeros
+    rows = g("Unsqueeze", g("Range", 0, g("Squeeze", count), 1), [1])
+    cells = g("Reshape", g("Add", g("Mul", rows, size), find_keys(g, lexical.keys, ngrams)), [-1])
+    cells, _, _, counts = g.several(4, "Unique", cells)
+    texts, places = g("Unsqueeze", g("Div", cells, size), [1]), g("Mod", cells, size)
+
+    def looked_up(name: str, table: np.ndarray) -> str:
+        padded = g.weight(name, np.pad(table.reshape(size - 1, -1), ((1, 0), (0, 0))))
+        return g("Cast", g("Gather", padded, places), to=FLOAT)
+
+    def by_text(values: str, width: int) -> str:
+        zeros = g("Expand", 0.0, g("Concat", count, [width], axis=0))
+        return g("ScatterElements", zeros, g("Expand", texts, [1, width]), values, reduction="add")
+
+    frequencies = g("Unsqueeze", g("Add", g("Log", g("Cast", counts, to=FLOAT)), 1.0), [1])
+    values = g("Mul", frequencies, looked_up("lexical_scales", lexical.scales))
+    sums = by_text(g("Mul", values, looked_up("lexical_weights", lexical.weights)), lexical.weights.shape[1])
+    return g("Div", sums, g("Max", g("Sqrt", by_text(g("Mul", values, values), 1)), MIN_NORM))
+
+
+def find_keys(g: Graph, known: np.ndarray, keys: str) -> str:
+    """Each key's place in the ascending `known`, counted from 1, or else 0. ONNX has no hash table."""
+    rounds = len(known).bit_length()
+    table = np.full(2**rounds, np.iinfo(np.int64).max)
+    table[1 : len(known) + 1] = known
+    at = g("Mul", keys, 0)
+    for step in reversed(range(rounds)):  # a binary search
+        further = g("Add", at, 2**step)
+        at = g("Where", g("Greater", g("Gather", table, further), keys), at, further)
+    return g("Where", g("Equal", g("Gather", table, at), keys), at, 0)
 
 
 def _linear(g: Graph, linear: Linear, pooled: str) -> str:

@@ -1,6 +1,7 @@
 """Writing a portable folder, which is first run and compared with the library."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,6 +30,8 @@ _OURS = CONFIG, GRAPH, "tokenizer.json", "tokenizer-[0-9]*.json", "stage-[0-9]"
 # Of the texts' largest differences in probability. In int8, a last bit can move a single text by more.
 MAX_MEDIAN_ERROR = 0.02
 
+log = logging.getLogger("mpd")
+
 
 @contextmanager
 def portable_folder(folder: Path, overwrite: bool) -> Iterator[None]:
@@ -42,6 +45,9 @@ def portable_folder(folder: Path, overwrite: bool) -> Iterator[None]:
 
 def save_portable(model: Model, folder: Path, overwrite: bool = False) -> float:
     """Write the folder, and return the most by which a probability differs from the library's."""
+    if model.is_cascade and model.stages[-1].hosted:
+        log.warning("The hosted stage is left out. The texts that it would answer come out as unsure.")
+        model = replace(model, stages=model.stages[:-1])
     for stage in model.stages:
         _check_portable(stage)
     model.needs_novelty()
@@ -76,8 +82,8 @@ def _check_portable(stage: Stage) -> None:
             )
         if not isinstance(reader.encoder, StoredEncoder):
             raise MPDError(
-                f"A portable graph holds its model, and this one is at {reader.location}. Export a student "
-                "from mpd distill."
+                f"A portable graph holds its model, and {reader.encoder.spec.model} runs elsewhere. Export a "
+                "student from mpd distill."
             )
         if reader.encoder.spec.precision == "fp16":
             raise MPDError(

@@ -12,6 +12,7 @@ from onnx import helper
 from mpd.encoders.stored import GRAPH, StoredEncoder
 from mpd.errors import MPDError
 from mpd.export.graph import FLOAT, INT64, IR_VERSION, Graph
+from mpd.export.head import find_keys
 
 MAX_BYTES = 2**31 - 2**24  # of weights; protobuf, which is ONNX's format, stops at 2 GiB for the whole file
 
@@ -22,17 +23,10 @@ class StandardGraph(Graph):
         return self("Cast", self("Gather", values, ids), to=kind)
 
     def look_up(self, values: Mapping[int, int], keys: str) -> str:
-        """The value for each key, or -1. It is a binary search, since ONNX has no hash table."""
+        """The value for each key, or -1."""
         known = sorted(values)
-        rounds = len(known).bit_length()
-        ends = 1, 2**rounds - len(known) - 1
-        table = np.pad(np.array(known, np.int64), ends, constant_values=(-1, np.iinfo(np.int64).max))
-        at = self("Mul", keys, 0)
-        for step in reversed(range(rounds)):
-            further = self("Add", at, 2**step)
-            at = self("Where", self("Greater", self("Gather", table, further), keys), at, further)
-        found = self.table(np.array([-1, *map(values.get, known)], np.int32), at, INT64)
-        return self("Where", self("Equal", self("Gather", table, at), keys), found, -1)
+        rows = find_keys(self, np.array(known), keys)
+        return self.table(np.array([-1, *map(values.get, known)], np.int32), rows, INT64)
 
     def total(self, values: str) -> str:
         """Sum over the second axis."""
@@ -76,7 +70,7 @@ class StandardGraph(Graph):
         model.opset_import.add(version=self.opset)
         graph = model.graph  # filled in place, as `make_model` would hold two more copies of the weights
         graph.name = "classifier"
-        graph.node.extend(self._nodes)
+        graph.node.extend(self.nodes)
         graph.input.extend(self._inputs)
         graph.output.extend(self._outputs)
         graph.initializer.extend(weights)

@@ -5,7 +5,8 @@ from functools import reduce
 from typing import cast
 
 from mpd.encoders.stored import StoredEncoder
-from mpd.export.head import fused_scores, head_probabilities
+from mpd.export.head import fused_scores, head_probabilities, lexical_scores
+from mpd.inference.lexical import BIGRAM_BUCKETS, BIGRAM_FACTOR, FIRST_BIGRAM
 from mpd.inference.reader import Reader
 from mpd.inference.scores import Limits, flat_probability
 from mpd.inference.stage import Stage
@@ -13,7 +14,7 @@ from mpd.portable import decisions, novelty
 from mpd.portable.decisions import BOOL
 from mpd.portable.inputs import Input
 from mpd.portable.operators import StandardGraph
-from mpd.portable.prompts import build_prompts
+from mpd.portable.prompts import Tokens, build_prompts
 from mpd.portable.readability import unreadable
 from mpd.portable.wiring import Wiring
 
@@ -25,6 +26,12 @@ def stage_graph(stage: Stage, limits: Limits) -> tuple[StandardGraph, list[Input
     prompts, features, cut = _encode(g, stage.embedder.readers, inputs)
 
     fused, percentiles = fused_scores(g, head, features), None
+    if stage.lexical:
+        whole = inputs.tokens(first, 0, first.layouts[0].spaces[0])
+        fused, cut = (
+            g("Add", fused, lexical_scores(g, stage.lexical, _ngrams(g, whole))),
+            g("And", cut, False),
+        )
     learned = stage.learned_scripts.tolist()
     by_reader = [
         _any(g, [unreadable(g, reader.encoder, tokens, learned) for tokens, _ in inputs.texts(reader)])
@@ -79,6 +86,15 @@ def _encode(
     names = dict.fromkeys(name for output in outputs for name in output)
     features = {name: g("Concat", *(one[name] for one in outputs if name in one), axis=1) for name in names}
     return every_prompts[0], features, _any(g, cuts)
+
+
+def _ngrams(g: StandardGraph, tokens: Tokens) -> str:
+    """The keys of `mpd.inference.lexical.ngrams`, with repeats, and with -1 for padding."""
+    unigrams = g("Where", tokens.present, tokens.ids, -1)
+    first, second = g("Slice", unigrams, [0], [-1], [1]), g("Slice", unigrams, [1], [2**31], [1])
+    hashes = g("Mod", g("Add", g("Mul", first, BIGRAM_FACTOR), second), BIGRAM_BUCKETS)
+    bigrams = g("Where", g("Less", g("Min", first, second), 0), -1, g("Add", hashes, FIRST_BIGRAM))
+    return g("Concat", unigrams, bigrams, axis=1)
 
 
 def _any(g: StandardGraph, masks: Sequence[str]) -> str:

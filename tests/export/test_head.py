@@ -8,6 +8,7 @@ from scipy.special import expit, softmax
 from mpd.encoders.cpu import open_session
 from mpd.export.head import export_head
 from mpd.head import Head, Linear
+from mpd.inference.lexical import Lexical
 from mpd.storage.loading import load_classifier
 from mpd.tasks.label_space import LabelSpace, MultiLabel
 from tests.stored_folders import TEXTS, unpacked
@@ -45,6 +46,20 @@ def test_a_linear_head_gives_its_formula_in_numpy_and_in_onnx(released, tmp_path
     (in_onnx,) = open_session(tmp_path / "head.onnx", 1).run(["probabilities"], {"pooled": pooled})
     np.testing.assert_allclose(in_onnx, expected, atol=1e-5)
     np.testing.assert_allclose(head.probabilities(head.fused({"pooled": pooled})), expected, atol=1e-5)
+
+
+def test_a_lexical_view_adds_the_scores_of_its_normalised_counts(released, tmp_path):
+    stage = load_classifier(released / "student", "cpu").first
+    spec, classes = stage.embedder.first.encoder.spec, len(stage.head.biases)
+    weights = np.eye(3, classes, dtype=np.float32)
+    lexical = Lexical(np.array([4, 9, 2**20], np.int32), np.array([1, 3, 2], np.float32), weights)
+    export_head(stage.head, [spec], 0, tmp_path / "head.onnx", lexical)
+    features = {"pooled": np.ones((2, spec.width), np.float32)}
+    ngrams = np.array([[9, 4, 5, 4, -1], [7, 2**21, -1, -1, -1]])
+    (fused,) = open_session(tmp_path / "head.onnx", 1).run(["fused"], features | {"ngrams": ngrams})
+    values = np.array([1 + np.log(2), 3, 0])
+    expected = [values / np.linalg.norm(values) @ weights, np.zeros(classes)]
+    np.testing.assert_allclose(fused - stage.head.fused(features), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["student", "static"])

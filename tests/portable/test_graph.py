@@ -12,6 +12,7 @@ from mpd.encoders.opening import open_encoder
 from mpd.export.cache import locate_encoder
 from mpd.head import Head
 from mpd.inference.embedder import Embedder
+from mpd.inference.lexical import Lexical, ngrams
 from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty, TrainingProfile
 from mpd.inference.reader import Reader
@@ -23,7 +24,7 @@ from mpd.storage.loading import load_classifier
 from mpd.tasks.label_space import LabelSpace, MultiLabel
 from tests import tiny
 from tests.portable.running import TYPED, assert_same_answers, config_of, run, run_stage
-from tests.stored_folders import TEXTS, stored, with_embedder, with_head, with_limits
+from tests.stored_folders import TEXTS, stored, with_embedder, with_head, with_limits, with_stage
 
 POOL = tiny.examples(20)[0]
 
@@ -81,6 +82,16 @@ def test_a_masked_model_with_a_sentence_model(tiny_model, tmp_path, kind, inputs
     model = with_head(both, words=masked.first.head.words)
     assert_same_answers(model, tmp_path, [*TEXTS, *TYPED, "rain.", "猫", "犬。", "rain\x01"])
     assert len(config_of(tmp_path)["stages"][0]["inputs"]) == inputs
+
+
+def test_the_lexical_view_reads_past_the_models_tokens(masked, tmp_path):
+    texts, rng = [*TEXTS, *TYPED, "rice " * 600 + "goal match"], np.random.default_rng(0)
+    keys = np.unique(np.concatenate([keys for keys, _ in ngrams(masked.first.embedder.first, texts[3:])]))
+    lexical = Lexical(
+        keys, rng.random(len(keys), np.float32), rng.standard_normal((len(keys), 3), np.float32)
+    )
+    scores = assert_same_answers(with_stage(masked, lexical=lexical), tmp_path, texts)
+    assert np.abs(scores.fused - masked.score(texts).fused)[-1].max() > 0.1
 
 
 @pytest.mark.parametrize("templates", [(), ["{text} {mask} {text2}", "{text2} It was {mask} {text}"]])
