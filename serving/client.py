@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.inference.scores import Limits, Scores, check_limits, flat_probability, needs_novelty
+from mpd.inference.scores import Limits, Scores, check_limits, check_top_k, flat_probability, needs_novelty
 from mpd.network.calls import Address, ServerError, key_headers
 from mpd.network.kserve import GrpcModel, HttpModel
 from mpd.network.tensors import Tensors
+from mpd.records import join_records
 from mpd.serving import contract
 from mpd.tasks.label_space import LabelSpace
 from mpd.texts import Text, as_texts
@@ -30,6 +31,7 @@ class _ModelConfig:
     pairs: bool
     outputs: list[str]
     limits: Limits
+    text_columns: list[str]
     fingerprint: str = field(compare=False)
     max_batch_size: int = field(compare=False)
 
@@ -39,6 +41,7 @@ class Client:
 
     Any number of texts is sent in requests of up to `batch_size`. Each request has `timeout` seconds for an
     answer, and is tried again within them if the server is busy. `api_key` defaults to MPD_API_KEY.
+    A classifier that was trained on several text columns also takes records: dicts, or a table.
     """
 
     def __init__(
@@ -82,10 +85,11 @@ class Client:
         Where a `max_novelty` applies there is also `novelty`, from a cascade `stage`, and for a text that
         the model cannot read, `reason`.
         """
+        check_top_k(top_k)
         return self._score(texts, threshold, max_novelty).records(threshold, top_k, max_novelty)
 
     def _score(self, rows: Iterable[Any], threshold: float | None, max_novelty: float | None) -> Scores:
-        texts = as_texts(rows, self._config.pairs)
+        texts = as_texts(join_records(rows, self._config.text_columns), self._config.pairs)
         check_limits(self._config.space, threshold, max_novelty)
         for _ in range(_ATTEMPTS):
             if scores := self._score_with(self._config, texts, max_novelty):
@@ -106,6 +110,7 @@ class Client:
             found["novelty"] = np.empty(len(texts), np.float32)
         if "stage" in config.outputs:
             found["stage"] = np.empty(len(texts), np.int64)
+        found |= {name: np.empty(len(texts), bool) for name in contract.MARKS if name in config.outputs}
 
         unlabelled = np.empty(len(texts), bool)
         for rows in _split(texts, min(self._batch_size, config.max_batch_size)):
@@ -150,7 +155,7 @@ class Client:
         config = self._server.config()
         try:
             values = {name: value.get("string_value") for name, value in config["parameters"].items()}
-            names = "threshold", "max_novelty", "class_thresholds", "grades"
+            names = "threshold", "max_novelty", "class_thresholds", "grades", "text_columns"
             stored = {name: json.loads(values[name]) for name in names if name in values}
             return _ModelConfig(
                 space=LabelSpace.of(
@@ -159,6 +164,7 @@ class Client:
                 pairs=len(config["input"]) == 2,
                 outputs=[output["name"] for output in config["output"]],
                 limits=Limits.of(stored),
+                text_columns=stored.get("text_columns", []),
                 fingerprint=values["fingerprint"],
                 max_batch_size=config["max_batch_size"],
             )

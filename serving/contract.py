@@ -19,6 +19,7 @@ from mpd.tasks.label_space import LabelSpace
 from mpd.texts import Text, as_texts
 
 MAX_CHARACTERS = 100_000  # of one text
+MARKS = ("handed_on",)  # the fields of `Scores` that only some classifiers have, and that mark a text
 
 Signature = dict[str, tuple[str, list[int]]]  # each tensor's datatype, and its shape after the batch's axis
 
@@ -49,8 +50,10 @@ def inputs(pairs: bool) -> Signature:
     return {name: ("BYTES", [1]) for name in ("text", "text2")[: 1 + pairs]}
 
 
-def outputs(classes: Sequence[Any], novelty: bool = False, cascade: bool = False) -> Signature:
-    """The output tensors. `novelty` is whether the classifier can measure novelty."""
+def outputs(
+    classes: Sequence[Any], novelty: bool = False, cascade: bool = False, marks: Collection[str] = ()
+) -> Signature:
+    """The output tensors. `novelty` is whether it can be measured, and `marks` are those that may be set."""
     signature = {
         "label": ("BYTES", [1]),
         "probabilities": ("FP32", [len(classes)]),
@@ -61,13 +64,20 @@ def outputs(classes: Sequence[Any], novelty: bool = False, cascade: bool = False
         signature["novelty"] = "FP32", [1]
     if cascade:
         signature["stage"] = "INT64", [1]
-    return signature
+    return signature | {name: ("BOOL", [1]) for name in marks}
 
 
-def parameters(space: LabelSpace, fingerprint: str, limits: Limits) -> dict[str, str]:
+def marks_of(model: Model) -> list[str]:
+    return ["handed_on"] * model.hands_on
+
+
+def parameters(
+    space: LabelSpace, fingerprint: str, limits: Limits, text_columns: Sequence[str]
+) -> dict[str, str]:
     """The parameters of the model's configuration, which a client needs to interpret the outputs."""
     stored: dict[str, Any] = {"threshold": limits.threshold, "max_novelty": limits.max_novelty}
     stored |= {"class_thresholds": limits.class_thresholds or None, "grades": space.grades or None}
+    stored["text_columns"] = list(text_columns) or None
     values = {
         "classes": json.dumps(space.classes),
         "kind": space.kind,
@@ -168,6 +178,9 @@ def write_scores(scores: Scores, fingerprint: str, options: RequestOptions) -> T
         tensors["novelty"] = scores.novelty.astype(np.float32)[:, None]
     if scores.stage is not None:
         tensors["stage"] = scores.stage[:, None]
+    for name in MARKS:
+        if (marked := getattr(scores, name)) is not None:
+            tensors[name] = marked[:, None]
     return tensors
 
 

@@ -18,6 +18,7 @@ import tritonclient.http
 from benchmarks.serving.servers import Server
 from mpd.serving.server.admission import ServerLimits
 from mpd.serving.server.app import App
+from mpd.serving.server.audit import AuditOptions
 from mpd.serving.server.registry import LoadOptions, ModelRegistry
 from mpd.serving.server.running import listen, web_server
 from mpd.storage.loading import load_classifier
@@ -80,9 +81,11 @@ def probabilities(reply):
 
 
 @contextmanager
-def in_process(folders, origins=(), key=None, show_examples=False, **limits):
+def in_process(folders, origins=(), key=None, show_examples=False, audit=None, **limits):
     """The real server on a thread, for tests that reach into it. Gives its registry, and a client."""
-    registry = ModelRegistry(folders, LoadOptions("cpu", 1, show_examples), ServerLimits(**limits))
+    registry = ModelRegistry(
+        folders, LoadOptions("cpu", 1, show_examples, audit or AuditOptions()), ServerLimits(**limits)
+    )
     for name in folders:
         registry.load(name)
     registry.ready = True

@@ -4,6 +4,7 @@ import argparse
 import logging
 import re
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from mpd.cli.common import add_command, add_device_options
@@ -54,6 +55,17 @@ def add_parser(commands: Any) -> None:
         metavar="ORIGIN",
         help="let pages from this site, such as https://app.example.com, call the server (repeatable)",
     )
+    add("--workers", type=int, default=1, metavar="N", help="processes that share the CPUs and the weights")
+    add(
+        "--audit",
+        type=float,
+        nargs="?",
+        const=0.02,
+        metavar="SHARE",
+        help="check this share of a cascade's texts against its teacher (%(const)s if none is given; "
+        "0 for no audit). By default only a local teacher is asked, within 5%% of the CPU",
+    )
+    add("--log-answers", type=Path, metavar="FILE", help="add the teacher's answers to this JSON Lines file")
     add("--quiet", action="store_true", help="log only warnings and errors")
     add_device_options(parser)
     limits = parser.add_argument_group("limits")
@@ -83,8 +95,11 @@ def run(args: argparse.Namespace) -> None:
     require("serve", "fastapi", "uvicorn", "httptools", "prometheus_client")
     from mpd.network.calls import key_in_environment
     from mpd.serving.contract import model_names
-    from mpd.serving.server.registry import LoadOptions, ModelRegistry, check_folder
-    from mpd.serving.server.running import serve
+    from mpd.serving.forking import worker_threads
+    from mpd.serving.server.audit import AuditOptions, append_answers
+    from mpd.serving.server.folders import LoadOptions, check_folder
+    from mpd.serving.server.registry import ModelRegistry
+    from mpd.serving.server.running import ServerOptions, serve
 
     folders = model_names(without_data_folders(args.folders))
     for folder in folders.values():
@@ -92,11 +107,21 @@ def run(args: argparse.Namespace) -> None:
     if not 0 <= args.watch <= 86_400:
         raise MPDError(f"--watch is from 0 to 86400 seconds, not {args.watch}.")
     limits = ServerLimits(**{field.name: getattr(args, field.name) for field in fields(ServerLimits)})
+    threads, audit = worker_threads(args.workers, args.threads), AuditOptions(args.audit, args.log_answers)
+    if args.log_answers:
+        if len(folders) > 1:
+            raise MPDError("--log-answers takes one classifier, so that the file has one teacher's answers.")
+        append_answers(args.log_answers, [])  # fails now, if it can't be written
     for handler in logging.getLogger("mpd").handlers:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     def announce(url: str) -> None:
         print(f"Serving {', '.join(folders)} at {url}", flush=True)
 
-    registry = ModelRegistry(folders, LoadOptions(args.device, args.threads, args.show_examples), limits)
-    serve(registry, args.host, args.port, key_in_environment(), args.watch, announce, args.allow_origin)
+    registry = ModelRegistry(folders, LoadOptions(args.device, threads, args.show_examples, audit), limits)
+    options = ServerOptions(args.host, args.port, key_in_environment(), args.watch, args.allow_origin)
+    if args.workers == 1:
+        return serve(registry, options, announce)
+    from mpd.serving.server.supervisor import Supervisor  # it needs Unix sockets
+
+    Supervisor(registry, options, args.workers).run(announce)

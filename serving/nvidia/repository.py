@@ -58,13 +58,16 @@ def _config(source: Path, options: TritonOptions) -> str:
     """
     stages = folder.read_stages(source)
     first, device = stages[0], _device(source, stages, options.device)
-    parameters = contract.parameters(folder.label_space(first), first["hash"], Limits.of(first))
+    parameters = contract.parameters(
+        folder.label_space(first), first["hash"], Limits.of(first), first["text_columns"]
+    )
     parameters |= {"threads": str(options.threads or ""), "max_characters": str(options.max_characters)}
     has_novelty = all(prefix + folder.NOVELTY in first["files"] for prefix in folder.STAGES[: len(stages)])
+    marks = ["handed_on"] * (stages[-1]["margin"] is not None)
     lines = ['backend: "python"', f"max_batch_size: {options.max_batch_size}"]
     for key, tensors in (
         ("input", contract.inputs(first["pairs"])),
-        ("output", contract.outputs(first["classes"], has_novelty, len(stages) > 1)),
+        ("output", contract.outputs(first["classes"], has_novelty, len(stages) > 1, marks)),
     ):
         lines += [
             f'{key} {{ name: "{tensor}" data_type: {contract.config_type(datatype)} dims: {dims} }}'

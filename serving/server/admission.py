@@ -5,6 +5,7 @@ request's work. Requests take turns, so a new one waits only for as many turns o
 itself.
 """
 
+import mmap
 import statistics
 from collections import deque
 from dataclasses import dataclass
@@ -44,6 +45,18 @@ class HttpError(MPDError):
 
 def too_large(limit: int) -> HttpError:
     return HttpError(413, f"The body is over the limit of {limit:,} bytes. Send fewer texts at a time.")
+
+
+class InProgress:
+    """The requests that a server has accepted, and their bytes. Forked workers share it, and need no lock."""
+
+    def __init__(self, workers: int = 1) -> None:
+        self.requests, self.bytes = (memoryview(mmap.mmap(-1, 8 * workers)).cast("q") for _ in range(2))
+        self.worker = 0  # this process writes only its own entry of each
+
+    def claim(self, worker: int) -> None:
+        self.worker = worker
+        self.requests[worker] = self.bytes[worker] = 0  # a worker that died left its counts
 
 
 class CostEstimate:

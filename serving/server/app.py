@@ -1,5 +1,6 @@
 """The FastAPI application: its routes, its OpenAPI document and its error handlers."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
@@ -11,17 +12,15 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import HTMLResponse, PlainTextResponse
-from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mpd.network.tensors import HEADER
-from mpd.serving.server import encoder_routes, json_routes, kserve_routes, metrics
-from mpd.serving.server.metrics import DriftCollector
+from mpd.serving.server import encoder_routes, json_routes, kserve_routes, platform_routes
+from mpd.serving.server.admission import InProgress
 from mpd.serving.server.middleware import FastRoutes, RequestMiddleware, error_response, exception_response
-from mpd.serving.server.models import ServedClassifier
 from mpd.serving.server.registry import ModelRegistry, registry_of
-from mpd.serving.server.schemas import ClassifyRequest, errors
+from mpd.serving.server.schemas import ClassifyRequest, PredictRequest, errors
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; "
@@ -34,7 +33,13 @@ router = APIRouter()
 class App(FastAPI):
     """FastAPI wrapped in `RequestMiddleware`. Pages from `origins` may call it from a browser."""
 
-    def __init__(self, registry: ModelRegistry, key: str | None, origins: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        registry: ModelRegistry,
+        key: str | None,
+        origins: Sequence[str] = (),
+        in_progress: InProgress | None = None,
+    ) -> None:
         super().__init__(
             title="mpd",
             version=version("multi-prompt-decoder"),
@@ -49,10 +54,16 @@ class App(FastAPI):
             },
         )
         self.registry, self._has_key = registry, bool(key)
-        for routes in json_routes.router, kserve_routes.router, encoder_routes.router, router:
+        for routes in (
+            json_routes.router,
+            kserve_routes.router,
+            encoder_routes.router,
+            platform_routes.router,
+            router,
+        ):
             self.include_router(routes)
         self._outermost: ASGIApp = RequestMiddleware(
-            super().__call__, registry.limits, key, _fast_routes(registry)
+            super().__call__, registry.limits, key, _fast_routes(registry), in_progress or InProgress()
         )
         if origins:  # outermost, since a CORS preflight has no API key
             self._outermost = CORSMiddleware(
@@ -69,7 +80,9 @@ class App(FastAPI):
 
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
-        document["components"]["schemas"]["ClassifyRequest"] = ClassifyRequest.model_json_schema()
+        for body in ClassifyRequest, PredictRequest:
+            schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+            document["components"]["schemas"] |= schema.pop("$defs", {}) | {body.__name__: schema}
         if self._has_key:  # gives /docs its button for the key
             document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             document["security"] = [{"key": []}]
@@ -90,11 +103,7 @@ async def show_docs() -> Response:
 @router.get("/metrics", tags=["Operations"], response_class=PlainTextResponse, responses=errors(401))
 async def show_metrics(request: Request) -> Response:
     """The metrics, in Prometheus's text format."""
-    models = list(registry_of(request).models.values())
-    drift = DriftCollector(
-        {model.name: model.drift for model in models if isinstance(model, ServedClassifier)}
-    )
-    text = generate_latest(metrics.registry) + generate_latest(drift)
+    text = await asyncio.to_thread(registry_of(request).all_metrics)
     return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 
@@ -102,10 +111,10 @@ def _fast_routes(registry: ModelRegistry) -> FastRoutes:
     """The routes that classify, which the middleware calls without FastAPI's routing."""
     fast_routes: dict[str, Any] = {}
     route: Any
-    for route in *json_routes.router.routes, *kserve_routes.router.routes:
-        if route.endpoint is json_routes.classify:
+    for route in *json_routes.router.routes, *kserve_routes.router.routes, *platform_routes.router.routes:
+        if route.endpoint in (json_routes.classify, platform_routes.predict, platform_routes.invocations):
             fast_routes[route.path] = route, route.endpoint
-        elif route.endpoint is kserve_routes.infer:
+        elif route.endpoint in (kserve_routes.infer, platform_routes.predict_with):
             for name in registry.folders:
                 fast_routes[route.path.format(name=name)] = route, partial(route.endpoint, name)
     return fast_routes

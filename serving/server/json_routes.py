@@ -1,12 +1,13 @@
 """The JSON routes: classifying texts, and describing the models."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from mpd.errors import MPDError
@@ -17,81 +18,114 @@ from mpd.serving.server import encoder_routes
 from mpd.serving.server.admission import CostEstimate, HttpError
 from mpd.serving.server.batcher import TURN_SIZE
 from mpd.serving.server.middleware import header, json_response
-from mpd.serving.server.models import ServedEncoder, ServedModel
+from mpd.serving.server.models import ServedClassifier, ServedEncoder, ServedModel
 from mpd.serving.server.registry import model_of, registry_of
 from mpd.serving.server.schemas import (
-    CLASSIFY_BODY,
     GET_ERRORS,
     POST_ERRORS,
     ClassifyRequest,
     ClassifyResponse,
     ModelInfo,
     ModelList,
+    json_body,
 )
 from mpd.serving.server.stage import Explanations
 from mpd.serving.server.workers import INLINE_SIZE
+from mpd.texts import Text
 
 MAX_EXPLAINED = 2048  # the most texts times classes that one request may have explained
 _OTHER_FIELDS = 16  # a record's other fields take about as long to write as this many numbers
+
+Body = TypeVar("Body", bound=BaseModel)
 
 router = APIRouter(tags=["JSON"])
 _writing = CostEstimate()  # of writing each probability of a response
 
 
 @router.post(
-    "/v1/classify", response_model=ClassifyResponse, responses=POST_ERRORS, openapi_extra=CLASSIFY_BODY
+    "/v1/classify",
+    response_model=ClassifyResponse,
+    responses=POST_ERRORS,
+    openapi_extra=json_body("ClassifyRequest"),
 )
 async def classify(request: Request) -> Response:
     """Labels and probabilities, in the order of the texts."""
-    body = _parse_body(request)
-    served = model_of(request, body.model)
-    if isinstance(served, ServedEncoder):
-        raise MPDError(f"{served.name} is an encoder. Train a classifier on it: mpd train TRAIN --model URL")
+    return await classify_body(request, validated(ClassifyRequest, read_json(request)))
+
+
+async def classify_body(request: Request, body: ClassifyRequest) -> Response:
+    served = classifier_of(request, body.model)
     model = served.model
     explained_classes = min(body.top_k or explain.CLASSES, len(model.classes)) if body.explain else 0
     if len(body.texts) * explained_classes > MAX_EXPLAINED:
         raise MPDError(f"A request can explain {MAX_EXPLAINED:,} scores. Send fewer texts, or lower top_k.")
     options = RequestOptions.of(model, body.threshold, body.max_novelty, body.novelty)
     texts = registry_of(request).check_texts(body.texts, served)
-    request.scope["text_count"] = len(texts)
+    write = partial(_write_results, options=options, top_k=body.top_k)
+    results = await answer(request, served, texts, options, write, explained_classes)
+    opening = to_json({"model": served.name, "fingerprint": short_fingerprint(served.fingerprint)})
+    return Response(
+        b'%s,"results":[%s]}' % (opening.removesuffix(b"}"), results), media_type="application/json"
+    )
 
-    record_size = len(model.classes) + _OTHER_FIELDS
+
+async def answer(
+    request: Request,
+    served: ServedClassifier,
+    texts: list[Text],
+    options: RequestOptions,
+    write: Callable[[Scores, Explanations], bytes],
+    explained_classes: int = 0,
+) -> bytes:
+    """Admit and classify the texts, and `write` their results as JSON, in parts that commas then join."""
+    request.scope["text_count"] = len(texts)
+    record_size = len(served.model.classes) + _OTHER_FIELDS
     with served.admit(texts, _writing.seconds * record_size * len(texts), explained_classes) as reservation:
         scores, explanations = await served.classify(texts, options, reservation, explained_classes)
         pieces, step = [], max(1, TURN_SIZE // record_size)
         inline = len(texts) * record_size <= INLINE_SIZE and not explained_classes
         for start in range(0, len(texts), step):
             part = scores.take(slice(start, start + step)) if len(texts) > step else scores
-            write = partial(_write_results, part, explanations[start : start + step], options, body.top_k)
-            pieces.append(await served.workers.run(write, inline, _writing, len(part.cut) * record_size))
-    opening = to_json({"model": served.name, "fingerprint": short_fingerprint(served.fingerprint)})
-    return Response(
-        b'%s,"results":[%s]}' % (opening.removesuffix(b"}"), b",".join(pieces)), media_type="application/json"
-    )
+            write_part = partial(write, part, explanations[start : start + step])
+            pieces.append(await served.workers.run(write_part, inline, _writing, len(part.cut) * record_size))
+    return b",".join(pieces)
 
 
-def _parse_body(request: Request) -> ClassifyRequest:
+def classifier_of(request: Request, name: str | None) -> ServedClassifier:
+    if isinstance(served := model_of(request, name), ServedEncoder):
+        raise MPDError(f"{served.name} is an encoder. Train a classifier on it: mpd train TRAIN --model URL")
+    return served
+
+
+def read_json(request: Request) -> Any:
+    """The parsed body, or None if the request does not say that it is JSON."""
     # Requiring this content type blocks cross-site requests, as a browser must then send a CORS preflight.
     kind = header(request.scope, b"content-type").partition(";")[0].strip().lower()
     try:
         is_json = kind.startswith("application/") and kind.endswith(("/json", "+json"))
-        return ClassifyRequest.model_validate(json.loads(request.scope["body"]) if is_json else None)
-    except ValidationError as error:
-        raise MPDError(_validation_message(error)) from None
+        return json.loads(request.scope["body"]) if is_json else None
     except json.JSONDecodeError as error:
         raise MPDError(f"The body is not valid JSON, at character {error.pos}: {error.msg}.") from None
     except (ValueError, RecursionError):
         raise HttpError(400, "The body is not UTF-8, or is nested too deeply.") from None
 
 
-def _validation_message(error: ValidationError) -> str:
-    """The first validation error in one sentence. Pydantic's own message would quote the request."""
-    first = error.errors(include_input=False)[0]
+def validated(schema: type[Body], value: Any) -> Body:
+    """Raises the first error in one sentence. Pydantic's own message would quote the request."""
+    try:
+        return schema.model_validate(value)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
     if not (place := first["loc"]):
-        return 'Send a JSON object such as {"texts": ["..."]}, with the header Content-Type: application/json'
+        example = '{"texts": ["..."]}' if schema is ClassifyRequest else '{"inputs": "..."}'
+        raise MPDError(
+            f"Send a JSON object such as {example}, with the header Content-Type: application/json"
+        )
     if place[0] == "texts" and len(place) > 1:
-        return f"At index {place[1]}, expected a text, a record, or a pair as a list of two texts."
-    return f"{str(place[0])[:40]}: {first['msg']}. See /docs."
+        raise MPDError(f"At index {place[1]}, expected a text, a record, or a pair as a list of two texts.")
+    if place[0] == "inputs" and len(place) > 1:
+        raise MPDError('"inputs" is a text, a pair ["a", "b"], or a batch such as [["first"], ["second"]].')
+    raise MPDError(f"{'.'.join(map(str, place))[:40]}: {first['msg']}. See /docs.")
 
 
 def _write_results(
@@ -131,11 +165,13 @@ def _describe(served: ServedModel, request: Request) -> dict[str, Any]:
         "kind": model.space.kind,
         "classes": model.classes,
         "pairs": model.pairs,
+        "text_columns": list(model.text_columns),
         "stages": len(model.stages),
         "novelty": model.has_novelty,
         "threshold": model.limits.threshold,
         "max_novelty": model.limits.max_novelty,
         "class_thresholds": model.limits.by_class(model.classes),
         "grades": model.space.grades,
+        "audit": served.audit.agreement and served.audit.agreement.summary(),
         "encoder": None,
     }

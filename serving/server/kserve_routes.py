@@ -94,7 +94,8 @@ async def model_config(name: str, request: Request) -> dict[str, Any]:
     """The configuration, in Triton's format. The parameter `classes` names the columns of `probabilities`."""
     served, values = model_of(request, name), {}
     if not isinstance(served, ServedEncoder):
-        values = contract.parameters(served.model.space, served.fingerprint, served.model.limits)
+        model = served.model
+        values = contract.parameters(model.space, served.fingerprint, model.limits, model.text_columns)
     inputs, outputs = (
         [
             {"name": name, "data_type": contract.config_type(kind), "dims": dims}
@@ -130,5 +131,6 @@ async def reload_model(name: str, request: Request) -> dict[str, str]:
 def _signatures(served: ServedModel) -> tuple[Signature, Signature]:
     if isinstance(served, ServedEncoder):
         return encoder_routes.INPUTS, encoder_routes.outputs(served)
-    outputs = contract.outputs(served.model.classes, served.model.has_novelty, served.model.is_cascade)
-    return contract.inputs(served.model.pairs), outputs
+    model = served.model
+    outputs = contract.outputs(model.classes, model.has_novelty, model.is_cascade, contract.marks_of(model))
+    return contract.inputs(model.pairs), outputs

@@ -3,6 +3,7 @@
 No label holds a value that a caller chose, so the number of series is bounded.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from mpd.inference.model import Model
@@ -53,6 +54,10 @@ def labelled(metric: Any, *labels: object) -> Any:
     return metric.labels(*labels)
 
 
+def as_text(*collectors: Any) -> bytes:
+    return b"".join(map(generate_latest, collectors))
+
+
 MAX_CLASS_SERIES = 200  # a model's further classes share the series OTHER
 OTHER = "(other)"
 BUCKETS = 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, np.inf
@@ -68,7 +73,7 @@ _HISTOGRAMS = {"mpd_confidence": "The confidence of each text.", "mpd_novelty": 
 
 
 class DriftMetrics:
-    """Counts a classifier's answers by class, confidence, novelty and stage. Only the event loop uses it."""
+    """Counts a classifier's answers by class, confidence, novelty and stage. Safe from several threads."""
 
     def __init__(self, model: Model) -> None:
         self._labels = [str(label) for label in model.classes[:MAX_CLASS_SERIES]]
@@ -79,19 +84,20 @@ class DriftMetrics:
         self._by_class = {name: np.zeros(len(self._labels)) for name in by_class}
         self._buckets = {name: np.zeros(len(BUCKETS)) for name in histograms}
         self._sums = dict.fromkeys(histograms, 0.0)
-        self._refused = {"threshold": 0, "novelty": 0, "unreadable": 0}
+        self._refused = {"threshold": 0, "novelty": 0, "unreadable": 0, "handed_on": 0}
         self._stages = np.zeros(len(model.stages) if model.is_cascade else 0)
         self._pending: defaultdict[RequestOptions, list[Scores]] = defaultdict(list)
-        self._pending_texts = 0
+        self._pending_texts, self.lock = 0, threading.Lock()
 
     def add(self, scores: Scores, options: RequestOptions) -> None:
-        self._pending[options].append(scores)
-        self._pending_texts += len(scores.cut)
-        if self._pending_texts >= _PENDING:
-            self._count_pending()
+        with self.lock:
+            self._pending[options].append(scores)
+            self._pending_texts += len(scores.cut)
+            if self._pending_texts >= _PENDING:
+                self._count_pending()
 
     def write(self, model: str, families: Mapping[str, Metric]) -> None:
-        """Add its samples to the metric families, labelled with the model's name."""
+        """Add its samples to the metric families, labelled with the model's name. Hold `lock`."""
         self._count_pending()
         for name, values in self._by_class.items():
             for label, value in zip(self._labels, values.tolist(), strict=True):
@@ -114,10 +120,13 @@ class DriftMetrics:
     def _count(self, scores: Scores, options: RequestOptions) -> None:
         refused = scores.refused(options.threshold, options.max_novelty)
         unreadable = refused & (False if scores.unreadable is None else scores.unreadable)
-        novel = refused & scores.refused(0, options.max_novelty) & ~unreadable
+        handed_on = refused & ~unreadable & (False if scores.handed_on is None else scores.handed_on)
+        others = refused & ~unreadable & ~handed_on
+        novel = others & scores.refused(0, options.max_novelty)
+        self._refused["handed_on"] += int(handed_on.sum())
         self._refused["unreadable"] += int(unreadable.sum())
         self._refused["novelty"] += int(novel.sum())
-        self._refused["threshold"] += int((refused & ~novel & ~unreadable).sum())
+        self._refused["threshold"] += int((others & ~novel).sum())
         rows, classes = np.nonzero(scores.given)
         if scores.unreadable is not None:  # no class was chosen for these
             readable = ~scores.unreadable[rows]
@@ -142,7 +151,7 @@ class DriftCollector:
 
     def collect(self) -> Iterator[Metric]:
         counters = _BY_CLASS | {
-            "mpd_refused": "Texts given no label, by reason: unreadable, novelty or threshold.",
+            "mpd_refused": "Texts given no label, by reason: unreadable, handed_on, novelty or threshold.",
             "mpd_stage_texts": "Texts answered by each stage of a cascade.",
         }
         families: dict[str, Metric] = {
@@ -152,5 +161,6 @@ class DriftCollector:
             name: HistogramMetricFamily(name, text, labels=["model"]) for name, text in _HISTOGRAMS.items()
         }
         for name, drift in self.models.items():
-            drift.write(name, families)
+            with drift.lock:
+                drift.write(name, families)
         yield from families.values()

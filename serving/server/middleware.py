@@ -19,10 +19,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from mpd.errors import MPDError, NonFiniteError
 from mpd.network.calls import ServerError
 from mpd.serving.server import metrics
-from mpd.serving.server.admission import HttpError, ServerLimits, too_large
+from mpd.serving.server.admission import HttpError, InProgress, ServerLimits, too_large
 from mpd.serving.server.connection import TASK
 
-OPEN_PATHS = {"/", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready"}  # these need no key
+# Reading these needs no key.
+OPEN_PATHS = {"/", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready", "/ping", "/health"}
 MAX_BUFFERED_BODIES = 16  # the bodies in progress take at most this many times --max-body
 CLIENT_CLOSED = 499  # nginx's status for a request whose client left before the response
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
@@ -56,12 +57,23 @@ class RequestMiddleware:
     It sets `body` for a POST. A route sets `model` and `text_count`, for the metrics and the log.
     """
 
-    def __init__(self, app: ASGIApp, limits: ServerLimits, key: str | None, fast_routes: FastRoutes) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        limits: ServerLimits,
+        key: str | None,
+        fast_routes: FastRoutes,
+        in_progress: InProgress,
+    ) -> None:
         self._app, self._limits, self._fast_routes = app, limits, fast_routes
         self._key = key.encode() if key else None
-        self._requests = self._bytes = 0  # in progress
+        self._requests, self._bytes, self._worker = (
+            in_progress.requests,
+            in_progress.bytes,
+            in_progress.worker,
+        )
         self._log = RequestLog()
-        metrics.in_progress.set_function(lambda: self._requests)
+        metrics.in_progress.set_function(lambda: self._requests[self._worker])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -89,7 +101,7 @@ class RequestMiddleware:
         self._record(scope, status, time.perf_counter() - began)
 
     def _check_key(self, scope: Scope) -> None:
-        if self._key and scope["path"] not in OPEN_PATHS:
+        if self._key and (scope["method"] == "POST" or scope["path"] not in OPEN_PATHS):
             scheme, _, key = header(scope, b"authorization").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._key):
                 raise HttpError(401, "This server wants its API key, in the header Authorization: Bearer KEY")
@@ -97,10 +109,10 @@ class RequestMiddleware:
     async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
         if int(header(scope, b"content-length", "0")) > self._limits.max_body:
             raise too_large(self._limits.max_body)
-        if self._requests >= self._limits.max_queue:
-            raise HttpError(429, f"The server is busy with {self._requests:,} requests. Try again shortly.")
+        if (requests := sum(self._requests)) >= self._limits.max_queue:
+            raise HttpError(429, f"The server is busy with {requests:,} requests. Try again shortly.")
         scope["body"] = body = bytearray()
-        self._requests += 1
+        self._requests[self._worker] += 1
         try:
             if not await self._read_body(receive, body):
                 return
@@ -110,17 +122,17 @@ class RequestMiddleware:
             else:
                 await self._app(scope, receive, send)
         finally:
-            self._requests -= 1
-            self._bytes -= len(scope.pop("body"))  # an idle connection keeps its last scope
+            self._requests[self._worker] -= 1
+            self._bytes[self._worker] -= len(scope.pop("body"))  # an idle connection keeps its last scope
 
     async def _read_body(self, receive: Receive, body: bytearray) -> bool:
         """Read the request's body into `body`. Returns False if the client disconnected."""
         while (message := await receive())["type"] == "http.request":
             body += (chunk := message.get("body", b""))
-            self._bytes += len(chunk)
+            self._bytes[self._worker] += len(chunk)
             if len(body) > self._limits.max_body:
                 raise too_large(self._limits.max_body)
-            if self._bytes > MAX_BUFFERED_BODIES * self._limits.max_body and len(body) > 2**16:
+            if len(body) > 2**16 and sum(self._bytes) > MAX_BUFFERED_BODIES * self._limits.max_body:
                 raise HttpError(429, "The server is busy with large requests. Try again shortly.")
             if not message.get("more_body"):
                 return True

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from mpd.inference.scores import Scores
 from mpd.prompts import Prompts
 from mpd.serving.contract import RequestOptions, warm_up_texts
 from mpd.serving.server.admission import CostEstimate, Reservation
+from mpd.serving.server.audit import Audit
 from mpd.serving.server.metrics import DriftMetrics
 from mpd.serving.server.stage import Explanations, ServedStage
 from mpd.serving.server.workers import WorkerPools, run_step
@@ -27,8 +29,12 @@ from mpd.texts import Text
 class ServedClassifier:
     """Wraps a `Model`, to score concurrent requests in shared batches."""
 
-    def __init__(self, name: str, model: Model, pools: WorkerPools) -> None:
-        self.name, self.model, self.fingerprint = name, model, model.fingerprint
+    def __init__(self, name: str, model: Model, pools: WorkerPools, audit: Audit) -> None:
+        self.name, self.model, self.fingerprint, self.audit = name, model, model.fingerprint, audit
+        # While its promise is broken, the first stages still read each text, for the audit, but answer none.
+        self._distrusted = model.map_stages(
+            lambda stage: stage if stage.min_margin is None else replace(stage, min_margin=math.inf)
+        )
         last = len(model.stages) - 1
         # Novelty is measured for every text, since /metrics shows it.
         shared = model.has_novelty, model.limits.class_thresholds
@@ -44,7 +50,9 @@ class ServedClassifier:
         self, texts: Sequence[Text], response_seconds: float, explained_classes: int = 0
     ) -> Reservation:
         """Admit texts to the first stage only, so that an overloaded later stage blocks no easy text."""
-        return self._stages[0].admit(texts, explained_classes, response_seconds)
+        return self._stages[0].admit(
+            texts, 0 if self.model.is_cascade else explained_classes, response_seconds
+        )
 
     async def classify(
         self,
@@ -54,18 +62,39 @@ class ServedClassifier:
         explained_classes: int = 0,
     ) -> tuple[Scores, Explanations]:
         """Score admitted texts, and explain each one's likeliest `explained_classes` classes."""
-        walk = Walk(self.model, texts)
-        by_row: dict[int, dict[str, Any]] = {}  # a later stage's explanation replaces an earlier one
+        if self.model.is_cascade:
+            local, scores = await self._walk(texts, reservation)
+            explanations = await self._explain(texts, scores, explained_classes) if explained_classes else []
+        else:
+            scores, explanations = await self._stages[0].score(texts, explained_classes, reservation)
+            (walk := Walk(self.model, texts)).record(scores)
+            local = scores = walk.scores
+        self.drift.add(scores, options)
+        self.audit.observe(texts, local, scores)
+        return scores if options.novelty else scores.changed(novelty=None), explanations
+
+    async def _walk(self, texts: Sequence[Text], reservation: Reservation) -> tuple[Scores, Scores]:
+        """The cascade's own answers, and those to serve, which differ only while its promise is broken."""
+        own = Walk(self.model, texts)
+        walk = Walk(self._distrusted, texts) if self.audit.broken else own
         for index, waiting in walk:
             stage = self._stages[index]
             # The caller has admitted the texts to the first stage. A later one may still answer 429.
-            with stage.admit(waiting, explained_classes) if index else nullcontext(reservation) as admitted:
-                scores, explanations = await stage.score(waiting, explained_classes, admitted)
-            if explanations:
-                by_row.update(zip(walk.rows.tolist(), explanations, strict=True))
+            with stage.admit(waiting, 0) if index else nullcontext(reservation) as admitted:
+                scores, _ = await stage.score(waiting, 0, admitted)
             walk.record(scores)
-        self.drift.add(walk.scores, options)
-        return walk.scores if options.novelty else walk.scores.changed(novelty=None), list(by_row.values())
+            if own is not walk and len(own.rows):
+                own.record(scores.take(own.rows))
+        return own.scores, walk.scores
+
+    async def _explain(self, texts: Sequence[Text], scores: Scores, classes: int) -> Explanations:
+        """Have each text of a cascade explained by the stage that answered it."""
+        by_row: dict[int, dict[str, Any]] = {}
+        for number, stage in enumerate(self._stages, 1):
+            if rows := np.flatnonzero(scores.stage == number).tolist():
+                with stage.admit(answered := [texts[row] for row in rows], classes) as admitted:
+                    by_row.update(zip(rows, (await stage.score(answered, classes, admitted))[1], strict=True))
+        return [by_row[row] for row in range(len(texts))]
 
     async def warm_up(self) -> None:
         """Run every stage, which also gives admission control its first timings."""

@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from ipaddress import ip_address
 
 import uvicorn
@@ -21,6 +22,15 @@ DRAIN_SECONDS = 120  # that accepted requests get to finish, after SIGTERM
 IDLE_SECONDS = 75  # before an idle connection is closed: longer than the usual load balancer keeps it
 
 log = logging.getLogger("mpd")
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str
+    port: int
+    key: str | None
+    watch: float  # seconds between looks for a changed folder; 0 never looks
+    origins: Sequence[str] = ()  # the sites whose pages may call it
 
 
 def web_server(app: ASGIApp) -> uvicorn.Server:
@@ -39,22 +49,11 @@ def web_server(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def serve(
-    registry: ModelRegistry,
-    host: str,
-    port: int,
-    key: str | None,
-    watch: float,
-    announce: Callable[[str], None],
-    origins: Sequence[str] = (),
-) -> None:
+def serve(registry: ModelRegistry, options: ServerOptions, announce: Callable[[str], None]) -> None:
     """Open the port, load the models, and serve until a signal comes and the accepted requests are done."""
-    listener = listen(host, port)
-    host, port = listener.getsockname()[:2]
-    url = Address("http", host, port, "").origin
-    if not key and not ip_address(host).is_loopback:
-        log.warning("Anyone who can reach %s can use it. To require a key, set %s.", url, KEY_VARIABLE)
-    server, stop = web_server(App(registry, key, origins)), threading.Event()
+    listener = listen(options.host, options.port)
+    url, stop = public_url(listener, options), threading.Event()
+    server = web_server(App(registry, options.key, options.origins))
 
     def load_and_watch() -> None:
         try:
@@ -64,8 +63,8 @@ def serve(
                 registry.load(name)
             registry.ready = True
             announce(url)
-            if watch:
-                registry.watch(watch, stop)
+            if options.watch:
+                registry.watch(options.watch, stop)
         except BaseException:
             server.should_exit = True
             raise
@@ -83,10 +82,20 @@ def serve(
     loader.result()
 
 
-def listen(host: str, port: int) -> socket.socket:
+def public_url(listener: socket.socket, options: ServerOptions) -> str:
+    """The server's URL. Warns if other machines can use it with no key."""
+    host, port = listener.getsockname()[:2]
+    url = Address("http", host, port, "").origin
+    if not options.key and not ip_address(host).is_loopback:
+        log.warning("Anyone who can reach %s can use it. To require a key, set %s.", url, KEY_VARIABLE)
+    return url
+
+
+def listen(host: str, port: int, shared: bool = False) -> socket.socket:
+    """Linux divides a port's connections among its `shared` sockets."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
     except (OSError, OverflowError) as error:
         raise MPDError(
             f"Can't listen on {host}, port {port}: {error}. Choose another --port or --host."

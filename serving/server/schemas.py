@@ -8,6 +8,7 @@ from mpd.tasks.labels import MAX_CLASSES
 
 Label = str | bool | int | float
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]
+TextOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
 
 
 class ClassifyRequest(BaseModel):
@@ -30,13 +31,39 @@ class ClassifyRequest(BaseModel):
     explain: bool = Field(False, description="Add warnings, the words that decided, and each score's parts.")
 
 
-# The route reads its own body, so FastAPI has to be told of it.
-CLASSIFY_BODY = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/ClassifyRequest"}}},
-    }
-}
+class PredictParameters(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    top_k: int | None = Field(None, ge=1, le=MAX_CLASSES, description="Give only the first classes.")
+    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
+
+
+class PredictRequest(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, json_schema_extra={"examples": [{"inputs": "A joy to watch."}]}
+    )
+
+    inputs: str | TextOrPair | Annotated[list[TextOrPair], Field(min_length=1, fail_fast=True)] = Field(
+        description="A text, a pair, or a batch in which each text or pair is a list."
+    )
+    raw_scores: bool = Field(False, description="Give logits in place of probabilities.")
+    truncate: bool | None = Field(None, description="If false, a text that would be cut is an error.")
+    truncation_direction: Literal["Right", "right", "Left", "left"] = "Right"
+    parameters: PredictParameters | None = Field(None, description="With it, the answer is always a batch.")
+
+
+class Prediction(BaseModel):
+    label: str
+    score: float
+    cut: bool = Field(False, description="Only if true: the end of the text went unread.")
+    fallback: bool = Field(False, description="Only if true: a local stage answered in place of the LLM.")
+
+
+def json_body(*names: str) -> dict[str, Any]:
+    """A route that reads its own body has to tell FastAPI which schemas it takes."""
+    schemas = [{"$ref": f"#/components/schemas/{name}"} for name in names]
+    schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 class ViewScore(BaseModel):
@@ -119,18 +146,28 @@ class ClassThreshold(BaseModel):
     threshold: float
 
 
+class AuditInfo(BaseModel):
+    promise: float | None = Field(description="The agreement with the teacher that was promised.")
+    texts: int = Field(description="In the audit's sample.")
+    agreed: int
+    bound: float = Field(description="The agreement is at least this, with 95% confidence at all times.")
+    broken: bool = Field(description="Whether the promise is shown broken, so that the teacher answers all.")
+
+
 class ModelInfo(BaseModel):
     name: str
     fingerprint: str
     kind: Literal["single", "multi", "regression", "encoder"]
     classes: list[Label] = []
     pairs: bool = False
+    text_columns: list[str] = Field([], description="The fields of the records that it takes, if any.")
     stages: int = Field(1, description="More than one in a cascade.")
     novelty: bool = Field(False, description="Whether it can measure novelty.")
     threshold: float | None = Field(None, description="Stored in its folder.")
     max_novelty: float | None = Field(None, description="Stored in its folder.")
     class_thresholds: list[ClassThreshold] = Field([], description="From which a class is given.")
     grades: list[Label] = Field([], description="The classes from low to high, if they are ordered.")
+    audit: AuditInfo | None = Field(None, description="If it is audited.")
     encoder: EncoderInfo | None = Field(None, description="If the model is an encoder alone.")
 
 
