@@ -100,7 +100,7 @@ class Client:
         self, config: _ModelConfig, texts: list[Text], max_novelty: float | None
     ) -> Scores | None:
         """None if a reload changed the classes or the stored limits meanwhile."""
-        found = {
+        found: dict[str, Any] = {
             "probabilities": np.empty((len(texts), len(config.space.classes)), np.float32),
             "cut": np.empty(len(texts), bool),
         }

@@ -19,7 +19,7 @@ from mpd.tasks.label_space import LabelSpace
 from mpd.texts import Text, as_texts
 
 MAX_CHARACTERS = 100_000  # of one text
-MARKS = ("handed_on",)  # the fields of `Scores` that only some classifiers have, and that mark a text
+MARKS = "handed_on", "fallback"  # the fields of `Scores` that mark a text, for some classifiers
 
 Signature = dict[str, tuple[str, list[int]]]  # each tensor's datatype, and its shape after the batch's axis
 
@@ -68,7 +68,7 @@ def outputs(
 
 
 def marks_of(model: Model) -> list[str]:
-    return ["handed_on"] * model.hands_on
+    return ["handed_on"] * model.hands_on + ["fallback"] * model.can_fall_back
 
 
 def parameters(
@@ -84,6 +84,18 @@ def parameters(
         "fingerprint": short_fingerprint(fingerprint),
     }
     return values | {name: json.dumps(limit) for name, limit in stored.items() if limit is not None}
+
+
+@dataclass(frozen=True)
+class HostedOptions:
+    """What to do when a hosted stage is down or slow."""
+
+    timeout: float = 10  # seconds that a request waits for it
+    fallback: bool = True  # whether the stage before then answers
+
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout <= 3600:
+            raise MPDError(f"--api-timeout is above 0 and at most 3600 seconds, not {self.timeout}.")
 
 
 @dataclass(frozen=True)

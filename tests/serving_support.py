@@ -16,6 +16,7 @@ import pytest
 import tritonclient.http
 
 from benchmarks.serving.servers import Server
+from mpd.serving.contract import HostedOptions
 from mpd.serving.server.admission import ServerLimits
 from mpd.serving.server.app import App
 from mpd.serving.server.audit import AuditOptions
@@ -81,10 +82,12 @@ def probabilities(reply):
 
 
 @contextmanager
-def in_process(folders, origins=(), key=None, show_examples=False, audit=None, **limits):
+def in_process(folders, origins=(), key=None, show_examples=False, audit=None, hosted=None, **limits):
     """The real server on a thread, for tests that reach into it. Gives its registry, and a client."""
     registry = ModelRegistry(
-        folders, LoadOptions("cpu", 1, show_examples, audit or AuditOptions()), ServerLimits(**limits)
+        folders,
+        LoadOptions("cpu", 1, show_examples, audit or AuditOptions(), hosted or HostedOptions()),
+        ServerLimits(**limits),
     )
     for name in folders:
         registry.load(name)

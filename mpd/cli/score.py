@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from mpd.cli.common import add_command, add_device_options
+from mpd.cli.hosted_options import add_call_limit
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.errors import MPDError
 from mpd.tables.options import OUTPUT_FORMATS
@@ -50,6 +51,19 @@ def add_parser(commands: Any) -> None:
         metavar="N",
         help="processes, each with --threads CPUs (default: as many as fit, for a static student or on Ray)",
     )
+    add_call_limit(parser)
+    add(
+        "--api-timeout",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="how long a call to an LLM or a hosted encoder may take (default: %(default)s)",
+    )
+    add(
+        "--no-fallback",
+        action="store_true",
+        help="stop if an LLM is down, and take no earlier stage's answer",
+    )
     add_device_options(parser)
     add_table_options(parser, labelled=False)
     add = parser.add_argument_group("several machines").add_argument
@@ -81,21 +95,30 @@ def run(args: argparse.Namespace) -> None:
         max_novelty=args.max_novelty,
         prefix=args.prefix,
         overwrite=args.overwrite,
+        fallback=not args.no_fallback,
     )
     with _progress_bar(args.quiet) as listener:
         summary = (_on_ray if args.engine == "ray" else _locally)(str(folder), args, request, listener)
     if not args.quiet:
         print(_describe(summary, args), *_true_shares(summary, stored), sep="\n", file=sys.stderr)
+    if summary.fallback:
+        print(
+            f"{summary.fallback:,} rows have an earlier stage's answer, as {args.prefix}fallback shows. "
+            "Run the same command again to fill them in.",
+            file=sys.stderr,
+        )
 
 
 def _locally(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
     from mpd.serving.batch.local import score_to_file, score_to_stream
+    from mpd.serving.contract import HostedOptions
     from mpd.serving.forking import worker_threads
     from mpd.storage.loading import load_classifier
 
     if (args.ray_address, args.gpus) != (None, None):
         raise MPDError("--ray-address and --gpus need --engine ray.")
     model = load_classifier(folder, device=args.device, threads=worker_threads(args.workers, args.threads))
+    model.limit_calls(args.max_calls, HostedOptions(args.api_timeout).timeout)
     if args.out != "-":
         return score_to_file(model, request, listener, args.workers)
     return score_to_stream(model, request, sys.stdout.buffer, listener, args.workers)
@@ -105,6 +128,8 @@ def _on_ray(folder: str, args: argparse.Namespace, request: "Request", listener:
     from mpd.serving.batch.ray_cluster import ClusterOptions
     from mpd.serving.batch.ray_engine import score_on_ray
 
+    if args.max_calls is not None:
+        raise MPDError("Ray's workers share no count of calls. Leave out --max-calls, or --engine ray.")
     cluster = ClusterOptions(
         address=args.ray_address,
         workers=args.workers,
@@ -122,6 +147,7 @@ def _describe(summary: "Summary", args: argparse.Namespace) -> str:
         counts[19:] = [(f"{len(counts) - 19} other classes", sum(count for _, count in counts[19:]))]
     others = [
         *((f"(stage {stage})", count) for stage, count in sorted(summary.stages.items())),
+        ("(fallback)", summary.fallback),
         ("(abstained)", summary.abstained),
         ("(of those, unreadable)", summary.unreadable),
         ("(text cut to fit)", summary.cut),

@@ -66,6 +66,14 @@ def add_parser(commands: Any) -> None:
         "0 for no audit). By default only a local teacher is asked, within 5%% of the CPU",
     )
     add("--log-answers", type=Path, metavar="FILE", help="add the teacher's answers to this JSON Lines file")
+    add(
+        "--api-timeout",
+        type=float,
+        default=10,
+        metavar="SECONDS",
+        help="how long a request waits for an LLM or a hosted encoder (default: %(default)s)",
+    )
+    add("--no-fallback", action="store_true", help="answer 503 if an LLM is down, not from an earlier stage")
     add("--quiet", action="store_true", help="log only warnings and errors")
     add_device_options(parser)
     limits = parser.add_argument_group("limits")
@@ -94,7 +102,7 @@ def _origin(text: str) -> str:
 def run(args: argparse.Namespace) -> None:
     require("serve", "fastapi", "uvicorn", "httptools", "prometheus_client")
     from mpd.network.calls import key_in_environment
-    from mpd.serving.contract import model_names
+    from mpd.serving.contract import HostedOptions, model_names
     from mpd.serving.forking import worker_threads
     from mpd.serving.server.audit import AuditOptions, append_answers
     from mpd.serving.server.folders import LoadOptions, check_folder
@@ -118,7 +126,9 @@ def run(args: argparse.Namespace) -> None:
     def announce(url: str) -> None:
         print(f"Serving {', '.join(folders)} at {url}", flush=True)
 
-    registry = ModelRegistry(folders, LoadOptions(args.device, threads, args.show_examples, audit), limits)
+    hosted = HostedOptions(args.api_timeout, not args.no_fallback)
+    loading = LoadOptions(args.device, threads, args.show_examples, audit, hosted)
+    registry = ModelRegistry(folders, loading, limits)
     options = ServerOptions(args.host, args.port, key_in_environment(), args.watch, args.allow_origin)
     if args.workers == 1:
         return serve(registry, options, announce)

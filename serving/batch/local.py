@@ -8,8 +8,8 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -19,6 +19,7 @@ import pyarrow as pa
 from mpd.errors import MPDError
 from mpd.inference.model import Model
 from mpd.machine import allowed_cpus
+from mpd.serving.batch.calls import expected_calls
 from mpd.serving.batch.layout import SurveyNeeded, confirming, full_survey, guessed_survey
 from mpd.serving.batch.outputs import Output, Spool
 from mpd.serving.batch.processes import process_pool
@@ -45,6 +46,10 @@ MIN_SHARED_BYTES = 500_000  # a smaller input is scored in less time than worker
 T = TypeVar("T")
 
 
+class _Unfilled(Exception):
+    """Some rows fell back. Raising it keeps the checkpoint, by which a second run knows its own output."""
+
+
 def score_to_file(
     model: Model, request: Request, listener: Listener = SILENT, workers: int | None = None
 ) -> Summary:
@@ -58,28 +63,12 @@ def score_to_file(
     form = output_format(out, request.output_format)
     scorer = ChunkScorer.of(model, request)
     sources = find_sources(request.source, request.options)
-    with workspace(request, sources) as work:
+    with suppress(_Unfilled), workspace(request, sources) as work:
         sources = [work.copy_of(source, n) if source.is_pipe else source for n, source in enumerate(sources)]
         run = _Run(scorer, sources, form, listener, _worker_count(scorer, sources, workers))
-        stamps = [stamp(source.path) for source in sources]
-        identity = identify(request, sources, model.fingerprint, "local")
-        resume_point = work.resume(identity, request, listener)
-        if resume_point and work.is_published(resume_point):
-            return Summary(**resume_point.state["summary"])
-        work.check_target(request.overwrite)
-        if resume_point and Spool.is_whole(work, resume_point):
-            listener.note(f"Going on from the checkpoint in {work.folder}.")
-        else:
-            resume_point = run.start(work, identity, guess=scorer.is_cheap and form != "xlsx")
-        try:
-            spool = run.fill_spool(work, resume_point)
-        except SurveyNeeded:
-            spool = run.fill_spool(work, run.start(work, identity, guess=False))
-        check_unchanged(work, sources, stamps)
-        work.require_scored_rows(spool.summary)
-        finished = spool.writer.finish(spool.path, work.files / "finished")
-        work.publish(finished, spool.resume_point, request.overwrite)
-        return spool.summary
+        if (summary := run.publish(work)).fallback:
+            raise _Unfilled
+    return summary
 
 
 def score_to_stream(
@@ -112,6 +101,10 @@ def _worker_count(scorer: ChunkScorer, sources: Sequence[Source], asked: int | N
     if asked:
         if asked > 1:
             check_off_gpu(scorer.encoders)
+            if scorer.model.hosted:
+                raise MPDError(
+                    "One process makes its calls side by side, and counts them. Leave out --workers."
+                )
         return asked
     size = sum(MIN_SHARED_BYTES if source.is_pipe else stamp(source.path)[0] for source in sources)
     if not (CAN_FORK and scorer.is_cheap and size >= MIN_SHARED_BYTES):
@@ -122,7 +115,7 @@ def _worker_count(scorer: ChunkScorer, sources: Sequence[Source], asked: int | N
 @dataclass(frozen=True)
 class _Run:
     scorer: ChunkScorer
-    sources: Sequence[Source]
+    sources: list[Source]
     form: str  # of the output
     listener: Listener
     workers: int
@@ -130,6 +123,33 @@ class _Run:
     def read(self, sources: Sequence[Source]) -> Iterator[Chunk]:
         scorer = self.scorer
         return input_chunks(sources, scorer.request.options, scorer.model.pairs, scorer.schema)
+
+    def publish(self, work: Workspace) -> Summary:
+        """Resume the work or start it, and give the finished file the target's name."""
+        request, stamps = self.scorer.request, [stamp(source.path) for source in self.sources]
+        identity = identify(request, self.sources, self.scorer.model.fingerprint, "local")
+        point = work.resume(identity, request, self.listener)
+        replaces = point.replaces if point else None
+        if point and work.is_published(point):
+            if not (summary := Summary(**point.state["summary"])).fallback:
+                return summary
+            self.listener.note(f"Filling in {summary.fallback:,} rows. Answers that are cached take no call.")
+            point, replaces = None, stamp(work.target)
+        work.check_target(request.overwrite or replaces == stamp(work.target))
+        if point and Spool.is_whole(work, point):
+            self.listener.note(f"Going on from the checkpoint in {work.folder}.")
+        else:
+            point = self.start(work, identity, guess=self.scorer.is_cheap and self.form != "xlsx")
+        try:
+            spool = self.fill_spool(work, replace(point, replaces=replaces))
+        except SurveyNeeded:
+            spool = self.fill_spool(work, self.start(work, identity, guess=False))
+        check_unchanged(work, self.sources, stamps)
+        work.require_scored_rows(spool.summary)
+        finished = spool.writer.finish(spool.path, work.files / "finished")
+        work.publish(finished, spool.resume_point, request.overwrite or replaces == stamp(work.target))
+        spool.path.unlink(missing_ok=True)
+        return spool.summary
 
     def start(self, work: Workspace, identity: dict[str, str], guess: bool) -> ResumePoint:
         """Drop any earlier work, and settle the columns.
@@ -160,6 +180,11 @@ class _Run:
         self, chunks: Iterable[Chunk], output: Output, total: int | None, known: pa.Table | None = None
     ) -> None:
         """Score chunks into `output`. `known` holds the first chunk's scores from an interrupted run."""
+        if self.scorer.model.hosted and (first := next(chunks := iter(chunks), None)) is not None:
+            texts = [text for text, error in zip(*self._texts(first), strict=True) if not error]
+            if note := expected_calls(self.scorer.model, texts, total and total - output.summary.rows):
+                self.listener.note(note)
+            chunks = chain([first], chunks)
         if self.workers > 1 or self.scorer.is_cheap:
             self._score_whole_chunks(chunks, output, total)
         else:

@@ -56,7 +56,7 @@ def process_pool(
             stack.callback(process.kill)
             idle.put(ours)
         try:
-            yield partial(threads.submit, call)
+            yield lambda item: threads.submit(call, item)
         finally:
             threads.shutdown(wait=False, cancel_futures=True)  # killing the workers ends the running calls
 

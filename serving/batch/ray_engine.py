@@ -37,6 +37,7 @@ def score_on_ray(
     folder: str, request: Request, cluster: ClusterOptions, listener: Listener = SILENT
 ) -> Summary:
     _check_out(request)
+    request = replace(request, fallback=False)  # a shard is final, so a hosted stage's failure stops the run
     sources = find_sources(request.source, request.options)
     if any(source.is_pipe for source in sources):
         raise MPDError(

@@ -28,6 +28,7 @@ class Request:
     max_novelty: float | None = None
     prefix: str = ""
     overwrite: bool = False
+    fallback: bool = True  # whether an earlier stage answers the rows that a hosted one fails on
 
     def __post_init__(self) -> None:
         if self.threshold is not None and not 0 <= self.threshold <= 1:

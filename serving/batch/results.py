@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mpd.evaluation.shares import LEVELS, bin_counts
+from mpd.inference.hosted import NO_ANSWER
 from mpd.inference.scores import UNREADABLE, Limits, Scores
 from mpd.tables.cells import as_strings
 from mpd.tables.chunks import cell_text
@@ -18,7 +19,9 @@ EXAMPLES = 3  # failed rows that a summary quotes
 STAGE = pa.int8()  # no other added column has this type
 
 
-def added_schema(space: LabelSpace, prefix: str, novelty: bool = False, stage: bool = False) -> pa.Schema:
+def added_schema(
+    space: LabelSpace, prefix: str, novelty: bool = False, stage: bool = False, fallback: bool = False
+) -> pa.Schema:
     """The names and types of the columns that scoring adds."""
     classes = [] if space.kind == "regression" else space.classes
     label = pa.array(classes).type if classes else pa.float32()
@@ -28,6 +31,7 @@ def added_schema(space: LabelSpace, prefix: str, novelty: bool = False, stage: b
         *((f"p_{cell_text(name)}", pa.float32()) for name in classes),
         *[("novelty", pa.float32())] * novelty,
         *[("stage", STAGE)] * stage,
+        *[("fallback", pa.bool_())] * fallback,
         ("text_cut", pa.bool_()),
         ("score_error", pa.string()),
     ]
@@ -41,7 +45,7 @@ def scores_table(
     probabilities = (
         [] if scores.space.kind == "regression" else list(np.ascontiguousarray(scores.probabilities.T))
     )
-    optional = [column for column in (scores.novelty, scores.stage) if column is not None]
+    optional = [column for column in (scores.novelty, scores.stage, scores.fallback) if column is not None]
     columns = [
         scores.labels(threshold, max_novelty),
         scores.confidence,
@@ -53,14 +57,16 @@ def scores_table(
     return pa.table(arrays, schema.names[:-1])
 
 
-def spread(scores: pa.Table, rows: np.ndarray, errors: list[str | None], schema: pa.Schema) -> pa.Table:
+def spread(
+    scores: pa.Table, rows: np.ndarray, errors: list[str | None], schema: pa.Schema, reason: str
+) -> pa.Table:
     """The added columns of a chunk, whose `rows` index `scores`. A failed row, at -1, has only its error.
 
-    An unreadable text has not failed, but its error column says why it has no prediction.
+    An unreadable text has not failed, but its error column gives the `reason` why it has no prediction.
     """
     if (unreadable := _unreadable(scores)).any():
         marked = np.append(unreadable, False)[rows].tolist()
-        errors = [UNREADABLE if mark else error for mark, error in zip(marked, errors, strict=True)]
+        errors = [reason if mark else error for mark, error in zip(marked, errors, strict=True)]
     in_order = np.array_equal(rows, np.arange(len(scores)))
     taken = scores if in_order else scores.take(pa.array(rows, mask=rows < 0))
     return pa.table([*taken.columns, as_strings(errors)], schema=schema)
@@ -86,6 +92,7 @@ class Summary:
     failed: int = 0
     abstained: int = 0
     unreadable: int = 0  # these also count as abstained
+    fallback: int = 0  # rows that a hosted stage has yet to answer
     classes: dict[str, int] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)  # the first few, with their places
     stages: dict[str, int] = field(default_factory=dict)  # of a cascade: the rows that each answered
@@ -97,7 +104,7 @@ class Summary:
 
     def add(self, added: pa.Table, place: Callable[[int], str]) -> None:
         prediction, *_, cut, error = added.columns
-        failures = pc.not_equal(error, UNREADABLE).fill_null(False).to_numpy()
+        failures = pc.and_not(error.is_valid(), pc.is_in(error, pa.array([UNREADABLE, NO_ANSWER]))).to_numpy()
         failed = int(failures.sum())
         self.unreadable += len(error) - error.null_count - failed
         self.rows += len(added)
@@ -114,6 +121,8 @@ class Summary:
             scored = np.column_stack([column.to_numpy() for column in columns])[error.is_null().to_numpy()]
             self.bins = (bin_counts(scored) + self.bins).tolist()
         if STAGE in added.schema.types:
+            if added.schema.types[-3] == pa.bool_():
+                self.fallback += pc.sum(added.columns[-3], min_count=0).as_py()
             _count(added.column(added.schema.types.index(STAGE)), self.stages)
 
     def merge(self, later: "Summary") -> None:

@@ -15,8 +15,10 @@ import pyarrow as pa
 
 from mpd.encoders import Encoder
 from mpd.inference.embedder import Tokenized
+from mpd.inference.hosted import LLM, NO_ANSWER
 from mpd.inference.model import Model
-from mpd.inference.scores import Scores
+from mpd.inference.scores import UNREADABLE, Scores
+from mpd.serving.batch.calls import FallbackScorer
 from mpd.serving.batch.request import Request
 from mpd.serving.batch.results import added_schema, scores_table, spread
 from mpd.serving.contract import is_static
@@ -52,6 +54,7 @@ class ChunkScorer:
     request: Request
     schema: pa.Schema
     novelty: bool
+    fallback: FallbackScorer | None
     slice_tokens: float = FIRST_SLICE
 
     @classmethod
@@ -60,8 +63,10 @@ class ChunkScorer:
         novelty = request.shows_novelty(model.limits.max_novelty)
         model.check_limits(request.threshold)
         model.needs_novelty(novelty)
-        schema = added_schema(model.space, request.prefix, novelty, model.is_cascade)
-        return cls(model, request, schema, novelty)
+        model.check_hosted()
+        fallback = FallbackScorer(model, novelty) if request.fallback and model.can_fall_back else None
+        schema = added_schema(model.space, request.prefix, novelty, model.is_cascade, fallback is not None)
+        return cls(model, request, schema, novelty, fallback)
 
     @property
     def encoders(self) -> list[Encoder]:
@@ -79,11 +84,11 @@ class ChunkScorer:
             valid = np.array([error is None for error in errors])
             texts, rows = list(compress(texts, valid)), np.where(valid, valid.cumsum() - 1, -1)
         if not texts:
-            return spread(self._no_scores, rows, errors, self.schema)
+            return self._spread(self._no_scores, rows, errors)
         step = BLOCK if self.is_cheap else len(texts)  # a static student starts threads for more
         parts = [texts[start : start + step] for start in range(0, len(texts), step)]
         scores = Scores.concat(list(map(self._score, parts)))
-        return spread(self._table(scores), rows, errors, self.schema)
+        return self._spread(self._table(scores), rows, errors)
 
     def prepare(self, texts: list[Any], errors: list[str | None]) -> SortedChunk:
         # Drop repeats here, or they would inflate the measured speed that sizes the slices.
@@ -132,7 +137,13 @@ class ChunkScorer:
         return self._table(self._score(chunk.tokenized.take(texts)))
 
     def _score(self, texts: list[Text] | Tokenized) -> Scores:
-        return self.model.score(texts, novelty=self.novelty)
+        if self.fallback:
+            return self.fallback.score(texts)
+        return self.model.score(texts, novelty=self.novelty).changed(fallback=None)
+
+    def _spread(self, scores: pa.Table, rows: np.ndarray, errors: list[str | None]) -> pa.Table:
+        reason = NO_ANSWER if self.model.stages[-1].recipe == LLM else UNREADABLE
+        return spread(scores, rows, errors, self.schema, reason)
 
     @property
     def _no_scores(self) -> pa.Table:
@@ -142,4 +153,4 @@ class ChunkScorer:
         return scores_table(scores, self.schema, self.request.threshold, self.request.max_novelty)
 
     def added(self, sorted_chunk: SortedChunk, scores: pa.Table) -> pa.Table:
-        return spread(scores, sorted_chunk.rows, sorted_chunk.errors, self.schema)
+        return self._spread(scores, sorted_chunk.rows, sorted_chunk.errors)

@@ -32,6 +32,9 @@ class ResumePoint:
     state: dict[str, Any]  # the engine's progress
     scores: pa.Table = field(default_factory=lambda: NOTHING)  # of the partly scored chunk
     guessed: bool = False  # whether `surveyed` is of the input's first rows alone
+    replaces: list[int] | None = (
+        None  # the `stamp` of an earlier output, whose fallback rows this run fills in
+    )
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ class Workspace:
             "identity": resume_point.identity,
             "state": resume_point.state,
             "guessed": resume_point.guessed,
+            "replaces": resume_point.replaces,
             "layout": [surveyed.schema.serialize().hex().decode(), surveyed.titles, surveyed.rows],
         }
         table = resume_point.scores.combine_chunks().replace_schema_metadata({"mpd": json.dumps(record)})
@@ -167,7 +171,7 @@ def identify(request: Request, sources: list[Source], fingerprint: str, engine: 
     return {
         "input": digest.hexdigest(),
         "classifier": fingerprint,
-        "options": json.dumps([*settings, request.threshold, request.max_novelty]),
+        "options": json.dumps([*settings, request.threshold, request.max_novelty, request.fallback]),
         VERSION: f"{version('multi-prompt-decoder')}, format {FORMAT}",
     }
 
@@ -213,4 +217,4 @@ def _parse(data: bytes) -> ResumePoint:
     schema, titles, rows = record["layout"]
     surveyed = Survey(pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))), titles, rows)
     scores, guessed = table.replace_schema_metadata(), record.get("guessed", False)
-    return ResumePoint(record["identity"], surveyed, record["state"], scores, guessed)
+    return ResumePoint(record["identity"], surveyed, record["state"], scores, guessed, record.get("replaces"))

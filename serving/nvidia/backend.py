@@ -39,8 +39,9 @@ class TritonPythonModel:
                 f"config.pbtxt describes another classifier than {folder}. Write both with mpd triton."
             )
         self.max_characters = int(values["max_characters"])
+        self.model.check_hosted()
         for stage in self.model.stages:  # one by one, as these texts may not reach a later stage
-            for texts in contract.warm_up_texts(self.model.pairs):
+            for texts in [] if stage.hosted else contract.warm_up_texts(self.model.pairs):
                 stage.score(texts, novelty=self.model.has_novelty)
 
     def execute(self, requests: list[Any]) -> list[Any]:

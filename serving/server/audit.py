@@ -118,7 +118,7 @@ class Audit:
         while self.waiting and sum(len(part.texts) for part in parts) < BATCH:
             parts.append(self.waiting.popleft())
         texts = [text for part in parts for text in part.texts]
-        local = np.vstack([part.local.probabilities for part in parts])
+        local = Scores.concat([part.local for part in parts])
         answers = Scores.concat([part.served.changed(novelty=None) for part in parts])
         by_teacher = self._by_teacher(answers)
         try:
@@ -131,7 +131,10 @@ class Audit:
             return self._log([texts[row] for row in rows], answers.take(rows), False)
         self._failing.discard("audit")
         self._log(texts, answers, True)
-        self._count(~self._model.space.disagree(local, answers.probabilities)[answers.readable])
+        agreed = ~self._model.space.disagree(local.probabilities, answers.probabilities)
+        if local.fallback is not None:  # the cascade handed these on, as its promise assumes
+            agreed |= local.fallback
+        self._count(agreed[answers.readable])
 
     def _count(self, agreed: np.ndarray) -> None:
         assert self.agreement

@@ -11,8 +11,9 @@ from mpd.encoders import Encoder, stored
 from mpd.encoders.opening import open_encoder
 from mpd.errors import MPDError
 from mpd.files import Scratch
+from mpd.inference.hosted import LLM
 from mpd.inference.model import Model
-from mpd.serving.contract import short_fingerprint
+from mpd.serving.contract import HostedOptions, short_fingerprint
 from mpd.serving.server import metrics
 from mpd.serving.server.audit import AuditOptions
 from mpd.storage import folder
@@ -30,6 +31,7 @@ class LoadOptions:
     threads: int | None = None
     show_examples: bool = False  # whether explanations may quote the training rows
     audit: AuditOptions = field(default_factory=AuditOptions)
+    hosted: HostedOptions = field(default_factory=HostedOptions)
 
 
 def check_folder(path: Path) -> None:
@@ -64,7 +66,9 @@ def copied(path: Path, scratch: Scratch, open_encoders: Collection[Encoder]) -> 
 def open_copy(copy: Path, original: Path, options: LoadOptions) -> Loaded:
     if not (copy / folder.MANIFEST).exists():
         return cast(stored.StoredEncoder, open_encoder(str(copy), options.device, options.threads))
-    data = data_folder(original) if options.show_examples else None
+    with folder.reading(copy):
+        has_llm = any(stage["recipe"] == LLM for stage in folder.listed_stages(copy))  # it is shown examples
+    data = data_folder(original) if options.show_examples or has_llm else None
     model = load_folder(copy, data, options.device, options.threads)
     return model if options.show_examples else model.without_rows()  # formats 1 and 2 hold their rows
 

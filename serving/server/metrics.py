@@ -85,6 +85,7 @@ class DriftMetrics:
         self._buckets = {name: np.zeros(len(BUCKETS)) for name in histograms}
         self._sums = dict.fromkeys(histograms, 0.0)
         self._refused = {"threshold": 0, "novelty": 0, "unreadable": 0, "handed_on": 0}
+        self._fallbacks = 0 if model.can_fall_back else None
         self._stages = np.zeros(len(model.stages) if model.is_cascade else 0)
         self._pending: defaultdict[RequestOptions, list[Scores]] = defaultdict(list)
         self._pending_texts, self.lock = 0, threading.Lock()
@@ -108,6 +109,10 @@ class DriftMetrics:
             families[name].add_metric([model], buckets, self._sums[name])  # type: ignore[attr-defined]
         for reason, count in self._refused.items():
             families["mpd_refused"].add_sample("mpd_refused_total", {"model": model, "reason": reason}, count)
+        if self._fallbacks is not None:
+            families["mpd_fallback_texts"].add_sample(
+                "mpd_fallback_texts_total", {"model": model}, self._fallbacks
+            )
         for stage, texts in enumerate(self._stages.tolist(), 1):
             labels = {"model": model, "stage": str(stage)}
             families["mpd_stage_texts"].add_sample("mpd_stage_texts_total", labels, texts)
@@ -139,6 +144,8 @@ class DriftMetrics:
         for (name, counts), values in zip(self._buckets.items(), measures, strict=True):
             counts += np.bincount(np.searchsorted(BUCKETS, values), minlength=len(BUCKETS))
             self._sums[name] += float(values.sum())
+        if self._fallbacks is not None and scores.fallback is not None:
+            self._fallbacks += int(scores.fallback.sum())
         if scores.stage is not None:
             self._stages += np.bincount(scores.stage - 1, minlength=len(self._stages))
 
@@ -153,6 +160,7 @@ class DriftCollector:
         counters = _BY_CLASS | {
             "mpd_refused": "Texts given no label, by reason: unreadable, handed_on, novelty or threshold.",
             "mpd_stage_texts": "Texts answered by each stage of a cascade.",
+            "mpd_fallback_texts": "Texts that an earlier stage answered, as a hosted one was down or slow.",
         }
         families: dict[str, Metric] = {
             name: CounterMetricFamily(name, text) for name, text in counters.items()

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mpd.errors import MPDError, NonFiniteError
+from mpd.errors import MPDError, NonFiniteError, UnavailableError
 from mpd.network.calls import ServerError
 from mpd.serving.server import metrics
 from mpd.serving.server.admission import HttpError, InProgress, ServerLimits, too_large
@@ -155,6 +155,8 @@ def exception_response(error: Exception) -> Response:
         return error_response(error.status, str(error))
     if isinstance(error, ServerError):  # from a classifier's remote encoder
         return error_response(502, str(error))
+    if isinstance(error, UnavailableError):
+        return error_response(503, str(error))
     if isinstance(error, NonFiniteError):
         log.error("%s", error)
         return error_response(500, str(error))

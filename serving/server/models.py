@@ -1,6 +1,8 @@
 """The two kinds of served model: a classifier, which may be a cascade, and an encoder without a head."""
 
+import logging
 import math
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -17,7 +19,7 @@ from mpd.inference.model import Model, Walk
 from mpd.inference.reader import Reader
 from mpd.inference.scores import Scores
 from mpd.prompts import Prompts
-from mpd.serving.contract import RequestOptions, warm_up_texts
+from mpd.serving.contract import HostedOptions, RequestOptions, warm_up_texts
 from mpd.serving.server.admission import CostEstimate, Reservation
 from mpd.serving.server.audit import Audit
 from mpd.serving.server.metrics import DriftMetrics
@@ -25,12 +27,20 @@ from mpd.serving.server.stage import Explanations, ServedStage
 from mpd.serving.server.workers import WorkerPools, run_step
 from mpd.texts import Text
 
+WARNING_SECONDS = 60  # between two lines in the log on a hosted stage that fails
+
+log = logging.getLogger("mpd")
+
 
 class ServedClassifier:
     """Wraps a `Model`, to score concurrent requests in shared batches."""
 
-    def __init__(self, name: str, model: Model, pools: WorkerPools, audit: Audit) -> None:
+    def __init__(
+        self, name: str, model: Model, pools: WorkerPools, audit: Audit, hosted: HostedOptions
+    ) -> None:
         self.name, self.model, self.fingerprint, self.audit = name, model, model.fingerprint, audit
+        self._hosted, self._warned_at = hosted, -math.inf
+        self._walks = model.is_cascade or bool(model.hosted)
         # While its promise is broken, the first stages still read each text, for the audit, but answer none.
         self._distrusted = model.map_stages(
             lambda stage: stage if stage.min_margin is None else replace(stage, min_margin=math.inf)
@@ -50,9 +60,7 @@ class ServedClassifier:
         self, texts: Sequence[Text], response_seconds: float, explained_classes: int = 0
     ) -> Reservation:
         """Admit texts to the first stage only, so that an overloaded later stage blocks no easy text."""
-        return self._stages[0].admit(
-            texts, 0 if self.model.is_cascade else explained_classes, response_seconds
-        )
+        return self._stages[0].admit(texts, 0 if self._walks else explained_classes, response_seconds)
 
     async def classify(
         self,
@@ -62,7 +70,7 @@ class ServedClassifier:
         explained_classes: int = 0,
     ) -> tuple[Scores, Explanations]:
         """Score admitted texts, and explain each one's likeliest `explained_classes` classes."""
-        if self.model.is_cascade:
+        if self._walks:
             local, scores = await self._walk(texts, reservation)
             explanations = await self._explain(texts, scores, explained_classes) if explained_classes else []
         else:
@@ -78,29 +86,50 @@ class ServedClassifier:
         own = Walk(self.model, texts)
         walk = Walk(self._distrusted, texts) if self.audit.broken else own
         for index, waiting in walk:
-            stage = self._stages[index]
-            # The caller has admitted the texts to the first stage. A later one may still answer 429.
-            with stage.admit(waiting, 0) if index else nullcontext(reservation) as admitted:
-                scores, _ = await stage.score(waiting, 0, admitted)
-            walk.record(scores)
+            stage, answered = self._stages[index], None
+            if self.model.stages[index].hosted:
+                answered, scores = await self._ask(index, waiting)
+            else:
+                # The caller has admitted the texts to the first stage. A later one may still answer 429.
+                with stage.admit(waiting, 0) if index else nullcontext(reservation) as admitted:
+                    scores, _ = await stage.score(waiting, 0, admitted)
+            if answered is not None:
+                if own is not walk:
+                    own.fall_back(np.isin(own.rows, walk.rows[~answered]))
+                walk.fall_back(~answered)
             if own is not walk and len(own.rows):
-                own.record(scores.take(own.rows))
+                own.record(scores.take(np.searchsorted(walk.rows, own.rows)))
+            if len(walk.rows):
+                walk.record(scores)
         return own.scores, walk.scores
 
+    async def _ask(self, index: int, texts: Sequence[Text]) -> tuple[np.ndarray | None, Scores]:
+        """A hosted stage's scores and, unless that is all of them, the texts that it answered."""
+        answered, scores, failure = await self._stages[index].ask(texts, self._hosted.timeout)
+        if not failure:
+            return None, scores
+        if time.monotonic() > self._warned_at + WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("Stage %d of %s is failing. %s", index + 1, self.name, failure)
+        if not (index and self._hosted.fallback):
+            raise failure
+        return answered, scores
+
     async def _explain(self, texts: Sequence[Text], scores: Scores, classes: int) -> Explanations:
-        """Have each text of a cascade explained by the stage that answered it."""
+        """Have each text explained by the stage that answered it."""
+        numbers = np.ones(len(texts)) if scores.stage is None else scores.stage
         by_row: dict[int, dict[str, Any]] = {}
         for number, stage in enumerate(self._stages, 1):
-            if rows := np.flatnonzero(scores.stage == number).tolist():
+            if rows := np.flatnonzero(numbers == number).tolist():
                 with stage.admit(answered := [texts[row] for row in rows], classes) as admitted:
                     by_row.update(zip(rows, (await stage.score(answered, classes, admitted))[1], strict=True))
         return [by_row[row] for row in range(len(texts))]
 
     async def warm_up(self) -> None:
-        """Run every stage, which also gives admission control its first timings."""
-        for stage in self._stages:
-            for texts in warm_up_texts(self.model.pairs):
-                await stage.score(texts, explained_classes=0)
+        """Run every stage that is free, which also gives admission control its first timings."""
+        for stage, served in zip(self.model.stages, self._stages, strict=True):
+            for texts in [] if stage.hosted else warm_up_texts(self.model.pairs):
+                await served.score(texts, explained_classes=0)
 
 
 class ServedEncoder:

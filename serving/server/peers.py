@@ -38,7 +38,7 @@ class Peers:
 
     def listen(
         self, address: int | str, methods: Mapping[str, Callable[..., Any]]
-    ) -> socketserver.BaseServer:
+    ) -> socketserver.UnixStreamServer:
         """A worker answers each call on a thread. The supervisor starts none, as it must be safe to fork."""
 
         class Handler(socketserver.StreamRequestHandler):

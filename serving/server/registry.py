@@ -92,10 +92,11 @@ class ModelRegistry:
         """Make a model ready to be served."""
         model: ServedModel
         if isinstance(loaded, Model):
+            loaded.check_hosted()
             # An audit's findings belong to the folder's content, and so outlast a reload that changes none.
             state = self.scratch.path / f"audit-{value_hash([name, loaded.fingerprint])}"
             audit = Audit(name, loaded, self.options.audit, self._auditor, state)
-            model = ServedClassifier(name, loaded, self._pools, audit)
+            model = ServedClassifier(name, loaded, self._pools, audit, self.options.hosted)
         else:
             model = ServedEncoder(name, loaded, self._pools)
         asyncio.run(model.warm_up())

@@ -34,7 +34,7 @@ class ClassifyRequest(BaseModel):
 class PredictParameters(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    top_k: int | None = Field(None, ge=1, le=MAX_CLASSES, description="Give only the first classes.")
+    top_k: int | None = Field(default=None, ge=1, le=MAX_CLASSES, description="Give only the first classes.")
     function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
 
 
@@ -79,6 +79,7 @@ class ClassScore(BaseModel):
     score: float = Field(description="The bias, plus all that the views added.")
     bias: float
     views: list[ViewScore]
+    lexical: float = Field(0, description="If it has a lexical view: what that added to the score.")
 
 
 class NearestExample(BaseModel):
@@ -118,6 +119,7 @@ class Result(BaseModel):
         None, description="If asked for or limited: how unlike the training texts it is, from 0 to 1."
     )
     stage: int | None = Field(None, description="In a cascade: the stage that answered, counted from 1.")
+    fallback: bool = Field(False, description="If a later stage is hosted: whether it failed to answer.")
     warnings: list[AnswerWarning] = Field([], description="With `explain`: reasons not to trust the answer.")
     why: list[str] = Field([], description="With `explain`: sentences that name the words that decided.")
     spans: list[Span] = Field([], description="With `explain`: the weight of each word or run of words.")
@@ -191,8 +193,8 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
         413: "The body is too large.",
         422: "The request is invalid, or has too many texts or characters.",
         429: "The server is busy: too many requests or bytes, or too long a wait.",
-        502: "The classifier's remote encoder failed.",
-        503: "The models are still loading.",
+        502: "The classifier's remote encoder or LLM failed.",
+        503: "The models are still loading, or a hosted model is down and nothing may stand in.",
     }
     return {status: {"model": ErrorResponse, "description": meanings[status]} for status in statuses}
 

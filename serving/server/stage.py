@@ -3,22 +3,26 @@
 A large request is scored in slices. Between them, other requests run, and it can be cancelled.
 """
 
+import asyncio
 import math
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from mpd.dataset import Features
 from mpd.encoders.pieces import Piece, to_features
+from mpd.errors import MPDError, UnavailableError
 from mpd.inference import explain
 from mpd.inference.embedder import Tokenized, join_passes
+from mpd.inference.lexical import MAX_CHARACTERS as LEXICAL_CHARACTERS
 from mpd.inference.occlusion import Occlusion, copies_scored
 from mpd.inference.scores import Limits, Scores
 from mpd.inference.stage import Stage
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN
 from mpd.serving.contract import characters, is_static
-from mpd.serving.server.admission import CostEstimate, Reservation
+from mpd.serving.server.admission import CostEstimate, HttpError, Reservation
 from mpd.serving.server.batcher import TURN_SIZE, InlineBatcher
 from mpd.serving.server.workers import INLINE_SIZE, WorkerPool
 from mpd.tasks.label_space import ClassThresholds
@@ -46,9 +50,13 @@ class ServedStage:
         self._classes = len(stage.head.space.classes)
         self._template_tokens = max(len(layout.ids) for layout in first.layouts) + 1  # never 0
         self._max_tokens = first.max_length * stage.embedder.windows  # that are read of a text
+        self._max_characters = (
+            LEXICAL_CHARACTERS if stage.lexical else self._max_tokens * CHARACTERS_PER_TOKEN
+        )
         self._tokenising = CostEstimate()  # per character
         self._encoding = CostEstimate()  # per token
-        self._scoring = CostEstimate()  # per text, like the next two
+        self._scoring = CostEstimate()  # per text, like the next three
+        self._asking = CostEstimate()
         self._occluding = CostEstimate()
         self._explaining = CostEstimate()
 
@@ -86,6 +94,33 @@ class ServedStage:
         order = [places[text] for text in texts]
         return Scores.concat(parts).take(order), [explanations[place] for place in order if explanations]
 
+    async def ask(
+        self, texts: Sequence[Text], timeout: float
+    ) -> tuple[np.ndarray, Scores, UnavailableError | None]:
+        """Call a hosted stage. Returns which texts it answered in time, their scores, and why not the others.
+
+        A call that is under way goes on after the timeout, or a disconnect, and its answer is cached.
+        """
+        stage, workers = self._stage, self.workers
+        submitted = await workers.run(lambda: stage.submit(texts, timeout), False, self._asking, len(texts))
+        calls = [asyncio.wrap_future(call) for call in set(submitted)]
+        try:
+            await asyncio.wait(calls, timeout=timeout)
+        finally:
+            errors = [call.exception() for call in calls if not call.cancel()]
+        failure = UnavailableError(f"{self.encoders[0].spec.model} gave no answer in {timeout:g} s.")
+        for error in filter(None, errors):
+            if not isinstance(error, UnavailableError):  # such as a wrong key, which no waiting will fix
+                raise HttpError(502, str(error)) if isinstance(error, MPDError) else error
+            failure = error
+
+        def from_cache() -> tuple[np.ndarray, Scores]:
+            answered = stage.answered(texts)
+            return answered, stage.score(list(compress(texts, answered)), novelty=self._novelty)
+
+        answered, scores = await workers.run(from_cache, False, self._scoring, len(texts))
+        return answered, scores, None if answered.all() else failure
+
     async def _score_slice(
         self, texts: Sequence[Text], size: int, explained_classes: int
     ) -> tuple[Scores, Explanations]:
@@ -101,6 +136,7 @@ class ServedStage:
         pieces = [each.pieces for each in passes]
         on_host = all(encoder.device != "cuda" for encoder in self.encoders)
         inline = on_host and max(len(tokenized), len(tokenized.prompts[0])) * self._classes <= INLINE_SCORES
+        inline &= not self._stage.lexical or length <= INLINE_SIZE  # that view tokenises the texts again
         scores = await workers.run(
             lambda: self._run_head(tokenized, pieces), inline, self._scoring, len(texts)
         )
@@ -144,7 +180,7 @@ class ServedStage:
 
     def _costs(self, texts: Sequence[Text]) -> list[int]:
         """Each text's cost, in characters. Scoring a class takes about as long as tokenising a character."""
-        most, classes = self._max_tokens * CHARACTERS_PER_TOKEN, self._classes
+        most, classes = self._max_characters, self._classes
         return [min(characters(text), most) + classes for text in texts]
 
     def _explained_costs(self, texts: Sequence[Text]) -> list[int]:

@@ -64,7 +64,7 @@ def test_the_key_guards_all_but_health_and_docs(tiny_folder, monkeypatch):
         for path in "/", "/docs", "/openapi.json", "/v2/health/live", "/v2/health/ready":
             assert server.http.get(path).status_code == 200
         for path, methods in server.http.get("/openapi.json").json()["paths"].items():
-            for method in methods if "health" not in path else ():
+            for method in methods if "health" not in path and path != "/ping" else ():
                 for key in b"", b"Bearer sesam", b"sesame", b"Bearer \xff":
                     reply = server.http.request(
                         method, path.format(name="topics"), headers={"Authorization": key}
