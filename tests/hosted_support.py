@@ -74,6 +74,7 @@ class FaultyProxy:
         self.headers = []  # of every request
         self.answered = []  # the requests that were passed on, which a real host would charge for
         self._upstream, self._lock = upstream.removesuffix("/v1"), threading.Lock()
+        self._closed = threading.Event()
         self._client = httpx.Client(trust_env=False, timeout=300)
         self._web = _Server(("127.0.0.1", 0), _Handler)
         self._web.proxy = self
@@ -84,6 +85,7 @@ class FaultyProxy:
         return self
 
     def __exit__(self, *_):
+        self._closed.set()
         self._web.shutdown()
         self._web.server_close()
         self._client.close()
@@ -111,7 +113,8 @@ class FaultyProxy:
             if refusal := self._refusal(headers, request, busy):
                 return refusal[0], {"error": {"message": refusal[1]}}
             self.answered.append(request)
-        time.sleep(self.delay)
+        if self._closed.wait(self.delay):
+            return None
         reply = self._client.post(self._upstream + path, json=request)
         answer = reply.json()
         if self.reorder and "data" in answer:

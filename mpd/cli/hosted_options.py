@@ -2,6 +2,9 @@
 
 import argparse
 
+# These commands get `--max-calls` from `mpd.cli`. Others that may call a host add it themselves.
+CALLERS = ("train", "predict", "eval", "add", "suggest", "label", "calibrate", "compare")
+
 
 def add_api_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

@@ -55,11 +55,8 @@ def _with_best_instructions(selection: ModelSelection, pool: Sequence[Text]) -> 
     settings, rows = selection.settings, selection.rows
     assert settings.api
     plain = HostedEmbeddings.at(settings.api, str(settings.model))
-    tried = (
-        instructions_for(rows.space.classes)
-        if selection.can_validate and settings.text_prefix is None
-        else []
-    )
+    has_prefix = settings.text_prefix is not None or plain.spec.text_prefix
+    tried = instructions_for(rows.space.classes) if selection.can_validate and not has_prefix else []
     embedder = _empty_trainer(selection, plain, DEFAULT_BYTES).embedder
     texts = sent(embedder, [*(rows.texts if rows.labels else ()), *pool])
     log.info("The texts take %s at %s.", plain.estimate(texts), plain.url)

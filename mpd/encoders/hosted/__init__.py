@@ -7,7 +7,7 @@ manifest.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
@@ -49,12 +49,13 @@ class TextEncoder(ABC):
         self._manifest = (folder / stored.MANIFEST).read_bytes()
 
     @classmethod
-    def new(cls, model: str, width: int, settings: Mapping[str, Any]) -> Self:
+    def new(cls, model: str, width: int, settings: Mapping[str, Any], text_prefix: str = "") -> Self:
         special = SpecialTokens([_START], [], _SEPARATOR, None)
         spec = EncoderSpec(
             model, "", cls.architecture, PRECISION, width, 0, 0, [], "mean", MAX_BYTES, False, special
         )
-        values = {name: value for name, value in asdict(spec).items() if name != "hash"}
+        values = asdict(replace(spec, text_prefix=text_prefix))
+        del values["hash"]
         scratch = Scratch()
         write_manifest(scratch.path / stored.MANIFEST, stored.FORMAT, values | {"settings": settings}, [])
         return cls(scratch.path)

@@ -13,6 +13,7 @@ import numpy as np
 
 from mpd.encoders.hosted import MAX_WIDTH, PROBE, consent, is_same
 from mpd.encoders.hosted.paid import HostedEncoder, store_of
+from mpd.encoders.sentence import known_prefix
 from mpd.errors import MPDError
 from mpd.manifest import value_hash
 from mpd.network.calls import Address
@@ -44,14 +45,17 @@ class HostedEmbeddings(HostedEncoder):
         if (known := store.get([_PROBE_KEY]).get(_PROBE_KEY)) is not None and is_same(known, probe):
             probe = known
         store.put({_PROBE_KEY: probe})
-        encoder = cls.new(model, len(probe), {"url": address.url, "probe": probe, "instructions": [""]})
+        settings = {"url": address.url, "probe": probe, "instructions": [""]}
+        encoder = cls.new(model, len(probe), settings, known_prefix(model))
         encoder.endpoint = endpoint
         return encoder
 
     def with_instructions(self, instructions: Sequence[str]) -> Self:
         """The same model, cache and count of calls, with these texts put in front of each text."""
         settings = self.settings | {"instructions": list(instructions)}
-        other = self.new(self.spec.model, len(self._probe) * len(instructions), settings)
+        other = self.new(
+            self.spec.model, len(self._probe) * len(instructions), settings, self.spec.text_prefix
+        )
         other.endpoint, other.batch_size, other._store = self.endpoint, self.batch_size, self._store
         return other
 

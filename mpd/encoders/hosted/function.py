@@ -84,6 +84,8 @@ def as_names(vectors: Any) -> list[Text]:
     rows = vectors if hasattr(vectors, "shape") else list(vectors)
     if hasattr(rows, "toarray"):
         raise MPDError("X must be a dense matrix. Reduce a sparse one first, as with TruncatedSVD.")
+    if isinstance(rows, list) and all(isinstance(row, _Name) for row in rows):
+        return rows
     names: list[Text] = []
     for vector in _checked(rows, len(rows), None, "X must have") if len(rows) else ():
         name = _Name(key := f"vector {hashlib.blake2b(vector.tobytes(), digest_size=16).hexdigest()}")

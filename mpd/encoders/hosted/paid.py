@@ -53,13 +53,12 @@ class HostedEncoder(TextEncoder):
     """
 
     device = "remote"
-    url: str
     batch_size = 1  # questions in one call
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._use(self.settings["url"], named=False)
-        self._store = store_of(self.url, self.spec.model)
+        self._store = store_of(self.endpoint.url, self.spec.model)
         self._pending: dict[bytes, Answer] = {}
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process
         self._lock, self._warned_of_length = threading.Lock(), False
@@ -124,7 +123,7 @@ class HostedEncoder(TextEncoder):
         """`[N]`: whether the cache has all that the text needs."""
         keys = list(map(self._key, self.questions(texts)))
         found = self._store.get(keys)
-        return np.array([key in found for key in keys]).reshape(len(texts), -1).all(axis=1)
+        return np.asarray(np.reshape([key in found for key in keys], (len(texts), -1)).all(axis=1))
 
     def estimate(self, texts: Sequence[Text]) -> Estimate:
         questions = {self._key(question): question for question in self.questions(texts)}
