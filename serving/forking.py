@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterable
 from multiprocessing.process import BaseProcess
 
+from threadpoolctl import threadpool_limits
+
 from mpd.encoders import Encoder
 from mpd.errors import MPDError
 from mpd.machine import allowed_cpus
@@ -44,6 +46,7 @@ def fork(run: Callable[[], None]) -> BaseProcess:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == parent:  # or it has died already
+            threadpool_limits(1, "blas")  # its idle threads spin, on the other workers' cores
             run()
 
     process = multiprocessing.get_context("fork").Process(target=child)

@@ -1,6 +1,7 @@
 """Measure the servers on loopback. Each command prints its figures, and adds them to the results file.
 
   rate         requests a second, against an empty route, in 40 s (use a static student)
+  workers      the gain from a second worker, in 30 s (use a static student)
   latency      one text at a time, against the library
   throughput   32 callers, against predict_proba and a plain wrapper of transformers
   curve        latency against offered load, and its plot (after throughput)
@@ -8,7 +9,7 @@
   memory       over 50,000 requests (use a small model)
   classifiers  the memory of twenty on one encoder
 
-All but rate, overload, memory and classifiers need NVIDIA Triton: make triton-server
+All but rate, workers, overload, memory and classifiers need NVIDIA Triton: make triton-server
 """
 
 import argparse
@@ -24,7 +25,7 @@ from benchmarks.serving.plot import plot_curve
 from benchmarks.serving.servers import ROOT
 from mpd.machine import allowed_cpus, cpu_name
 
-COMMANDS = "rate", "latency", "throughput", "curve", "overload", "memory", "classifiers"
+COMMANDS = "rate", "workers", "latency", "throughput", "curve", "overload", "memory", "classifiers"
 
 
 def main() -> None:

@@ -147,6 +147,30 @@ def rate(classifier: Path, texts: list[str], count: int = 4) -> Result:
     }
 
 
+def workers(classifier: Path, texts: list[str], count: int = 3) -> Result:
+    """Texts a second from one worker and from two, at 1 and at 32 texts a request.
+
+    The callers share the cores. At 32 texts they need almost none, which leaves room for a second worker.
+    """
+    rates: dict[str, list[float]] = {}
+    with (
+        mpd_server(classifier, "--quiet", "--threads", 1) as one,
+        mpd_server(classifier, "--quiet", "--threads", 1, "--workers", 2) as two,
+    ):
+        servers = {"one": one, "two": two}
+        for size, name in itertools.product((1, 32), ("one", "two", "two", "one")):  # so that a drift cancels
+            url, port = f"{servers[name].url}/v1/classify", servers[name].http.base_url.port or 0
+            starts = range(0, len(texts) - size + 1, size)
+            requests = [http_request(url, {"texts": texts[start : start + size]}) for start in starts]
+            asyncio.run(flood(port, requests, CALLERS, count / 6))
+            began, answers = time.perf_counter(), len(asyncio.run(flood(port, requests, CALLERS, count)))
+            rates.setdefault(f"{name}_{size}", []).append(
+                round(size * answers / (time.perf_counter() - began))
+            )
+    gains = {size: round(sum(rates[f"two_{size}"]) / sum(rates[f"one_{size}"]), 2) for size in (1, 32)}
+    return {"callers": CALLERS, "texts_per_second": rates, "gain_by_texts_a_request": gains}
+
+
 def curve(classifier: Path, texts: list[str], capacities: dict[str, float], count: int = 10) -> Result:
     """Latency at shares of each server's capacity, each for `count` seconds and at least 10 texts."""
     points: dict[str, list[Result]] = {name: [] for name in SHARES}
