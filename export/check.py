@@ -30,7 +30,7 @@ _TEMPLATES = ["{text} That is {mask}.", "Subject: {mask}. {text}"]
 
 
 class MismatchError(MPDError):
-    """A build is too far from its reference to be kept."""
+    """A build in int8 or fp16 can't be kept, though one in fp32 may be."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,15 @@ def sample_prompts(model: Encoder | Pretrained, texts: Sequence[str], templates:
     return build_prompts(texts, tokenizer, layouts, spec.max_length)[0][0]
 
 
+def check_prompts(model: Encoder | Pretrained) -> Prompts:
+    """A traced graph gets a long text too, as a trace fixes any branch that depends on the length."""
+    long = [] if model.spec.family.graph else [" ".join(_TEXTS * 4)]
+    return sample_prompts(model, [*_TEXTS, *long], _TEMPLATES)
+
+
 def check_export(exported: Encoder, reference: Encoder, name: str = "torch") -> Mismatch:
     """Raise an error unless the two agree. `name` is what the message calls the reference."""
-    prompts = sample_prompts(reference, _TEXTS, _TEMPLATES)
+    prompts = check_prompts(reference)
     found, expected = exported.encode(prompts), reference.encode(prompts)
     error = np.max(
         [np.abs(found[name] - values).max() / np.abs(values).max() for name, values in expected.items()]
@@ -64,11 +70,21 @@ def check_export(exported: Encoder, reference: Encoder, name: str = "torch") -> 
     )
     precision = exported.spec.precision
     if not (mismatch.cosine >= MIN_COSINE[precision] and (precision != "fp32" or error <= MAX_FP32_ERROR)):
-        remedy = "mpd can't run this model." if precision == "fp32" else "Use --precision fp32."
-        raise MismatchError(
-            f"{exported.spec.model} in {precision} differs from {name} ({mismatch}). {remedy}"
-        )
+        differs = f"{exported.spec.model} in {precision} differs from {name} ({mismatch})."
+        if precision == "fp32":
+            raise MPDError(f"{differs} mpd can't run this model.")
+        raise MismatchError(f"{differs} Use --precision fp32.")
     return mismatch
+
+
+def check_batch_independence(exported: Encoder) -> None:
+    """In a traced graph, padding may move a last bit, which int8 can round into a whole step."""
+    prompts = sample_prompts(exported, _TEXTS[:4], _TEMPLATES)
+    alone = [exported.encode(prompts.take(slice(row, row + 1))) for row in range(len(prompts))]
+    for name, values in exported.encode(prompts).items():
+        error = np.abs(np.concatenate([one[name] for one in alone]) - values).max()
+        if error > MAX_FP32_ERROR * np.abs(values).max():
+            raise MismatchError(f"{exported.spec.model} in int8 depends on the batch. Use --precision fp32.")
 
 
 def centred_cosine(a: np.ndarray, b: np.ndarray) -> float:

@@ -1,13 +1,17 @@
 """Builds an encoder folder from a pretrained model, and checks it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
+from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 from mpd.encoders import Encoder, EncoderSpec, stored
 from mpd.encoders.cpu import CpuEncoder
@@ -16,7 +20,7 @@ from mpd.encoders.pretrained import NeedsTransformersError, Pretrained, read_pre
 from mpd.encoders.source import ModelSource, find_model
 from mpd.encoders.stored import PROBES
 from mpd.errors import MPDError, require
-from mpd.export.check import check_export, sample_prompts
+from mpd.export.check import check_batch_independence, check_export, sample_prompts
 from mpd.export.exact import NumpyEncoder, input_ranges
 from mpd.export.graph import Graph
 from mpd.export.int8 import InputRange, Int8Dense
@@ -26,6 +30,8 @@ from mpd.files import keep_others, staged
 if TYPE_CHECKING:
     from mpd.encoders.checkpoint import Checkpoint
 
+# A traced graph may have an operator that is not implemented, or a shape that the trace fixed.
+_RUNTIME_ERRORS = ort.Fail, ort.InvalidArgument, ort.InvalidGraph, ort.NotImplemented, ort.RuntimeException
 # Each calibration text uses one of these sets of templates, in rotation.
 _CALIBRATION_TEMPLATES = [
     ["{text} It was {mask}."],
@@ -64,7 +70,11 @@ def build_encoder(model: Pretrained, precision: str, folder: Path) -> str:
     with staged(folder) as new:
         new.mkdir()
         write_encoder(model, precision, new)
-        result = _check_folder(new, model)
+        try:
+            result = _check_folder(new, model)
+        except _RUNTIME_ERRORS as error:
+            reason = str(error).rpartition("failed:")[2].strip().partition("\n")[0][:200]
+            raise MPDError(f"ONNX Runtime can't run the graph of {model.spec.model}: {reason}") from error
         keep_others(folder, new, {stored.MANIFEST, stored.GRAPH, stored.WEIGHTS, stored.TOKENIZER, PROBES})
     return result
 
@@ -74,14 +84,31 @@ def _check_folder(folder: Path, model: Pretrained) -> str:
 
     The folder's files are closed when this returns, which Windows requires before it is renamed.
     """
-    exported, exact = CpuEncoder(folder), NumpyEncoder(model)
-    result = f"{check_export(exported, exact, 'its fp32 graph')} against fp32"
-    if reference := _in_torch(model):
-        result += f", which is within {check_export(exact, reference).error:.1e} of torch"
+    exported = CpuEncoder(folder)
+    with _in_fp32(model, exported) as exact:
+        reference = _in_torch(model)
+        in_torch = (
+            f", which is within {check_export(exact, reference).error:.1e} of torch" if reference else ""
+        )
+        result = f"{check_export(exported, exact, 'its fp32 graph')} against fp32{in_torch}"
+    if exported.spec.precision == "int8" and not model.spec.family.graph:
+        check_batch_independence(exported)
     stored.write_spec(folder, exported.spec, result)
     if exported.spec.precision == "fp16":
         Probes.of(exported).write(folder, exported.spec.hash)
     return result
+
+
+@contextmanager
+def _in_fp32(model: Pretrained, exported: CpuEncoder) -> Iterator[Encoder]:
+    if model.spec.family.graph:
+        yield NumpyEncoder(model)
+    elif exported.spec.precision == "fp32":
+        yield exported
+    else:
+        with TemporaryDirectory(dir=exported.folder.parent, ignore_cleanup_errors=True) as folder:
+            write_encoder(model, "fp32", Path(folder))
+            yield CpuEncoder(Path(folder))
 
 
 def _in_torch(model: Pretrained) -> Encoder | None:
@@ -90,8 +117,8 @@ def _in_torch(model: Pretrained) -> Encoder | None:
     from mpd.encoders.checkpoint import Checkpoint, load_checkpoint
     from mpd.encoders.reference import TorchEncoder
 
-    if isinstance(model, Checkpoint):
-        return TorchEncoder(model)
+    if isinstance(model, Checkpoint):  # a text at a time, which shows a model that padding leaks into
+        return TorchEncoder(model, token_budget=1)
     return TorchEncoder(load_checkpoint(model.source)) if model.source else None
 
 
@@ -114,7 +141,7 @@ def check_exportable(spec: EncoderSpec, precision: str) -> None:
 def write_encoder(model: Pretrained, precision: str, folder: Path) -> None:
     spec, g = replace(model.spec, precision=precision), Graph()
     check_exportable(spec, precision)
-    builder = import_module(f"mpd.export.{spec.family.graph}")
+    builder = import_module(f"mpd.export.{spec.family.graph or 'traced'}")
     if precision == "fp16":
         builder.build_cuda(g, model, spec)
     else:
@@ -136,4 +163,5 @@ def _calibrate(model: Pretrained) -> dict[str, InputRange]:
         sample_prompts(model, texts[index :: len(_CALIBRATION_TEMPLATES)], templates)
         for index, templates in enumerate(_CALIBRATION_TEMPLATES)
     ]
-    return input_ranges(model, batches)
+    measure = input_ranges if model.spec.family.graph else import_module("mpd.export.traced").input_ranges
+    return measure(model, batches)

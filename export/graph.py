@@ -32,8 +32,12 @@ class Graph:
         return name
 
     def output(self, name: str, value: str, shape: Shape, kind: int = FLOAT) -> None:
-        self.nodes.append(helper.make_node("Identity", [value], [name]))
+        self.name(name, value)
         self._outputs.append(helper.make_tensor_value_info(name, kind, shape))
+
+    def name(self, name: str, value: str) -> None:
+        """Give a tensor a second name."""
+        self.nodes.append(helper.make_node("Identity", [value], [name]))
 
     def weight(self, name: str, values: np.ndarray) -> str:
         self.weights[name] = np.ascontiguousarray(values)

@@ -23,7 +23,8 @@ FACES = "😁😄😃😒😞😖"
 WORDS = (
     "It was The topic is about Topic Category All in it A review great bad terrible very happy angry Yes No"
 )
-ARCHITECTURES = ["roberta", "bert", "xlm-roberta", "distilbert", "mpnet", "modernbert", "t5"]
+ARCHITECTURES = ["roberta", "bert", "xlm-roberta", "camembert", "distilbert", "mpnet", "modernbert", "t5"]
+_BRACKETED = "bert", "distilbert", "modernbert"  # their special tokens are written as [CLS]
 
 
 def examples(count=8, seed=0, topics=TOPICS):
@@ -67,18 +68,36 @@ def write_model(kind, folder, width=64, depth=3, more_words=()):
     }.get(kind, common)
     config = transformers.AutoConfig.for_model("bert" if kind == "sentence" else kind, **settings)
     auto = {"sentence": transformers.AutoModel, "t5": transformers.AutoModelForSeq2SeqLM}
-    with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(0)
-        model = auto.get(kind, transformers.AutoModelForMaskedLM).from_config(config)
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # biases start at 0 and gains at 1, which would hide a fault in either
-                parameter += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    _random_model(auto.get(kind, transformers.AutoModelForMaskedLM), config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if kind == "sentence":
         (folder / "1_Pooling").mkdir()
         (folder / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode_mean_tokens": True}))
     return folder
+
+
+def write_other_model(model_type, auto, folder, frame=True, **settings):
+    """Save a model that has no hand-written graph. Without `frame`, its tokenizer adds no special tokens."""
+    tokenizer = _tokenizer("roberta")
+    if not frame:
+        tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    usual = {**shape, **ids, "max_position_embeddings": 300, "initializer_range": 0.1}
+    config = transformers.AutoConfig.for_model(model_type, **usual | settings)
+    _random_model(auto, config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def _random_model(auto, config):
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = auto.from_config(config)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # biases start at 0 and gains at 1, which would hide a fault in either
+                parameter += 0.05 * torch.randn_like(parameter)
+    return model
 
 
 def write_default_models(root):
@@ -99,9 +118,7 @@ def write_default_models(root):
 def _tokenizer(kind, more_words=()):
     words = [*more_words, *WORDS.split(), *TOPICS, *(word for topic in TOPICS.values() for word in topic)]
     letters = list(string.ascii_letters + string.digits + string.punctuation + "猫犬")
-    names = (
-        ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"] if "bert" in kind and "roberta" not in kind else None
-    )
+    names = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"] if kind in _BRACKETED else None
     names = names or ["<s>", "<pad>", "</s>", "<unk>", "<extra_id_0>" if kind == "t5" else "<mask>"]
     start, pad, end, unknown, mask = names
     if kind in ("roberta", "modernbert"):
@@ -110,7 +127,7 @@ def _tokenizer(kind, more_words=()):
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         trainer = trainers.BpeTrainer(special_tokens=names, initial_alphabet=alphabet, show_progress=False)
         tokenizer.train_from_iterator([" " + word for word in words], trainer)
-    elif kind in ("xlm-roberta", "t5"):
+    elif kind in ("xlm-roberta", "camembert", "t5"):
         pieces = [*names, *dict.fromkeys("▁" + word for word in words), "▁", *letters]
         tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=3))
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()

@@ -37,6 +37,7 @@ class EncoderSpec:
     text_prefix: str = ""  # what a sentence model expects before each text; the encoder doesn't add it
     prompts: Mapping[str, str] = field(default_factory=dict)  # a sentence model's other prefixes, by name
     with_head: bool = False  # `pooled` is the input of the last layer of the model's own classifier
+    reads_padding: bool = False  # padding changes its features, so a batch holds texts of one length
 
     @property
     def masked(self) -> bool:
@@ -108,23 +109,27 @@ class LMHead:
         return nearest, cosines
 
 
-def token_batches(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
+def token_batches(lengths: np.ndarray, budget: int, unpadded: bool = False) -> list[np.ndarray]:
     """Split rows into batches, longest first. A batch fits `budget` tokens when padded, or has one row."""
     order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0
     while start < len(order):
         size = max(1, budget // int(lengths[order[start]]))
+        if unpadded:
+            size = int((lengths[order[start : start + size]] == lengths[order[start]]).sum())
         batches.append(order[start : start + size])
         start += size
     return batches
 
 
-def encode_in_batches(prompts: Prompts, run: Callable[[Prompts], Features], budget: int) -> Features:
+def encode_in_batches(
+    prompts: Prompts, run: Callable[[Prompts], Features], budget: int, unpadded: bool = False
+) -> Features:
     """Apply `run` to each batch, and restore the rows' order. Prompts that fit one batch are not sorted."""
-    if 0 < prompts.input_ids.size <= budget and (prompts.owners[:, -1] != PADDING).any():
+    if not unpadded and 0 < prompts.input_ids.size <= budget and (prompts.owners[:, -1] != PADDING).any():
         return {name: values.astype(np.float32, copy=False) for name, values in run(prompts).items()}
     features: dict[str, np.ndarray] = {}
-    for rows in token_batches(prompts.lengths, budget):
+    for rows in token_batches(prompts.lengths, budget, unpadded):
         for name, values in run(prompts.take(rows)).items():
             if name not in features:
                 features[name] = np.empty((len(prompts), *values.shape[1:]), np.float32)

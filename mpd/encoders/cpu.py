@@ -52,7 +52,7 @@ class CpuEncoder(StoredEncoder):
     def encode(self, prompts: Prompts) -> Features:
         if self._inherited:
             self._reopen()
-        return encode_in_batches(prompts, self._run, self.token_budget)
+        return encode_in_batches(prompts, self._run, self.token_budget, self.spec.reads_padding)
 
     def _run(self, batch: Prompts) -> Features:
         with self.unchanged():

@@ -75,6 +75,7 @@ FAMILIES = {  # by transformers' model_type, which an encoder folder records as 
     ),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
+    "camembert": _ROBERTA,
     "mpnet": replace(
         _ROBERTA,
         shares_passes=False,  # its relative attention bias ignores position ids
@@ -106,5 +107,5 @@ FAMILIES = {  # by transformers' model_type, which an encoder folder records as 
 
 
 def family_of(architecture: str) -> Family:
-    """An unknown architecture gets no abilities. An encoder folder's graph still runs on the CPU."""
+    """An unknown architecture gets no abilities. torch's exporter makes its graph, which runs on a CPU."""
     return FAMILIES.get(architecture, Family())

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mpd.dataset import Features
 from mpd.encoders import LMHead, encode_in_batches
 from mpd.encoders.checkpoint import Checkpoint
+from mpd.encoders.generic import Generic
 from mpd.machine import has_bf16
 from mpd.prompts import HIDDEN, PADDING, Prompts
 
@@ -41,7 +42,7 @@ class TorchEncoder(LMHead):
             with torch.inference_mode():
                 return {name: values.float().cpu().numpy() for name, values in self.forward(batch).items()}
 
-        return encode_in_batches(prompts, run, self.token_budget)
+        return encode_in_batches(prompts, run, self.token_budget, self.spec.reads_padding)
 
     def forward(self, batch: Prompts) -> dict[str, Tensor]:
         """One batch's features, with gradients."""
@@ -56,8 +57,11 @@ class TorchEncoder(LMHead):
         present = owners != PADDING
         if family.encoder_decoder:
             return self._decode(ids, present)
-        if self.spec.with_head:
-            return {"pooled": self._before_last_layer(ids, present)}
+        if self.spec.with_head or not family.graph:
+            outputs = Generic(self.model, self.spec)(ids, present.long(), masks)
+            if self.spec.masked:
+                return {"states": outputs[0], "transformed": outputs[1]}
+            return {"pooled": outputs[0] if self.spec.with_head else self._pool(outputs[0], present)}
 
         bias = torch.from_numpy(batch.attention_bias()).to(device, self.model.dtype)
         # One template needs only its padding hidden, and older versions of MPNet take no other mask.
@@ -100,14 +104,6 @@ class TorchEncoder(LMHead):
                 pooled if layer.activation == "identity" else getattr(functional, layer.activation)(pooled)
             )
         return functional.normalize(pooled) if self.spec.normalised else pooled
-
-    def _before_last_layer(self, ids: Tensor, present: Tensor) -> Tensor:
-        """Run a classifier as transformers does, and catch the input of its last layer."""
-        caught: list[Tensor] = []
-        layer = self.model.get_submodule(self.spec.family.classifier)
-        with layer.register_forward_pre_hook(lambda _, inputs: caught.append(inputs[0])):
-            self.model(input_ids=ids, attention_mask=present.long())
-        return caught[0]
 
     def _decode(self, ids: Tensor, present: Tensor) -> dict[str, Tensor]:
         """For T5, the mask's state is the decoder's state at the step that predicts the masked span."""

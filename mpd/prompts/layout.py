@@ -44,7 +44,7 @@ class Layout:
     @property
     def span(self) -> int:
         """The number of positions that the templates take up."""
-        return max(self.positions) + 1
+        return max(self.positions, default=-1) + 1
 
 
 def build_layouts(
@@ -128,17 +128,18 @@ def _shared_layout(
         (len(slots), position, TEXT, token) for position, token in enumerate(special.end, gap_starts[-1])
     ]
 
-    token_gaps, positions, owners, ids = zip(*tokens, strict=True)
+    # A decoder's tokenizer may add no special tokens, and then there are none at all.
+    token_gaps, positions, owners, ids = ([token[part] for token in tokens] for part in range(4))
     masks = sorted((owners[index], index) for index, token in enumerate(ids) if token == special.mask)
     return Layout(
         templates=indices,
         texts=list(slots),
         spaces=[any(parts[slot][-1:].isspace() for parts in literals) for slot in range(len(slots))],
         starts=gap_starts[1:-1],
-        ids=list(ids),
-        gaps=list(token_gaps),
-        positions=list(positions),
-        owners=list(owners),
+        ids=ids,
+        gaps=token_gaps,
+        positions=positions,
+        owners=owners,
         masks=[index for _, index in masks],
     )
 

@@ -105,7 +105,7 @@ def unpadded(layout: Layout, slots: Slots) -> tuple[np.ndarray, np.ndarray]:
 def _padded(layout: Layout, slots: Slots) -> Prompts:
     before = _tokens_before_gaps(slots)
     rows = len(before)
-    width = len(layout.ids) + before[:, -1].max()
+    width = max(1, len(layout.ids) + before[:, -1].max())
     ids, positions = np.zeros((2, rows * width), np.int64)  # flat, because 1-D indexing is faster
     owners, row_starts = np.full_like(ids, PADDING), np.arange(rows) * width
 
@@ -118,6 +118,7 @@ def _padded(layout: Layout, slots: Slots) -> Prompts:
         offsets = _token_indices(counts) + before[:, slot].repeat(counts)
         at = offsets + (row_starts + sum(gap <= slot for gap in layout.gaps)).repeat(counts)
         ids[at], positions[at], owners[at] = tokens, offsets + layout.starts[slot], TEXT
+    owners[row_starts] = np.maximum(owners[row_starts], TEXT)  # a row with no token at all is read as id 0
     shape = rows, width
     return Prompts(
         ids.reshape(shape),

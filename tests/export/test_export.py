@@ -124,8 +124,8 @@ def test_models_that_cannot_run_are_named(tiny_model, tmp_path):
         locate_encoder(tiny_model("modernbert"), "fp16", "cpu")
     with pytest.raises(MPDError, match=r"no config\.json"):
         locate_encoder(str(tmp_path), "fp32", "cpu")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    with pytest.raises(MPDError, match="is a gpt2 model"):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "unheard-of"}))
+    with pytest.raises(MPDError, match=r"Can't load the model .*unheard-of"):
         locate_encoder(str(tmp_path), "fp32", "cpu")
 
 
