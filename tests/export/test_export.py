@@ -138,8 +138,8 @@ def test_padding_saved_with_a_tokenizer_is_not_read_as_text(tiny_model, kind):
 
 @pytest.mark.parametrize("kind", ["roberta", "distilbert"])
 @pytest.mark.slow
-def test_a_tuned_classifier_is_not_exported_without_its_head_but_can_be_trained_on(mpd, tiny_model, kind):
-    transformers.AutoModelForSequenceClassification.from_pretrained(tiny_model(kind)).save_pretrained("tuned")
+def test_a_tuned_tagger_is_not_exported_without_its_head_but_can_be_trained_on(mpd, tiny_model, kind):
+    transformers.AutoModelForTokenClassification.from_pretrained(tiny_model(kind)).save_pretrained("tuned")
     transformers.AutoTokenizer.from_pretrained(tiny_model(kind)).save_pretrained("tuned")
     assert "can't export its classification head" in mpd("export", "tuned", "--out", "out", fails=True)
     assert not os.path.exists("out")
