@@ -23,6 +23,7 @@ from mpd.records import field_names, join_records, refuse_label_field
 from mpd.storage import pickling  # noqa: F401 (it registers how a model is pickled)
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
+from mpd.tasks.hierarchy import as_paths
 from mpd.tasks.labels import as_labels, matrix_classes, refuse_missing
 from mpd.tasks.task import Task, load_task
 from mpd.texts import Text, as_texts, select_texts
@@ -37,7 +38,8 @@ if TYPE_CHECKING:
 
 TextsAndLabels = tuple[Iterable[Any], Iterable[Any]]
 
-_PARAMETERS = list(Settings.__annotations__)
+_TASK_PARAMETERS = "ordered", "hierarchy", "none_label"  # each is a short way to set that field of the task
+_PARAMETERS = [*Settings.__annotations__, *_TASK_PARAMETERS]
 
 log = logging.getLogger("mpd")
 
@@ -70,6 +72,9 @@ class MPDClassifier:
         strip: Sequence[str] = (),
         language: str = "auto",
         valid_labels: Sequence[Any] | None = None,
+        ordered: Sequence[Any] | None = None,
+        hierarchy: bool = False,
+        none_label: Any = None,
         text_prefix: str | None = None,
         device: str = "auto",
         threads: int | None = None,
@@ -112,6 +117,7 @@ class MPDClassifier:
         labels, columns = [], None
         if y is not None:
             y = list(y) if isinstance(y, Iterator) else y
+            y = as_paths(y, kept) if load_task(self._settings.task).hierarchy else y
             labels, columns = as_labels(y, names, kept), matrix_classes(y, names)
             refuse_missing(labels, names)
             if fields:
@@ -153,6 +159,7 @@ class MPDClassifier:
         rename: Mapping[Any, Any] | None = None,
         remove: Iterable[Any] = (),
         drop_limits: bool = False,
+        none_label: Any = None,
     ) -> Self:
         """Learn more rows, and any new classes in them, without encoding the old rows again.
 
@@ -173,6 +180,7 @@ class MPDClassifier:
             self.progress,
             rename=rename or {},
             remove=remove,
+            none_label=none_label,
             drop_limits=drop_limits,
         )
         return self
@@ -207,6 +215,7 @@ class MPDClassifier:
         *,
         min_recall: Mapping[Any, float] | None = None,
         min_precision: Mapping[Any, float] | None = None,
+        none_label: Any = None,
     ) -> Self:
         """A new classifier, which answers only where it is right at least `accuracy` of the time.
 
@@ -221,7 +230,8 @@ class MPDClassifier:
         rows = None if X is None or y is None else self._rows(X, y)
         rates = min_recall, min_precision
         promised: Any = accuracy if accuracy != AUTO else 0.95 if rates == (None, None) else None
-        model, _ = calibrate(self._model, rows, promised, max_novelty, confidence, self.progress, *rates)
+        model = self._model.with_none_label(none_label)
+        model, _ = calibrate(model, rows, promised, max_novelty, confidence, self.progress, *rates)
         return self._copy_with(model)
 
     def class_shares(self, X: Iterable[Any]) -> list[dict[str, Any]]:
@@ -354,11 +364,14 @@ class MPDClassifier:
         y: Iterable[Any],
         threshold: float | None = None,
         max_novelty: float | None = None,
+        *,
+        none_label: Any = None,
     ) -> dict[str, Any]:
         """What `mpd eval --json` prints."""
         from mpd.evaluation.labelled import evaluate_model
 
-        return evaluate_model(self._model, self._rows(X, y), threshold, max_novelty, self.progress).metrics
+        rows = self._rows(X, y)
+        return evaluate_model(self._model, rows, threshold, max_novelty, self.progress, none_label).metrics
 
     def check(self) -> dict[str, Any]:
         """What `mpd check --json` prints: the expected accuracy, and the training rows that look wrong."""
@@ -440,7 +453,10 @@ class MPDClassifier:
     def _settings(self) -> Settings:
         # scikit-learn takes only a plain string as a default, and `DEFAULT_MODEL` is not one.
         model: Any = DEFAULT_MODEL if self.model == AUTO else self.model
-        return Settings(**self.get_params() | {"model": model})
+        params = self.get_params() | {"model": model}
+        given = {name: params.pop(name) for name in _TASK_PARAMETERS}
+        given = {name: value for name, value in given.items() if value is not None and value is not False}
+        return Settings(**params | {"task": replace(load_task(self.task), **given) if given else self.task})
 
     @property
     def _model(self) -> Model:
@@ -458,8 +474,10 @@ class MPDClassifier:
     ) -> tuple[Task, Dataset, Dataset | None]:
         if dev is not None and not (isinstance(dev, tuple | list) and len(dev) == 2):
             raise MPDError("dev is a pair: (texts, labels).")
+        settings = self._settings
+        if (task := load_task(settings.task)).hierarchy:
+            y, dev = as_paths(y), dev and (dev[0], as_paths(dev[1]))
         refuse_missing(labels := as_labels(y))
-        task, settings = load_task(self.task), self._settings
         X, fields = _with_fields(X)
         if fields:
             refuse_label_field(list(X), labels)
@@ -472,6 +490,7 @@ class MPDClassifier:
 
     def _rows(self, X: Iterable[Any], y: Iterable[Any]) -> Dataset:
         texts, space = self._texts(X), self._model.space
+        y = as_paths(y) if space.hierarchy else y
         refuse_missing(labels := as_labels(y, () if space.exclusive else space.classes), space.classes)
         return Dataset.labelled(texts, labels)
 

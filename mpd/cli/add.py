@@ -7,7 +7,7 @@ from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, add_folder_options
 from mpd.cli.summary import print_saved
-from mpd.cli.table_options import add_table_options, table_options
+from mpd.cli.table_options import add_none_label, add_table_options, options_for
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.storage.loading import load_classifier
@@ -46,17 +46,18 @@ def add_parser(commands: Any) -> None:
     add("--remove", action="append", default=[], metavar="CLASS", help="drop a class and its rows")
     add("--drop-limits", action="store_true", help="leave out a stored threshold and novelty limit")
     add_folder_options(parser)
+    add_none_label(parser)
     add_device_options(parser)
     add_table_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    if not (args.rows or args.rename or args.remove):
+    if not (args.rows or args.rename or args.remove or args.none_label):
         raise MPDError("There is nothing to do. Give a table of rows, --rename or --remove.")
     with output_folder(Path(args.out), args.overwrite):
         old = load_classifier(args.folder, args.device, args.threads)
-        options = table_options(args, old.text_columns, old.classes)
+        options = options_for(old, args)
         if old.space.kind == "single" and old.first.examples:
             options = replace(options, skip_unlabelled=True)  # so that an empty list is no label, too
         examples = Dataset()
@@ -71,6 +72,7 @@ def run(args: argparse.Namespace) -> None:
             rename=rename,
             remove=args.remove,
             drop_limits=args.drop_limits,
+            none_label=args.none_label,
         )
         save_classifier(model, Path(args.out), args.overwrite, not args.no_examples)
     print_saved(model, args)

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, print_json
-from mpd.cli.table_options import add_table_options, table_options
+from mpd.cli.table_options import add_table_options, options_for
 from mpd.demo import new_texts
 from mpd.errors import MPDError
 from mpd.evaluation.labelled import evaluate_model
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         raise MPDError("--limit must be 1 or more, and --seconds 0 or more.")
     start = time.perf_counter()
     model = load_classifier(args.folder, args.device, args.threads)
-    loading, options = time.perf_counter() - start, table_options(args, model.text_columns, model.classes)
+    loading, options = time.perf_counter() - start, options_for(model, args)
     examples = args.file and read_examples(args.file, options, args.accuracy, args.limit, True)
     rows = examples.texts if examples else model.kept_texts[: args.limit]
     samples: list[Text] = [(text, text) if model.pairs else text for text in new_texts()]

@@ -6,7 +6,7 @@ from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, add_folder_options, print_json
 from mpd.cli.printing import print_figures, print_table
-from mpd.cli.table_options import add_table_options, table_options
+from mpd.cli.table_options import add_none_label, add_table_options, options_for
 from mpd.errors import MPDError
 from mpd.evaluation.bounds import CONFIDENCE
 from mpd.evaluation.class_thresholds import RATES
@@ -38,6 +38,7 @@ def add_parser(commands: Any) -> None:
     add("--confidence", type=float, default=CONFIDENCE, metavar="C", help="in the promise (default: 0.95)")
     add("--json", action="store_true", help="print one object")
     add_folder_options(parser)
+    add_none_label(parser)
     add_device_options(parser)
     add_table_options(parser)
     parser.set_defaults(run=run)
@@ -46,8 +47,8 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     rates = {name: _by_class(name, getattr(args, name)) for name in RATES}
     with output_folder(Path(args.out), args.overwrite):
-        old = load_classifier(args.folder, args.device, args.threads)
-        options = table_options(args, old.text_columns, old.classes)
+        old = load_classifier(args.folder, args.device, args.threads).with_none_label(args.none_label)
+        options = options_for(old, args)
         examples = read_examples(args.file, options, keep_bad_texts=True) if args.file else None
         model, found = calibrate(
             old, examples, args.accuracy, args.max_novelty, args.confidence, True, **rates

@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"Expected error: {expected_distance(found)}.")
     estimate = f"Expected {'error' if found['accuracy'] is None else 'accuracy'}: {expected_accuracy(found)}"
     print(f"{estimate}, on texts like its {found['rows']:,} training rows.", *found["notes"], sep="\n")
+    print_table(found.get("levels", []))
     weak = sorted((one for one in found["classes"] if one["needs_rows"]), key=lambda one: one["recall"])
     for title, rows, names in (
         (

@@ -6,7 +6,7 @@ from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.printing import print_table, shown
-from mpd.cli.table_options import add_table_options, table_options
+from mpd.cli.table_options import add_table_options, options_for
 from mpd.errors import MPDError
 from mpd.evaluation.comparison import compare
 from mpd.storage.loading import load_classifier
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     if gated and not 0 <= args.max_drop <= 100:
         raise MPDError(f"--max-drop is a number of points from 0 to 100, not {args.max_drop:g}.")
     old, new = (load_classifier(folder, args.device, args.threads) for folder in (args.old, args.new))
-    options = table_options(args, old.text_columns, old.classes)
+    options = options_for(old, args)
     examples = read_examples(args.file, options, labelled=None, keep_bad_texts=True)
     if gated and not examples.labels:
         raise MPDError(f"--max-drop needs labels, and {args.file} has none. Name them with --label-column.")

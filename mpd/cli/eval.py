@@ -6,7 +6,7 @@ from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.printing import print_figures, print_table
-from mpd.cli.table_options import add_table_options, table_options
+from mpd.cli.table_options import add_none_label, add_table_options, options_for
 from mpd.errors import MPDError
 from mpd.evaluation.labelled import evaluate_model
 from mpd.files import staged
@@ -37,6 +37,7 @@ def add_parser(commands: Any) -> None:
         help="also write a page (default: report.html)",
     )
     add("--overwrite", action="store_true", help="replace the page if it exists")
+    add_none_label(parser)
     add_device_options(parser)
     add_table_options(parser)
     parser.set_defaults(run=run)
@@ -46,9 +47,9 @@ def run(args: argparse.Namespace) -> None:
     if args.report and Path(args.report).exists() and not args.overwrite:
         raise MPDError(f"{args.report} exists. Choose another name, or pass --overwrite.")
     model = load_classifier(args.folder, args.device, args.threads)
-    options = table_options(args, model.text_columns, model.classes)
+    options = options_for(model, args)
     examples = read_examples(args.file, options, limit=args.limit, keep_bad_texts=True)
-    evaluation = evaluate_model(model, examples, args.threshold, args.max_novelty, progress=True)
+    evaluation = evaluate_model(model, examples, args.threshold, args.max_novelty, True, args.none_label)
     if args.report:
         from mpd.evaluation.report import render_report
 
@@ -60,7 +61,9 @@ def run(args: argparse.Namespace) -> None:
     metrics = dict(evaluation.metrics)
     stages, classes = metrics.pop("stages", []), metrics.pop("classes", [])
     thresholds = metrics.pop("class_thresholds", [])
+    levels = metrics.pop("levels", [])
     print_figures(metrics)
+    print_table(levels)
     print_table(stages)
     print_table(thresholds, ["threshold", "label"])
     columns = ["precision", "recall", "f1", "average_precision", "rows"]

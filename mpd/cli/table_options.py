@@ -4,9 +4,10 @@ import argparse
 import csv
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
+from mpd.inference.model import Model
 from mpd.tables.options import INPUT_FORMATS, TableOptions
 
 
@@ -25,7 +26,7 @@ def add_table_options(parser: argparse.ArgumentParser, labelled: bool = True) ->
             "--label-column",
             action="append",
             metavar="NAME",
-            help="the column of labels (default: label); repeat it for a column of 0 and 1 for each class",
+            help="the column of labels (default: label); repeat it for each level, or each column of 0 and 1",
         )
         add("--label-separator", metavar="SEP", help="split a cell into several labels at SEP")
         add("--label-names", metavar="A,B", type=comma_list, help="names for the labels 0, 1, 2 and so on")
@@ -67,6 +68,15 @@ def comma_list(text: str) -> tuple[str, ...]:
             f"{text!r} is not a list on one line, such as '\"Food, drink\",Tobacco'. Check its quotes."
         ) from None
     return tuple(name.strip() for name in names or [""])
+
+
+def add_none_label(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--none-label", metavar="LABEL", help="the label of the rows that fit no class")
+
+
+def options_for(model: Model, args: argparse.Namespace) -> TableOptions:
+    """The options for a table of rows that are labelled for this classifier."""
+    return replace(table_options(args, model.text_columns, model.classes), hierarchy=model.space.hierarchy)
 
 
 def table_options(

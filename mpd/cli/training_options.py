@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from mpd.cli.table_options import comma_list, table_options
+from mpd.cli.table_options import add_none_label, comma_list, table_options
 from mpd.dataset import Dataset
 from mpd.encoders.opening import PRECISIONS
 from mpd.errors import MPDError
@@ -30,6 +30,8 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--regression", action="store_true", help="the labels are numbers on a scale")
     add("--ordered", type=comma_list, metavar="A,B,...", help="the labels are these grades, the lowest first")
+    add("--hierarchy", action="store_true", help="repeated --label-column gives the levels, the widest first")
+    add_none_label(parser)
     add("--exact-labels", action="store_true", help="keep apart labels that differ in case, as IT and it")
     add(
         "--valid-labels",
@@ -89,11 +91,13 @@ def read_task(args: argparse.Namespace) -> Task:
         regression=task.regression or args.regression,
         exact_labels=task.exact_labels or args.exact_labels,
         ordered=args.ordered or task.ordered,
+        hierarchy=task.hierarchy or args.hierarchy,
+        none_label=task.none_label if args.none_label is None else args.none_label,
     )
 
 
 def training_table_options(args: argparse.Namespace, task: Task) -> TableOptions:
-    options = table_options(args, classes=task.ordered or task.label_words)
+    options = replace(table_options(args, classes=task.ordered or task.label_words), hierarchy=task.hierarchy)
     return replace(options, label_numbers=True) if task.regression else options
 
 

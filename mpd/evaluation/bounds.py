@@ -1,6 +1,7 @@
 """Exact binomial (Clopper-Pearson) bounds on a true rate, and the confidence threshold that they prove."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -51,6 +52,7 @@ def proved_threshold(
     confidence: float = CONFIDENCE,
     distinct: np.ndarray | None = None,
     span: tuple[int, int] | None = None,
+    also: Callable[[float, float], bool] = lambda threshold, confidence: True,
 ) -> float | None:
     """The lowest threshold at which these rows `[N]` prove `accuracy` for the texts that reach it, if any.
 
@@ -58,6 +60,7 @@ def proved_threshold(
     Thresholds are tested from high to low, and the first failure ends the search, so trying many costs no
     confidence. The highest are skipped, since one error among so few rows would end the search.
     `span` replaces the numbers of distinct rows that the first and the last threshold answer.
+    `also` is a further test, at the same confidence, that each threshold must pass.
     """
     distinct = np.ones(len(right), bool) if distinct is None else distinct
     fewest, rows = trials_needed(accuracy, confidence), int(distinct.sum())
@@ -73,7 +76,9 @@ def proved_threshold(
     proved = None
     for threshold in map(_rounded_down, np.sort(confidences[distinct])[::-1][counts - 1].tolist()):
         answered = confidences >= threshold
-        if not (passes(right[answered]) and passes(right[answered & distinct])):
+        if not (
+            passes(right[answered]) and passes(right[answered & distinct]) and also(threshold, confidence)
+        ):
             break
         proved = threshold
     return proved
@@ -86,16 +91,17 @@ def accuracy_threshold(
     flagged: np.ndarray,
     accuracy: float,
     confidence: float = CONFIDENCE,
+    also: Callable[[float, float], bool] = lambda threshold, confidence: True,
 ) -> float | None:
     """As `proved_threshold`, where the rows in the mask `flagged` are answered at any threshold."""
     if not flagged.any():
-        return proved_threshold(confidences, right, accuracy, confidence, distinct)
+        return proved_threshold(confidences, right, accuracy, confidence, distinct, also=also)
     # The flagged rows' errors weigh less as more rows are answered, so a high threshold may fail where a low
     # one holds. Two searches share the risk: one answers everything, and one starts halfway.
     rows, each = int(distinct.sum()), (1 + confidence) / 2
     proof = np.where(flagged, 1, confidences), right, accuracy, each, distinct
     halfway = (rows + int((flagged & distinct).sum())) // 2
-    found = (proved_threshold(*proof, (first, rows)) for first in (rows, halfway))
+    found = (proved_threshold(*proof, (first, rows), also) for first in (rows, halfway))
     return next((threshold for threshold in found if threshold is not None), None)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.evaluation.metrics import deployed_classes, evaluate, refusals, stage_shares
+from mpd.evaluation.strays import stray_metrics
 from mpd.inference.model import Model
 from mpd.inference.scores import Scores
 from mpd.inference.seen import SeenTexts
@@ -33,20 +34,28 @@ def evaluate_model(
     threshold: float | None = None,
     max_novelty: float | None = None,
     progress: bool = False,
+    none_label: Any = None,
 ) -> Evaluation:
     """Score the rows and measure the answers. A limit that is None is the classifier's own.
 
     Rows whose text can't be scored are left out, and so are labelled training rows. Both are counted.
     """
-    novelty, usable = model.check_limits(threshold, max_novelty), checked_rows(rows, model)
+    novelty, usable = (
+        model.check_limits(threshold, max_novelty),
+        checked_rows(rows, model.with_none_label(none_label)),
+    )
     tested, counts = without_training_rows(usable, model.seen)
     if note := training_rows_note(counts):
         log.warning(note)
-    labels, scores = (
-        tested.labels,
-        model.score(tested.texts, progress, novelty).with_limits(threshold, max_novelty),
-    )
-    metrics = evaluate(labels, scores) | refusals(labels, scores) | stage_shares(labels, scores)
+    scores = model.score(tested.texts, progress, novelty).with_limits(threshold, max_novelty)
+    scores = scores.changed(space=usable.space)  # the none label is only measured, and changes no answer
+    strays = stray_metrics(tested.labels, scores)
+    if strays and scores.space.none_index is None:  # the other figures leave the strays out
+        if not len(fitting := np.flatnonzero(tested.targets.any(axis=1))):
+            raise MPDError("Every row has the none label. Give some that fit a class, too.")
+        tested, scores = tested.take(fitting), scores.take(fitting)
+    labels = tested.labels
+    metrics = evaluate(labels, scores) | strays | refusals(labels, scores) | stage_shares(labels, scores)
     if "answered" in metrics and "classes" in metrics:
         metrics["classes"] = deployed_classes(labels, scores)
     if thresholds := scores.limits.by_class(model.classes):
@@ -105,11 +114,13 @@ def checked_labels(rows: Dataset, space: LabelSpace) -> list[Any]:
     """The labels as the classes are spelt. A label that is no class is an error that names its row."""
     if space.kind == "regression":
         return [_number(rows.place(row), label) for row, label in enumerate(rows.labels)]
-    labels, known = label_sets(space.match(rows.labels)), set(space.classes)
+    labels, known = label_sets(space.match(rows.labels)), set(space.known)
     for row, found in enumerate(labels):
         if unknown := [label for label in found if label not in known]:
             shown = ", ".join(map(str, space.classes[:20]))
-            separate = "" if space.exclusive else " or, for several labels, pass --label-separator"
+            separate = " or, for several labels, pass --label-separator"
+            if space.exclusive:
+                separate = " or, if such rows fit no class, pass --none-label" * (space.none is None)
             raise MPDError(
                 f"{rows.place(row)}: the label {unknown[0]!r} is not among the classes ({shown}). "
                 f"Fix or remove the row{separate}."

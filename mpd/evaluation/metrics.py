@@ -8,6 +8,7 @@ import numpy as np
 
 from mpd.errors import MPDError
 from mpd.inference.scores import Scores
+from mpd.tasks.hierarchy import levels_of
 from mpd.tasks.labels import label_sets
 
 BINS = 10  # of equal width, for the calibration error
@@ -93,7 +94,7 @@ def evaluate(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
         found["matthews"] = correlation(truth, answers)
     else:
         found["micro_f1"] = float(2 * hits.sum() / max(support.sum() + predicted.sum(), 1))
-    return {**found, **common, "classes": _by_class(scores, truth, answers)}
+    return {**found, **common, **_by_level(labels, scores), "classes": _by_class(scores, truth, answers)}
 
 
 def deployed_classes(labels: Sequence[Any], scores: Scores) -> list[dict[str, Any]]:
@@ -116,7 +117,23 @@ def refusals(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
         return {}
     name, values = _row_metric(labels, scores)
     found = {**limits, "answered": float(answered.mean()), f"answered_{name}": _mean(values[answered])}
+    if scores.space.tree:
+        right = parents_right(labels, scores)
+        found |= {
+            "answered_with_parent": len(right) / len(labels),
+            "parent_accuracy": _mean(np.array([*right.values()])),
+        }
     return found | _mean_distance(labels, scores, "answered_mean_absolute_error", answered)
+
+
+def parents_right(labels: Sequence[Any], scores: Scores, threshold: float | None = None) -> dict[int, bool]:
+    """By row, for the texts that are answered with a parent: whether their labels lie under it."""
+    if not (tree := scores.space.tree):
+        return {}
+    parents = scores.parents(threshold).items()
+    return {
+        row: tree.above(labels[row], len(levels_of(parent)) - 1) == parent for row, (parent, _) in parents
+    }
 
 
 def stage_shares(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
@@ -153,6 +170,17 @@ def _by_class(scores: Scores, truth: np.ndarray, answers: np.ndarray) -> list[di
         "rows": support.tolist(),
     }
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _by_level(labels: Sequence[Any], scores: Scores) -> dict[str, Any]:
+    """For JSON: the accuracy down to each level of a hierarchy."""
+    if not (tree := scores.space.tree):
+        return {}
+    levels, predictions = [], scores.predictions
+    for level, (nodes, _) in enumerate(tree.levels):
+        truth, answers = ([tree.above(path, level) for path in paths] for paths in (labels, predictions))
+        levels.append({"level": level + 1, "classes": len(nodes), "accuracy": accuracy(truth, answers)})
+    return {"levels": levels}
 
 
 def _row_metric(labels: Sequence[Any], scores: Scores) -> tuple[str, np.ndarray]:

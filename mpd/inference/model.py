@@ -14,6 +14,7 @@ from mpd.inference.scores import UNREADABLE, Limits, Scores, check_limits, needs
 from mpd.inference.seen import SeenTexts
 from mpd.inference.stage import Stage
 from mpd.tasks.label_space import LabelSpace
+from mpd.tasks.labels import as_none_label
 from mpd.texts import Text
 
 if TYPE_CHECKING:
@@ -148,6 +149,17 @@ class Model:
 
     def map_stages(self, change: Callable[[Stage], Stage]) -> "Model":
         return replace(self, stages=list(map(change, self.stages)))
+
+    def with_none_label(self, label: Any) -> "Model":
+        """The same classifier, which takes rows with this label as fitting no class. None changes nothing."""
+        if label is None:
+            return self
+        if self.space.grades:
+            raise MPDError("Grades lie on one scale, so they take no none label.")
+        space = self.space.changed(none=as_none_label(label))
+        if self.space.none_index not in (None, space.none_index):
+            raise MPDError(f"This classifier's none label is {self.space.none!r}, not {label!r}.")
+        return self.map_stages(lambda stage: stage.in_space(space))
 
     def without_rows(self) -> "Model":
         """The same classifier, with the same answers, but none of its users' texts."""

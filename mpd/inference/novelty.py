@@ -124,13 +124,17 @@ class TrainingProfile:
             end = max(end, min(FAR_RATIO * median, FAR_DISTANCE * STEPS**2))
         return float(start), float(end)
 
-    def discounted(self, probabilities: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        """Move the probabilities of unfamiliar texts towards equal ones. The classes keep their order."""
+    def discounted(
+        self, probabilities: np.ndarray, distances: np.ndarray, none: int | None = None
+    ) -> np.ndarray:
+        """Move the probabilities of unfamiliar texts towards equal ones, or to the class at index `none`."""
         if not (span := self.discount_range):
             return probabilities
         start, end = np.array(span)
         shares = np.clip((distances - start) / (end - start), 0, MAX_DISCOUNT)[:, None]
-        return ((1 - shares) * probabilities + shares / probabilities.shape[1]).astype(np.float32)
+        count = probabilities.shape[1]
+        moved = shares / count if none is None else shares * (np.arange(count) == none)
+        return ((1 - shares) * probabilities + moved).astype(np.float32)
 
     def anonymised(self) -> "TrainingProfile":
         """With each centroid of a single row, which has unit length, merged with its nearest neighbours."""
@@ -165,6 +169,8 @@ def lazy_novelty(
     head: Head, examples: Dataset, pool: Dataset, reader: Reader | None = None
 ) -> Novelty | None:
     """Fitted lazily to the labelled rows, or else to the unlabelled ones, which the head then groups."""
+    if (none := examples.space.none) is not None:
+        examples = examples.take([row for row, label in enumerate(examples.labels) if label != none])
     rows = examples if len(examples) > 1 else pool
     if len(rows) < 2:
         return None

@@ -147,6 +147,12 @@ class Scores:
         refused = self.confidence < threshold if threshold else np.zeros(len(self.probabilities), bool)
         if threshold and self.limits.class_thresholds:
             refused &= ~self.flagged
+        return refused | self._always_refused(max_novelty)
+
+    def _always_refused(self, max_novelty: float | None) -> np.ndarray:
+        """`[N]`: whether the text is refused whatever its confidence."""
+        max_novelty = self.limits.max_novelty if max_novelty is None else max_novelty
+        refused = np.zeros(len(self.probabilities), bool)
         if needs_novelty(max_novelty):
             if self.novelty is None:
                 raise MPDError("These scores have no novelty. Score the texts with novelty=True.")
@@ -156,17 +162,43 @@ class Scores:
         return refused if self.unreadable is None else refused | self.unreadable
 
     def labels(self, threshold: float | None = None, max_novelty: float | None = None) -> list[Any]:
-        """A label, list of labels or number for each text; None for a text that is refused."""
+        """A label, list of labels or number for each text. One that is refused gets None, or its parent."""
         labels = self.predictions
         for row in self.refused(threshold, max_novelty).nonzero()[0].tolist():
             labels[row] = None
+        for row, (parent, _) in self.parents(threshold, max_novelty).items():
+            labels[row] = parent
         return labels
+
+    def parents(
+        self, threshold: float | None = None, max_novelty: float | None = None
+    ) -> dict[int, tuple[str, float]]:
+        """In a hierarchy, by row: the parent that stands in for an unsure class, and its probability."""
+        threshold = self.limits.threshold if threshold is None else threshold
+        if not (self.space.tree and threshold):
+            return {}
+        rows = np.flatnonzero(self.refused(threshold, max_novelty) & ~self._always_refused(max_novelty))
+        chosen = self.space.decide(self.probabilities[rows], self.limits.class_thresholds)
+        found = zip(
+            rows.tolist(), *self.space.tree.parents(self.probabilities[rows], chosen, threshold), strict=True
+        )
+        return {row: (name, float(total)) for row, name, total in found if name is not None}
+
+    def answer_confidence(
+        self, threshold: float | None = None, max_novelty: float | None = None
+    ) -> np.ndarray:
+        """`[N]`: the `confidence`, or the parent's where that is the answer."""
+        confidence = self.confidence
+        for row, (_, total) in self.parents(threshold, max_novelty).items():
+            confidence[row] = total
+        return confidence
 
     def records(
         self, threshold: float | None = None, top_k: int | None = None, max_novelty: float | None = None
     ) -> list[dict[str, Any]]:
         """A dict for each text, ready for JSON. With `top_k`, it has only the highest probabilities."""
-        columns = self.labels(threshold, max_novelty), self.confidence.tolist(), self._by_class(top_k)
+        confidences = self.answer_confidence(threshold, max_novelty).tolist()
+        columns = self.labels(threshold, max_novelty), confidences, self._by_class(top_k)
         records = [
             {"label": label, "confidence": confidence, "probabilities": probabilities, "cut": cut}
             for label, confidence, probabilities, cut in zip(*columns, self.cut.tolist(), strict=True)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ from mpd.inference.scores import Scores
 from mpd.prompts import Prompts
 from mpd.prompts.rarity import Rarity, dampen, flattened
 from mpd.static.short_cut import ShortCut
+from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.task import Task
 from mpd.texts import Text
 
@@ -118,7 +119,7 @@ class Stage:
             distances = profile.distances(tokenized.by_text(vectors), texts, self.embedder.first)
             percentiles = profile.percentiles(distances) if novelty else None
             if self.discounts_novel:
-                probabilities = profile.discounted(probabilities, distances)
+                probabilities = profile.discounted(probabilities, distances, self.head.space.none_index)
         scores = Scores(
             self.head.space, fused, probabilities, self.cut(tokenized), percentiles, rare=excess > 0
         )
@@ -143,6 +144,13 @@ class Stage:
     def needs_topic_vectors(self, novelty: bool) -> bool:
         """Whether scoring needs the texts' `topic_vectors`, with or without `novelty` in its results."""
         return novelty or (self.discounts_novel and self.novelty is not None)
+
+    def in_space(self, space: LabelSpace) -> "Stage":
+        """The same stage, with another label space that has the same classes."""
+        examples = None if self.examples is None else replace(self.examples, space=space)
+        return replace(
+            self, head=replace(self.head, space=space), examples=examples, task=self.task.of(space)
+        )
 
     def unsure(self, scores: Scores) -> np.ndarray:
         """The rows of this stage's scores that the next stage must answer."""

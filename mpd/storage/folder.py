@@ -13,7 +13,7 @@ from mpd.errors import MPDError
 from mpd.inference.model import MAX_STAGES
 from mpd.manifest import REMEDY, check_files, read_manifest
 from mpd.tasks.label_space import LabelSpace
-from mpd.tasks.task import MAX_TEMPLATES
+from mpd.tasks.task import MAX_TEMPLATES, Task
 
 FORMAT = 3
 MANIFEST, CARD = "classifier.json", "README.md"
@@ -88,8 +88,10 @@ def listed_stages(folder: Path) -> list[StageEntry]:
 
 
 def label_space(stage: StageEntry) -> LabelSpace:
-    exact, grades = stage["task"].get("exact_labels", False), stage["task"].get("ordered", ())
-    return LabelSpace.of(stage["head"]["kind"], stage["classes"], exact, grades)
+    task, kind = Task(**stage["task"]), stage["head"]["kind"]
+    return LabelSpace.of(
+        kind, stage["classes"], task.exact_labels, task.ordered, task.hierarchy, task.none_label
+    )
 
 
 def encoders_of(stages: list[StageEntry]) -> list[str]:

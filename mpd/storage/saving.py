@@ -5,7 +5,7 @@ import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -189,9 +189,7 @@ def _write_stage(stage: Stage, root: Path, prefix: str, encoders: dict[str, str]
         "windows": stage.embedder.windows,
         "discounts_novel": stage.discounts_novel,
         "margin": stage.min_margin,
-        "task": asdict(
-            replace(stage.task, exact_labels=stage.head.space.exact, ordered=stage.head.space.grades)
-        ),
+        "task": asdict(stage.task.of(stage.head.space)),
         "recipe": stage.recipe,
         "seed": stage.seed,
         "choices": stage.choices,

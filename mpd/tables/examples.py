@@ -16,6 +16,7 @@ from mpd.tables.options import TableOptions, plain
 from mpd.tables.rows import LeftOut, Row, RowReader
 from mpd.tables.sources import find_sources
 from mpd.tables.text_files import with_classes
+from mpd.tasks.hierarchy import as_path
 from mpd.tasks.label_space import LabelSpace, MultiLabel
 from mpd.tasks.labels import as_classes, label_kind, label_sets, map_labels
 from mpd.texts import is_blank, problem
@@ -143,7 +144,10 @@ def _labelled(rows: list[Row], reader: RowReader) -> tuple[list[Row], list[Any],
         rows = [row for row in rows if _is_labelled(row, reader)]
     if not rows:
         return [], [], None
-    if len(options.label_columns) > 1:
+    classes: list[Any] | None = None
+    if options.hierarchy:
+        labels: list[Any] = [_path(row, options.empty_label) for row in rows]
+    elif len(options.label_columns) > 1:
         places = [row.place for row in rows]
         labels, classes = join_columns(options.label_columns, [row.labels for row in rows], places)
     else:
@@ -183,6 +187,12 @@ def _labelled(rows: list[Row], reader: RowReader) -> tuple[list[Row], list[Any],
             "first person's, as in annotations.0.result."
         )
     return rows, labels, classes
+
+
+def _path(row: Row, empty_label: str | None) -> str:
+    if empty_label is not None and all(label is None for label in row.labels):
+        return empty_label
+    return as_path(row.labels if len(row.labels) > 1 else row.labels[0], row.place)
 
 
 def _is_labelled(row: Row, reader: RowReader) -> bool:

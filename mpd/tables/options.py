@@ -17,6 +17,7 @@ class TableOptions:
     text_column: str | Sequence[str] = "text"  # several are joined into one text
     text2_column: str | None = None  # None: the column `text2`, if there is one
     label_column: str | Sequence[str] = "label"
+    hierarchy: bool = False  # whether the label columns are the levels of one label
     label_separator: str | None = None
     label_names: tuple[str, ...] | None = None
     label_numbers: bool = False

@@ -152,7 +152,9 @@ class RowReader:
         # In a file that mpd suggest wrote, an empty cell is one that has not been filled in yet.
         unfilled = options.skip_unlabelled or (self.skip_unlabelled and chunk.find("prediction"))
         several = len(names) > 1 or any(map(chunk.repeated, names))
-        self.empty_means_none = bool(options.label_separator or several) and not unfilled
+        self.empty_means_none = bool(options.label_separator or several) and not (
+            unfilled or options.hierarchy
+        )
         lines = (
             chunk.columns[options.text_name]
             if names and chunk.derived and chunk.source.format == "txt"

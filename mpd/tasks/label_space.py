@@ -1,13 +1,14 @@
 """What a classifier's answers are: one class, any number of labels, or a number on a scale."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from mpd.errors import MPDError
+from mpd.tasks.hierarchy import Tree
 from mpd.tasks.labels import as_classes, as_numbers
 
 ClassThresholds = Sequence[tuple[int, float]]  # a class's index, and the probability from which it is given
@@ -24,25 +25,59 @@ class LabelSpace:
     classes: list[Any]
     exact: bool = False  # whether labels that differ only in letter case are different classes
     grades: tuple[Any, ...] = ()  # if the classes are ordered: all of them, the lowest first
+    hierarchy: bool = False  # whether the classes are paths in a tree
+    none: Any = None  # the label of texts that fit no class. It is a class too if it was trained with it.
 
     kind: ClassVar[str] = "single"  # its name in folders and in the server's metadata
     exclusive: ClassVar[bool] = True  # whether a text's probabilities sum to 1
 
     @staticmethod
     def of(
-        kind: str, classes: Sequence[Any], exact: bool = False, grades: Sequence[Any] = ()
+        kind: str,
+        classes: Sequence[Any],
+        exact: bool = False,
+        grades: Sequence[Any] = (),
+        hierarchy: bool = False,
+        none: Any = None,
     ) -> "LabelSpace":
         """`grades` may be spelt as labels are."""
         space = {space.kind: space for space in (LabelSpace, MultiLabel, Regression)}[kind]
         ordered = tuple(as_classes(list(grades), classes, exact)) if grades else ()
-        if ordered and space is not LabelSpace:
-            raise MPDError("Ordered grades need exactly one label for each text.")
+        if space is not LabelSpace and (ordered or hierarchy or none is not None):
+            what = (
+                "Ordered grades need"
+                if ordered
+                else "A hierarchy needs"
+                if hierarchy
+                else "A none label needs"
+            )
+            raise MPDError(f"{what} exactly one label for each text.")
         if ordered and (others := [label for label in classes if label not in ordered]):
             raise MPDError(
                 f"The label {others[0]!r} is not among the ordered grades ({', '.join(map(str, ordered))}). "
                 "Correct its rows, or train with an --ordered that has it."
             )
-        return space(list(classes), exact, ordered)
+        none = None if none is None else as_classes([none], classes, exact)[0]
+        return space(list(classes), exact, ordered, hierarchy, none)
+
+    def changed(self, **values: Any) -> "LabelSpace":
+        """The same space, with some of the arguments of `of` replaced and all of them checked."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return LabelSpace.of(**{"kind": self.kind, **own, **values})
+
+    @property
+    def known(self) -> list[Any]:
+        """The labels that a row may have: the classes, and the none label."""
+        return self.classes if self.none is None or self.none in self.classes else [*self.classes, self.none]
+
+    @cached_property
+    def none_index(self) -> int | None:
+        """The none label's column, if it is a class."""
+        return self.classes.index(self.none) if self.none in self.classes else None
+
+    @cached_property
+    def tree(self) -> Tree | None:
+        return Tree(self.classes, self.exact) if self.hierarchy else None
 
     def distances(self, first: Sequence[Any], second: Sequence[Any]) -> np.ndarray:
         """`[N]`: how many grades lie between each two labels."""
@@ -51,15 +86,15 @@ class LabelSpace:
 
     def match(self, labels: Sequence[Any]) -> list[Any]:
         """The labels as the classes are spelt. A label that is no class is left for the caller to handle."""
-        return as_classes(labels, self.classes, self.exact)
+        return as_classes(labels, self.known, self.exact)
 
     def targets(self, labels: Sequence[Any]) -> np.ndarray:
         """True where a text has a label."""
-        columns = {label: index for index, label in enumerate(self.classes)}
-        targets = np.zeros((len(labels), len(self.classes)), bool)
+        columns = {label: index for index, label in enumerate(self.known)}
+        targets = np.zeros((len(labels), len(columns)), bool)
         for row, label in enumerate(labels):
             targets[row, [columns[one] for one in (label if isinstance(label, list) else [label])]] = True
-        return targets
+        return targets[:, : len(self.classes)]
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         return softmax(logits)
@@ -83,10 +118,10 @@ class LabelSpace:
         """`[N]`: the index of each text's class, where a text has exactly one.
 
         A text gets the first class in `thresholds` whose threshold it reaches. Otherwise it gets the
-        likeliest of the other classes or, if they are grades, their median.
+        likeliest of the other classes or, if they are grades, their median. A tree is followed from the top.
         """
         if not (thresholds or self.grades):
-            return probabilities.argmax(axis=1)
+            return self.tree.decide(probabilities) if self.tree else probabilities.argmax(axis=1)
         rest = (
             self.order[~np.isin(self.order, [index for index, _ in thresholds])] if thresholds else self.order
         )
@@ -94,6 +129,8 @@ class LabelSpace:
             chosen = np.zeros(len(probabilities), int)
         elif self.grades:
             chosen = rest[(_past_median(probabilities[:, rest]) < 0).sum(axis=1)]
+        elif self.tree:
+            chosen = self.tree.decide(probabilities * np.isin(self.order, rest))
         else:
             chosen = rest[probabilities[:, rest].argmax(axis=1)]
         for index, threshold in reversed(thresholds):
@@ -114,7 +151,7 @@ class LabelSpace:
 
     def confidence(self, probabilities: np.ndarray, thresholds: ClassThresholds = ()) -> np.ndarray:
         """`[N]`: the probability of the class that is given."""
-        if not (thresholds or self.grades):
+        if not (thresholds or self.grades or self.hierarchy):
             return probabilities.max(axis=1)
         return probabilities[np.arange(len(probabilities)), self.decide(probabilities, thresholds)]
 

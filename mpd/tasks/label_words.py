@@ -1,10 +1,12 @@
 """Choosing each class's label words: those that the task gives, or else the class's name."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from mpd.errors import MPDError
+from mpd.tasks.hierarchy import levels_of
 from mpd.tasks.task import Task
 
 _CODE = re.compile(
@@ -57,12 +59,22 @@ def class_names(classes: Sequence[Any]) -> list[str | None]:
     return [None] * len(names) if letters else names
 
 
+def _names(task: Task, classes: Sequence[Any]) -> list[str | None]:
+    """In a hierarchy a class goes by its last level, unless another path ends in the same."""
+    if not task.hierarchy:
+        return class_names(classes)
+    leaves = Counter(levels_of(label)[-1] for label in classes)
+    return class_names(
+        [path[-1] if leaves[path[-1]] == 1 else " ".join(path) for path in map(levels_of, classes)]
+    )
+
+
 def names_as_texts(task: Task, classes: Sequence[Any]) -> list[str | None]:
     """For each class, a text to use as an extra training example: its label words, or else its name."""
     given = {task.key(label): ", ".join(words) for label, words in task.label_words.items()}
     return [
-        None if str(name).lower() in _CATCH_ALL else given.get(task.key(label)) or name
-        for label, name in zip(classes, class_names(classes), strict=True)
+        None if str(name).lower() in _CATCH_ALL or task.is_none(label) else given.get(task.key(label)) or name
+        for label, name in zip(classes, _names(task, classes), strict=True)
     ]
 
 
@@ -81,8 +93,8 @@ def choose_words(task: Task, classes: Sequence[Any], pairs: bool) -> list[Sequen
     The result is None if half or more of the classes are codes. If fewer are, each is its own label word.
     """
     given = {task.key(label): words for label, words in task.label_words.items()}
-    names = dict(zip(classes, class_names(classes), strict=True))
-    lacking = [label for label in classes if task.key(label) not in given]
+    names = dict(zip(classes, _names(task, classes), strict=True))
+    lacking = [label for label in classes if task.key(label) not in given and not task.is_none(label)]
     codes = [label for label in lacking if names[label] is None]
     unused = set(given) - set(map(task.key, classes))
     if given and (codes or (lacking and unused)):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.texts import as_python, column_names
+from mpd.texts import as_python, column_names, is_blank
 
 MAX_CLASSES = 2000
 
@@ -202,6 +202,15 @@ def _label(value: Any, index: int) -> Any:
     if isinstance(value, str) and not value.strip():
         raise MPDError(f"At index {index}, the label is empty.")
     return value
+
+
+def as_none_label(label: Any) -> Any:
+    if is_blank(label) or not isinstance(label := as_python(label), str | int):
+        raise MPDError(
+            f"The none label is a name such as none, not {label!r}. If those rows have an empty label, give "
+            "the same name to --empty-label."
+        )
+    return label
 
 
 def refuse_missing(labels: Sequence[Any], classes: Sequence[Any] = ()) -> None:

@@ -5,7 +5,7 @@ import math
 import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from importlib.resources import files
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,8 @@ from typing import Any
 
 from mpd.errors import MPDError
 from mpd.prompts import MASK
-from mpd.tasks.labels import as_labels, label_key, label_kind
+from mpd.tasks.label_space import LabelSpace
+from mpd.tasks.labels import as_labels, as_none_label, label_key, label_kind
 
 FORMAT = 1
 MAX_TEMPLATES = 16
@@ -33,6 +34,7 @@ class Task:
     With `regression` the labels are numbers, and `label_words` has the two ends of their range.
     With `exact_labels`, labels that differ only in letter case, such as `IT` and `it`, are different classes.
     `ordered` lists the classes as grades, the lowest first: a near miss is then better than a far one.
+    With `hierarchy` the labels are paths in a tree. `none_label` is the label of texts that fit no class.
     """
 
     templates: Sequence[str] = ()
@@ -43,6 +45,8 @@ class Task:
     regression: bool = False
     exact_labels: bool = False
     ordered: Sequence[Any] = ()
+    hierarchy: bool = False
+    none_label: Any = None
 
     def __post_init__(self) -> None:
         templates = tuple(_MASK_SPELLINGS.sub(MASK, t) for t in _strings(self.templates, "templates"))
@@ -58,11 +62,15 @@ class Task:
         words = {str(k): _strings(v, f"The words of {k!r}") for k, v in self.label_words.items()}
         if len(set(map(self.key, words))) < len(self.label_words) or not all(words.values()):
             raise MPDError("label_words needs one entry a label, each with at least one word.")
-        for name in "expand", "tidy", "regression", "exact_labels":
+        for name in "expand", "tidy", "regression", "exact_labels", "hierarchy":
             if not isinstance(value := getattr(self, name), bool | None):
                 raise MPDError(f"{name} is true or false, not {value!r}.")
         object.__setattr__(self, "label_words", _ends(words) if self.regression and words else words)
         object.__setattr__(self, "ordered", self._checked_grades())
+        if self.none_label is not None:
+            object.__setattr__(self, "none_label", as_none_label(self.none_label))
+        if (self.hierarchy or self.none_label is not None) and (self.ordered or self.regression):
+            raise MPDError("Grades and numbers lie on one scale, so they take no hierarchy or none label.")
         if self.beta is not None and not (isinstance(self.beta, int | float) and 0 <= self.beta < math.inf):
             raise MPDError(f"beta is a number from 0 up, not {self.beta!r}.")
 
@@ -70,9 +78,22 @@ class Task:
     def pairs(self) -> bool:
         return any("{text2}" in template for template in self.templates)
 
+    def of(self, space: LabelSpace) -> "Task":
+        """The same prompts, with what the label space says of the labels."""
+        return replace(
+            self,
+            exact_labels=space.exact,
+            ordered=space.grades,
+            hierarchy=space.hierarchy,
+            none_label=space.none,
+        )
+
     def key(self, label: object) -> str:
         """Two labels stand for the same class of this task if their keys are equal."""
         return label_key(label, self.exact_labels)
+
+    def is_none(self, label: object) -> bool:
+        return self.none_label is not None and self.key(label) == self.key(self.none_label)
 
     def _checked_grades(self) -> tuple[str, ...]:
         if isinstance(self.ordered, str | Set | Mapping) or not isinstance(self.ordered, Iterable):
@@ -122,7 +143,7 @@ def as_toml(task: Task, remarks: Sequence[str] = ()) -> str:
     for index, template in enumerate(task.templates):
         lines.append(f"    {value(template)}," + (f"  # {remarks[index]}" if remarks else ""))
     lines.append("]")
-    for name in "expand", "beta", "tidy", "regression", "exact_labels", "ordered":
+    for name in "expand", "beta", "tidy", "regression", "exact_labels", "ordered", "hierarchy", "none_label":
         if getattr(task, name) != getattr(Task, name):
             lines.append(f"{name} = {value(getattr(task, name))}")
     lines += ["", "[label_words]", *(f"{value(k)} = {value(v)}" for k, v in task.label_words.items())]

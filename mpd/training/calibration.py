@@ -11,11 +11,11 @@ import numpy as np
 
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
-from mpd.evaluation.bounds import CONFIDENCE, GROWTHS, accuracy_threshold, trials_needed
+from mpd.evaluation.bounds import CONFIDENCE, GROWTHS, accuracy_threshold, allowed_misses, trials_needed
 from mpd.evaluation.class_thresholds import RATES, prove_class_thresholds
 from mpd.evaluation.copies import Sample
 from mpd.evaluation.labelled import checked_rows
-from mpd.evaluation.metrics import are_right, deployed_classes, refusals
+from mpd.evaluation.metrics import are_right, deployed_classes, parents_right, refusals
 from mpd.evaluation.shares import confusion_counts
 from mpd.inference.model import Model
 from mpd.inference.scores import Limits, Scores
@@ -233,13 +233,25 @@ def _threshold(
     labels: list[Any], scores: Scores, distinct: np.ndarray, accuracy: float, confidence: float
 ) -> float:
     """The proved threshold, or an error that says what these rows lack and what they can promise."""
-    passing = ~scores.refused(threshold=0)
+    passing, every_distinct = ~scores.refused(threshold=0), distinct
     columns = scores.confidence, are_right(labels, scores.predictions), distinct, scores.flagged
     confidences, right, distinct, flagged = (column[passing] for column in columns)
 
     def prove(target: float, times: int = 1) -> float | None:
         sure, hits, new, kept = (np.tile(column, times) for column in (confidences, right, distinct, flagged))
-        return accuracy_threshold(sure, hits, new, kept, target, confidence)
+
+        def with_parents(threshold: float, confidence: float) -> bool:
+            """Whether the promise also holds once the answers that name a parent are counted."""
+            if not (parents := parents_right(labels, scores, threshold)):
+                return True
+            answered, correct = ~scores.refused(threshold), are_right(labels, scores.predictions)
+            answered[list(parents)], correct[list(parents)] = True, list(parents.values())
+            return all(
+                times * (~found).sum() <= allowed_misses(times * len(found), target, confidence)
+                for found in (correct[answered], correct[answered & every_distinct])
+            )
+
+        return accuracy_threshold(sure, hits, new, kept, target, confidence, with_parents)
 
     if (threshold := prove(accuracy)) is not None:
         return threshold

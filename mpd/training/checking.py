@@ -9,8 +9,10 @@ import numpy as np
 from mpd.dataset import Dataset
 from mpd.evaluation.bounds import interval
 from mpd.evaluation.metrics import are_right, evaluate, mean_interval
+from mpd.evaluation.strays import pool_strays
 from mpd.inference.model import Model
 from mpd.inference.scores import Scores
+from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.labels import label_sets
 from mpd.training.recipes import MIN_SHOTS
 from mpd.training.validation import cross_validate, distinct_rows
@@ -21,6 +23,7 @@ DISCOUNT = 0.2  # the discount on errors that leaving a row out may have caused
 PRIOR_ROWS = 50  # with this many rows, their confidence counts as much as how many of them were right
 MIN_MIXUPS, MIN_OVERLAP = 3, 0.1  # two classes overlap if this many of their rows, and this share, cross over
 WEAK_RECALL, PLENTY = 0.7, 32  # a class below this recall needs more rows, until it has this many
+MANY_STRAYS = 0.15  # of a pool. A pool from the same source as the rows seldom seems to have so many.
 LARGE_ERROR = 2.0  # in mean errors: a regression's label that is further from its prediction is a suspect
 
 
@@ -36,15 +39,18 @@ def check(model: Model) -> dict[str, Any]:
         {"label": one["label"], "rows": counts[one["label"]], "recall": one["recall"]}
         for one in metrics["classes"]
     ]
+    strays = pool_strays(model.first)
     return {
         **_expected_accuracy(held, counts),
         **({"micro_f1": metrics["micro_f1"]} if "micro_f1" in metrics else {}),
         **_expected_distance(held),
+        **({"levels": metrics["levels"]} if "levels" in metrics else {}),
+        **({} if strays is None else {"pool_strays": strays}),
         "rows": len(held.labels),
         "suspects": _suspects(held, counts),
         "overlaps": _overlaps(held),
         "classes": [{**one, "needs_rows": _needs_rows(one["rows"], one["recall"])} for one in classes],
-        "notes": _notes(held, counts),
+        "notes": _notes(held, counts) + _traffic_notes(strays, held.space),
     }
 
 
@@ -141,6 +147,16 @@ def _notes(held: Dataset, counts: Counter[Any]) -> list[str]:
             f"the figure is rough: go by the interval, and label {MIN_SHOTS} rows a class."
         )
     return notes
+
+
+def _traffic_notes(strays: float | None, space: LabelSpace) -> list[str]:
+    if strays is None or strays < MANY_STRAYS:
+        return []
+    remedy = ", and give those that fit no class a --none-label" * (space.none is None and not space.grades)
+    return [
+        f"About {strays:.0%} of the unlabelled texts are unlike the labelled ones. So the training rows are "
+        f"easier than that traffic, and its accuracy will be lower. Label a random sample of it{remedy}."
+    ]
 
 
 def _regression_findings(held: Dataset, metrics: dict[str, Any]) -> dict[str, Any]:

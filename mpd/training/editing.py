@@ -35,6 +35,7 @@ def add_examples(
     rename: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = (),
     remove: Iterable[Any] = (),
     drop_limits: bool = False,
+    none_label: Any = None,
 ) -> Model:
     """Fit the head again with more rows, which may bring new classes. Only new texts are embedded.
 
@@ -43,14 +44,20 @@ def add_examples(
     A stored threshold is proved again for the new head, or the change is refused, unless `drop_limits`.
     """
     check_size(rows)
+    model = model.with_none_label(none_label)
     names = _renaming(
         model.space, list(rename.items() if isinstance(rename, Mapping) else rename), list(remove)
     )
-    if not rows and not names:
+    if not rows and not names and none_label is None:
         raise MPDError("There is nothing to change. Give at least one row, or a class to rename or remove.")
     model = model.without_limits() if drop_limits else model
     edited = _renamed(model, names) if names else model
-    if not rows and model.first.examples is None and len(edited.classes) == len(model.classes):
+    if (
+        not rows
+        and none_label is None
+        and model.first.examples is None
+        and len(edited.classes) == len(model.classes)
+    ):
         return edited  # new names alone need no rows
     if model.is_cascade:
         raise MPDError("A cascade's classes can only be renamed. Change its teacher, and distil that again.")
@@ -58,12 +65,15 @@ def add_examples(
     rows = _in_new_names(rows, names, trainer.task, edited.classes)
     check_provable(model, _unfair_calibration(edited, names, rows))
     examples = _with_rows(trainer, rows, progress) if rows else trainer.examples
+    if none_label is not None or examples.space.none in examples.labels:
+        examples = replace(examples, space=replace(examples.space, classes=examples.space.known))
     if not model.matrix:
         examples = replace(examples, space=replace(examples.space, classes=sorted(examples.space.classes)))
     trainer = replace(trainer, examples=readable_rows(trainer.embedder, examples))
     _check_named(trainer)
     describe(trainer.examples)
-    new = replace(edited, stages=[trainer.refitted(edited.first)], fingerprint="")
+    old = replace(edited.first, discounts_novel=edited.first.discounts_novel or none_label is not None)
+    new = replace(edited, stages=[trainer.refitted(old)], fingerprint="")
     return carry_limits(edited, new, progress)
 
 
@@ -72,7 +82,7 @@ def _unfair_calibration(model: Model, names: Renaming, rows: Dataset) -> str | N
     if not model.calibration:
         return None
     labels = chain(*label_sets(model.space.match(rows.labels)))
-    if None in names.values() or not set(model.classes).issuperset(labels):
+    if None in names.values() or not set(model.space.known).issuperset(labels):
         return "the calibration rows were labelled with other classes"
     # Users add the rows that were wrong, which would leave only the easy ones to test on.
     if SeenTexts.of(model.calibration.texts).contains(rows.texts).any():
@@ -105,7 +115,9 @@ def _renaming(space: LabelSpace, rename: list[tuple[Any, Any]], remove: list[Any
 def _renamed(model: Model, names: Renaming) -> Model:
     """Rename the classes. The heads' arrays stay, so they must be fitted again if there are fewer classes."""
     space = replace(model.space, classes=[name for name in dict.fromkeys(names.values()) if name is not None])
-    space = replace(space, grades=_renamed_grades(model.space.grades, names))
+    space = replace(
+        space, grades=_renamed_grades(space.grades, names), none=names.get(space.none, space.none)
+    )
     promise = model.limits.promise and {
         name: [[names[label], rate] for label, rate in value] if name in RATES else value
         for name, value in model.limits.promise.items()
@@ -116,7 +128,9 @@ def _renamed(model: Model, names: Renaming) -> Model:
                 f"The class {label!r} has a threshold, so it can't be removed or merged. {DROP_LIMITS}"
             )
     model = replace(model, limits=replace(model.limits, promise=promise))
-    calibration = replace(model.calibration, labels=map_labels(names.__getitem__, model.calibration.labels))
+    calibration = replace(
+        model.calibration, labels=map_labels(lambda old: names.get(old, old), model.calibration.labels)
+    )
     return replace(
         model.map_stages(lambda stage: _renamed_stage(stage, names, space)), calibration=calibration
     )
@@ -148,7 +162,7 @@ def _renamed_stage(stage: Stage, names: Renaming, space: LabelSpace) -> Stage:
             log.info("Rows removed with their class: %d.", len(renamed) - len(rows))
     head, task = (
         replace(stage.head, space=space),
-        replace(stage.task, label_words=words, ordered=space.grades),
+        replace(stage.task.of(space), label_words=words),
     )
     return replace(stage, head=head, task=task, examples=rows, descriptions=descriptions)
 
@@ -195,7 +209,7 @@ def _with_rows(trainer: Trainer, rows: Dataset, progress: bool) -> Dataset:
     if space.kind != "regression":
         every, known = [*corrected, *new.labels], set(space.classes)
         added = [label for label in find_classes([*space.classes, *every]) if label not in known]
-        space = LabelSpace.of(label_kind(every), [*space.classes, *added], space.exact, space.grades)
+        space = space.changed(kind=label_kind(every), classes=[*space.classes, *added])
         if added:
             log.warning("New classes: %s.", ", ".join(map(str, added)))
     return replace(old, labels=corrected, space=space).concat(trainer.embedder.embedded(new, progress))
@@ -217,7 +231,7 @@ def _check_named(trainer: Trainer) -> None:
     task = trainer.task
     known = set(map(task.key, {*trainer.examples.labels, *task.label_words, *trainer.descriptions}))
     for label in trainer.space.classes:
-        if task.key(label) not in known and name_as_words(label) is None:
+        if task.key(label) not in known and not task.is_none(label) and name_as_words(label) is None:
             raise MPDError(
                 f"The class {label!r} would have no rows, and its name says nothing. "
                 "Give it a row, rename it in words, or remove it."

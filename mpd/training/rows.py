@@ -45,18 +45,22 @@ def training_rows(
     if rows.pairs and rows.labels:
         _refuse_labels_as_texts(rows.texts, rows.labels)
     task = replace(task, tidy=True) if rows.pairs and not task.templates else task
+    none = [] if task.none_label is None else [task.none_label]
     if task.regression:
         task, rows = _as_regression(task, rows)
     elif rows.labels:
-        rows = _with_classes(task, rows, [*classes, *task.ordered])
+        rows = _with_classes(task, rows, [*classes, *task.ordered, *none])
     elif named := list(classes or task.ordered or task.label_words):
         rows = replace(rows, space=LabelSpace(find_classes(_merged(named, task)), task.exact_labels))
     else:
         raise MPDError("With no labels, name the classes: --classes, or a task with label words.")
-    if task.ordered:
-        space = rows.space
-        classes = find_classes([*space.classes, *space.match(task.ordered)])
-        rows = replace(rows, space=LabelSpace.of(space.kind, classes, space.exact, task.ordered))
+    space = rows.space
+    if extra := [*task.ordered, *none]:
+        space = replace(space, classes=find_classes([*space.classes, *space.match(extra)]))
+    space = space.changed(grades=task.ordered, hierarchy=task.hierarchy, none=task.none_label)
+    if space.tree and len(space.tree.levels) < 2:
+        raise MPDError("A hierarchy needs two levels or more. Give a --label-column for each.")
+    rows = replace(rows, space=space)
     return task, rows.first_shots(shots)
 
 
@@ -79,6 +83,7 @@ def with_valid_labels(rows: Dataset, valid: Sequence[Any] | None, task: Task) ->
         valid = as_classes(
             valid, list({label: 0 for row in label_sets(rows.labels) for label in row})
         )  # 1, not "1"
+    valid = list(valid) if task.none_label is None else [*valid, *as_classes([task.none_label], valid)]
     labels, allowed = as_classes(rows.labels, valid, task.exact_labels), set(valid)
     counts = Counter(label for row in label_sets(labels) for label in row)
     kept = [index for index, row in enumerate(label_sets(labels)) if allowed.issuperset(row)]
@@ -91,7 +96,7 @@ def with_valid_labels(rows: Dataset, valid: Sequence[Any] | None, task: Task) ->
             f"{len(rows) - len(kept):,}",
             others,
         )
-    if unused := [repr(label) for label in valid if label not in counts]:
+    if unused := [repr(label) for label in valid if label not in counts and label != task.none_label]:
         log.warning("No row has these valid labels: %s.", _listed(unused))
     return replace(rows, labels=labels).take(kept)
 

@@ -15,6 +15,7 @@ from mpd.errors import MPDError, check_choice
 from mpd.export.cache import locate_encoder
 from mpd.inference.stage import Stage
 from mpd.prompts.preparation import STRIPS
+from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.labels import as_labels, find_classes
 from mpd.tasks.task import Task
 
@@ -147,8 +148,7 @@ class Settings:
     def chooses_model(self) -> bool:
         """Whether training may choose the masked model, as the user has named neither it nor prompts."""
         no_prompts = self.task is None or (
-            isinstance(self.task, Task)
-            and replace(self.task, regression=False, exact_labels=False, ordered=()) == Task()
+            isinstance(self.task, Task) and replace(self.task.of(LabelSpace([])), regression=False) == Task()
         )
         return self.model_is_default and no_prompts and self.recipe == "auto" and not self.demonstrations
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpd.dataset import Dataset
 from mpd.errors import MPDError
+from mpd.evaluation.strays import pool_strays
 from mpd.inference.model import Model
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.labels import as_classes
@@ -71,6 +72,8 @@ def train(
         log.warning(
             "The unlabelled texts taught nothing: they are too few, are off topic, or lowered the accuracy."
         )
+    if (strays := pool_strays(stage)) is not None:
+        log.info("About %.0f%% of the unlabelled texts look like strays, which fit no class.", 100 * strays)
     return with_confusion(Model([stage]))
 
 

@@ -66,9 +66,13 @@ def deployed_scores(model: Model, rows: Dataset) -> Scores:
         take_features(stage.examples.features, np.array([index_of[text] for text in rows.texts]))
     )
     # A row is too near a centroid that it helped to make, so it takes the held-out distance of its rank.
-    ranks = profile.distances(vectors, rows.texts, stage.embedder.first).argsort().argsort()
-    distances = profile.reference[ranks * len(profile.reference) // len(rows)]
-    return Scores.of(replace(rows, probabilities=profile.discounted(rows.probabilities, distances)))
+    distances = profile.distances(vectors, rows.texts, stage.embedder.first)
+    made = np.array([label != rows.space.none for label in rows.labels])
+    distances[made] = profile.reference[
+        distances[made].argsort().argsort() * len(profile.reference) // max(made.sum(), 1)
+    ]
+    probabilities = profile.discounted(rows.probabilities, distances, rows.space.none_index)
+    return Scores.of(replace(rows, probabilities=probabilities))
 
 
 def distinct_rows(rows: Dataset) -> Dataset:
