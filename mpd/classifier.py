@@ -391,10 +391,23 @@ class MPDClassifier:
         return compare(self._model, new._model, rows, self.progress)
 
     def save(
-        self, folder: str | PathLike[str], *, overwrite: bool = False, keep_examples: bool = True
+        self,
+        folder: str | PathLike[str],
+        *,
+        overwrite: bool = False,
+        keep_examples: bool = True,
+        portable: bool = False,
     ) -> None:
-        """Write a classifier folder. The rows go to `DIR.data` beside it, unless `keep_examples` is false."""
-        save_classifier(self._model, Path(_path(folder)), overwrite, keep_examples)
+        """Write a classifier folder. The rows go to `DIR.data` beside it, unless `keep_examples` is false.
+
+        With `portable` it writes standard ONNX and tokenizers instead, for programs that have no mpd.
+        """
+        if portable:
+            from mpd.portable.folder import save_portable
+
+            save_portable(self._model, Path(_path(folder)), overwrite)
+        else:
+            save_classifier(self._model, Path(_path(folder)), overwrite, keep_examples)
 
     @classmethod
     def load(
