@@ -23,6 +23,7 @@ from mpd.records import field_names, join_records, refuse_label_field
 from mpd.storage import pickling  # noqa: F401 (it registers how a model is pickled)
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
+from mpd.tables.logs import Log
 from mpd.tasks.hierarchy import as_paths
 from mpd.tasks.labels import as_labels, matrix_classes, refuse_missing
 from mpd.tasks.task import Task, load_task
@@ -191,18 +192,30 @@ class MPDClassifier:
         model: str | PathLike[str] = AUTO,
         agreement: float | None = None,
         *,
+        answers: Iterable[Any] | None = None,
+        labels: Iterable[Any] | None = None,
+        descriptions: Mapping[Any, str] | None = None,
         drop_limits: bool = False,
         **options: Any,
     ) -> Self:
         """A new, faster classifier that answers as this one does; with `agreement`, a cascade.
 
+        With an LLM's `answers` to `X`, it learns from those instead, and need not be trained. `descriptions`
+        then describe the classes, and true `labels` measure the accuracy.
         `drop_limits` is as in `add_examples`, and `options` are the other flags of `mpd distill`.
         """
         from mpd.training.distillation.distill import distill
+        from mpd.training.distillation.from_log import distill_log
 
         shared = {name: getattr(self, name) for name in ("seed", "device", "threads", "progress")}
         chosen = DistillOptions(model, agreement, drop_limits=drop_limits, **shared | options)
-        student = distill(self._model, self._texts(X), chosen)
+        if answers is not None:
+            logged, classes = Log.of(X, answers, labels), self._settings.valid_labels or ()
+            student = distill_log(logged, chosen, classes, descriptions)
+        elif labels is not None or descriptions:
+            raise MPDError("labels and descriptions are for learning from a log. Give its answers too.")
+        else:
+            student = distill(self._model, self._texts(X), chosen)
         return self._copy_with(student.model)
 
     def calibrate(
