@@ -31,7 +31,7 @@ from mpd.texts import Text, as_texts, select_texts
 from mpd.training.distillation import AUTO, DistillOptions
 from mpd.training.rows import training_sets
 from mpd.training.search import SearchOptions
-from mpd.training.settings import DEFAULT_MODEL, Settings, parameters_of
+from mpd.training.settings import DEFAULT_MODEL, Runtime, Settings, parameters_of
 from mpd.training.tuning import FinetuneOptions
 
 if TYPE_CHECKING:
@@ -439,6 +439,22 @@ class MPDClassifier:
         loaded = cls(**parameters_of(model.first), device=device, threads=threads)
         loaded._fitted = model
         return loaded
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | PathLike[str],
+        *,
+        classes: Sequence[Any] | None = None,
+        precision: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+    ) -> Self:
+        """From a `...ForSequenceClassification` model, with its own head. `classes` rename its labels."""
+        from mpd.training.existing import import_classifier
+
+        imported = import_classifier(_path(model), Runtime(device, threads, precision), classes)
+        return cls(**parameters_of(imported.first), device=device, threads=threads)._copy_with(imported)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _PARAMETERS}

@@ -228,7 +228,7 @@ def _write_graph(stage: Stage, path: Path) -> float:
 
     readers = stage.embedder.readers
     templates = sum(len(layout.masks) for reader in readers for layout in reader.layouts)
-    return export_head(stage.head, [reader.encoder.spec for reader in readers], templates, path)
+    return export_head(stage.head, [one.encoder.spec for one in readers], templates, path, stage.lexical)
 
 
 def _write_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> None:
