@@ -1,7 +1,7 @@
 """The public class. It follows scikit-learn's conventions, but does not need scikit-learn."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import compress
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from mpd.dataset import Dataset
+from mpd.encoders.hosted.function import PRECOMPUTED, FunctionEncoder, Precomputed, as_names
 from mpd.errors import MPDError, not_fitted, require
 from mpd.evaluation.bounds import CONFIDENCE
 from mpd.evaluation.metrics import accuracy, evaluate
@@ -49,17 +50,19 @@ class MPDClassifier:
     """A text classifier from a few examples. The parameters are the flags of `mpd train`.
 
     `X` is a list, array or column of texts; for pairs, a list of 2-tuples or a table of two columns. A text
-    with several fields is a dict.
+    with several fields is a dict. `model` may also be a function from texts to vectors, or "precomputed" if
+    `X` is a matrix of vectors.
     """
 
     task: Task | str | PathLike[str] | None
-    model: str | PathLike[str]
+    model: str | PathLike[str] | Callable[[list[str]], Any]
     progress: bool
+    max_calls: int | None
 
     def __init__(
         self,
         task: Task | str | PathLike[str] | None = None,
-        model: str | PathLike[str] = AUTO,
+        model: str | PathLike[str] | Callable[[list[str]], Any] = AUTO,
         *,
         recipe: str = "auto",
         shots: int | None = None,
@@ -77,6 +80,9 @@ class MPDClassifier:
         hierarchy: bool = False,
         none_label: Any = None,
         text_prefix: str | None = None,
+        api: str | None = None,
+        llm: str | None = None,
+        max_calls: int | None = None,
         device: str = "auto",
         threads: int | None = None,
         progress: bool = False,
@@ -108,6 +114,8 @@ class MPDClassifier:
         descriptions = (
             dict(zip(names, classes.values(), strict=True)) if isinstance(classes, Mapping) else None
         )
+        if self.model == PRECOMPUTED:
+            X, unlabelled = as_names(X), as_names(() if unlabelled is None else unlabelled)
         X, fields = _with_fields(X)
         unlabelled, pool_fields = _with_fields(() if unlabelled is None else unlabelled)
         fields = fields or pool_fields
@@ -343,11 +351,14 @@ class MPDClassifier:
 
         A cascade adds `stage`, a limit on novelty adds `novelty`, and an unreadable text has a `reason`.
         With `skip_blank`, a missing or blank text gets None for its label and confidence, not an error.
+        If a cascade's hosted stage gives no answer, the stage before stands in, and `fallback` is true.
         """
         check_top_k(top_k)
-        scores, kept = self._score_non_blank(X, threshold, max_novelty, skip_blank)
+        scores, kept = self._score_non_blank(X, threshold, max_novelty, skip_blank, fallback=True)
         records = _with_gaps(scores.records(threshold, top_k, max_novelty), kept)
-        absent = dict.fromkeys(name for name in ("novelty", "stage") if getattr(scores, name) is not None)
+        absent = dict.fromkeys(
+            name for name in ("novelty", "stage", "fallback") if getattr(scores, name) is not None
+        )
         return [
             one or {"label": None, "confidence": None, "probabilities": {}, "cut": False, **absent}
             for one in records
@@ -429,14 +440,17 @@ class MPDClassifier:
         *,
         device: str = "auto",
         threads: int | None = None,
-        encoder: str | None = None,
+        encoder: str | Callable[[list[str]], Any] | None = None,
+        max_calls: int | None = None,
     ) -> Self:
         """From a folder, or from a repository on the Hugging Face hub, given as `owner/name[@revision]`.
 
-        `encoder` is the URL of the classifier's remote encoder, if that has moved.
+        `encoder` is the URL of the classifier's remote or hosted model, or the function that it was trained
+        with. `max_calls` caps the calls to a hosted model.
         """
         model = load_classifier(_path(folder), device, threads, encoder)
-        loaded = cls(**parameters_of(model.first), device=device, threads=threads)
+        model.limit_calls(max_calls)
+        loaded = cls(**parameters_of(model.first), device=device, threads=threads, max_calls=max_calls)
         loaded._fitted = model
         return loaded
 
@@ -475,6 +489,11 @@ class MPDClassifier:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from an earlier release lacks the parameters that were added since."""
         vars(self).update(MPDClassifier().get_params() | state)
+        if self.__sklearn_is_fitted__():  # a folder holds neither the cap nor a function
+            self._fitted.limit_calls(self.max_calls)
+            encoder = self._fitted.first.embedder.first.encoder
+            if isinstance(encoder, FunctionEncoder) and callable(self.model):
+                encoder.connect(self.model)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_fitted")
@@ -520,6 +539,8 @@ class MPDClassifier:
         if (task := load_task(settings.task)).hierarchy:
             y, dev = as_paths(y), dev and (dev[0], as_paths(dev[1]))
         refuse_missing(labels := as_labels(y))
+        if settings.has_outside_model:
+            raise MPDError("Tuning and search need a model's weights, so they take no api or vectors.")
         X, fields = _with_fields(X)
         if fields:
             refuse_label_field(list(X), labels)
@@ -528,7 +549,12 @@ class MPDClassifier:
         return training_sets(task, rows, held, settings.valid_labels, settings.shots)
 
     def _texts(self, X: Iterable[Any]) -> list[Text]:
-        return as_texts(join_records(X, self._model.text_columns), self._model.pairs)
+        return as_texts(self._joined(X), self._model.pairs)
+
+    def _joined(self, X: Iterable[Any]) -> Iterable[Any]:
+        if isinstance(self._model.first.embedder.first.encoder, Precomputed):
+            return as_names(X)
+        return join_records(X, self._model.text_columns)
 
     def _rows(self, X: Iterable[Any], y: Iterable[Any]) -> Dataset:
         texts, space = self._texts(X), self._model.space
@@ -540,13 +566,18 @@ class MPDClassifier:
         return self._model.score(self._texts(X), self.progress, novelty)
 
     def _score_non_blank(
-        self, X: Iterable[Any], threshold: float | None, max_novelty: float | None, skip_blank: bool
+        self,
+        X: Iterable[Any],
+        threshold: float | None,
+        max_novelty: float | None,
+        skip_blank: bool,
+        fallback: bool = False,
     ) -> tuple[Scores, list[bool]]:
         """The scores of the texts that are not blank, and for each row of `X` whether it was kept."""
         model = self._model
         novelty = model.check_limits(threshold, max_novelty)
-        texts, kept = select_texts(join_records(X, model.text_columns), model.pairs, skip_blank)
-        return model.score(texts, self.progress, novelty), kept
+        texts, kept = select_texts(self._joined(X), model.pairs, skip_blank)
+        return model.score(texts, self.progress, novelty, fallback), kept
 
 
 def _with_fields(X: Iterable[Any]) -> tuple[Iterable[Any], tuple[str, ...]]:

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
+from mpd.cli.hosted_options import CALLERS, add_call_limit
 from mpd.cli.printing import safe_terminal
 from mpd.errors import MPDError
+from mpd.network.limits import call_limit
 
 COMMANDS = (
     *("train", "predict", "score", "eval", "add", "export", "serve", "triton"),
@@ -43,11 +45,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:  # for a quick start
         import_module(f"mpd.cli.{name}").add_parser(commands)
+        if name in CALLERS:
+            add_call_limit(commands.choices[name])
     args = parser.parse_args(arguments)
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows is in cp1252, which has no emoji
         sys.stdout.reconfigure(errors="backslashreplace")
-    with safe_terminal():
+    with safe_terminal(), call_limit(getattr(args, "max_calls", None)):
         return _run(args)
 
 

@@ -4,6 +4,8 @@ import argparse
 import logging
 import math
 import time
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, print_json
@@ -12,6 +14,7 @@ from mpd.demo import new_texts
 from mpd.errors import MPDError
 from mpd.evaluation.labelled import evaluate_model
 from mpd.evaluation.timing import BATCHES, stage_shares, time_batches
+from mpd.inference.model import Model
 from mpd.machine import allowed_cpus, cpu_name, peak_memory_mb
 from mpd.storage.loading import load_classifier
 from mpd.tables.examples import read_examples
@@ -44,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     model = load_classifier(args.folder, args.device, args.threads)
     loading, options = time.perf_counter() - start, options_for(model, args)
+    if model.hosted:
+        model = _local_stages(model)
     examples = args.file and read_examples(args.file, options, args.accuracy, args.limit, True)
     rows = examples.texts if examples else model.kept_texts[: args.limit]
     samples: list[Text] = [(text, text) if model.pairs else text for text in new_texts()]
@@ -74,3 +79,10 @@ def run(args: argparse.Namespace) -> None:
         *("".join(f"{cell:>18}" for cell in row) for row in [batches[0], *map(dict.values, batches)]),
         sep="\n",
     )
+
+
+def _local_stages(model: Model) -> Model:
+    if not (local := list(takewhile(lambda stage: not stage.hosted, model.stages))):
+        raise MPDError("This classifier's model is hosted, and timing it would be paid for.")
+    log.warning("Only the local stages are measured, as calls to a hosted one are paid for.")
+    return replace(model, stages=local)

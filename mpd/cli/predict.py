@@ -51,7 +51,9 @@ def run(args: argparse.Namespace) -> None:
         raise MPDError(f"{args.folder} reads single texts. Leave out --text2.")
     novelty = model.check_limits(args.threshold, args.max_novelty) or args.novelty
     texts = as_texts(zip(args.texts, args.text2, strict=True) if args.text2 else args.texts)
-    records = model.score(texts, novelty=novelty).records(args.threshold, args.top_k, args.max_novelty)
+    records = model.score(texts, novelty=novelty, fallback=True).records(
+        args.threshold, args.top_k, args.max_novelty
+    )
     if args.explain:
         explained = explain(model, texts, top_k=args.top_k or CLASSES)
         records = [explanation | record for explanation, record in zip(explained, records, strict=True)]
@@ -82,6 +84,8 @@ def _print_answer(text: str, record: dict[str, Any], kind: str) -> None:
         cells.append(f"novelty {record['novelty']:.2f}")
     if "stage" in record:
         cells.append(f"stage {record['stage']}")
+    if record.get("fallback"):
+        cells.append("fallback: the hosted stage gave no answer")
     if "reason" in record:
         cells.append(record["reason"])
     print(*cells, sep="\t")

@@ -7,6 +7,7 @@ from typing import Any
 
 from mpd.cli.printing import print_figures
 from mpd.evaluation.timing import seconds_per_text
+from mpd.inference.hosted import LLM
 from mpd.inference.model import Model
 from mpd.machine import allowed_cpus
 from mpd.storage.rows import data_folder
@@ -33,6 +34,8 @@ def print_saved(model: Model, args: argparse.Namespace) -> None:
 
     findings, texts = check(model) if stage.validation else None, model.kept_texts[:TIMED_TEXTS]
     facts = {"Models": ", ".join(name for one in model.stages for name in one.summary()["models"])}
+    if hosts := [hosted.endpoint.url for hosted in model.hosted]:
+        facts["Sends to"] = ", ".join(hosts)
     facts |= _quality(model, findings)
     remote = any(reader.encoder.url for reader in stage.embedder.readers)  # timing it would cost queries
     timed = texts and not (model.is_cascade or remote)
@@ -45,6 +48,10 @@ def print_saved(model: Model, args: argparse.Namespace) -> None:
         facts["Your texts"] = (
             f"in {data_folder(out).name}, beside it. Keep that private, and ship only {args.out}."
         )
+        if any(one.recipe == LLM and one.examples for one in model.stages):
+            facts["Your texts"] = (
+                f"in {data_folder(out).name}, beside it. The LLM is shown them, so ship both."
+            )
     for name, value in facts.items():
         print(f"  {name:<11} {value}")
     for warning in _warnings(findings, args.out) if findings else ():
@@ -98,7 +105,9 @@ def _warnings(findings: dict[str, Any], folder: str) -> list[str]:
 def _next_command(model: Model, folder: str, speed: float | None) -> str:
     if model.first.examples is not None and not model.first.examples:
         return f"mpd label {folder} TEXTS --out labels.csv, to label some texts"
-    faster = f"; or mpd distill {folder} TEXTS --out FAST, to make it faster" * bool(speed and speed < SLOW)
+    faster = f"; or mpd distill {folder} TEXTS --out FAST, to make it faster" * bool(
+        model.first.hosted or (speed and speed < SLOW)
+    )
     return f"mpd eval {folder} LABELLED, to measure it{faster}"
 
 

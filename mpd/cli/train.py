@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, add_folder_options
+from mpd.cli.hosted_options import add_api_options
 from mpd.cli.summary import print_saved
 from mpd.cli.table_options import add_table_options, comma_list
 from mpd.cli.training_options import (
@@ -34,6 +35,8 @@ EXAMPLES = """
   mpd train tickets.csv --out router
   mpd train tickets.csv --unlabelled inbox.csv --descriptions teams.csv --out router
   mpd train --classes sports,business,politics --unlabelled news.txt --out zero-shot
+  mpd train tickets.csv --api https://api.openai.com/v1 --model text-embedding-3-small --out hosted
+  mpd train tickets.csv --api http://localhost:8080/v1 --llm qwen3 --out llm
   mpd train reviews.jsonl --task sst2 --shots 16 --out sentiment
   mpd train reviews.jsonl --task sst2 --recipe paper --passes separate --precision fp32 --out exact"""
 
@@ -62,6 +65,7 @@ def add_parser(commands: Any) -> None:
         help="train zero-shot on these names; TRAIN, if given, is unlabelled",
     )
     add_task_options(parser)
+    add_api_options(parser)
     add("--language", default="auto", metavar="CODE", help="of the texts, such as de (default: detected)")
     add(
         "--recipe",

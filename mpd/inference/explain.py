@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpd.dataset import Dataset, Features
+from mpd.encoders.hosted.function import Precomputed
 from mpd.errors import MPDError
 from mpd.head import Linear
 from mpd.inference.embedder import Tokenized
@@ -65,7 +66,9 @@ def explain(
 
 def occlusions(stage: Stage, tokenized: Tokenized, scores: Scores) -> dict[int, Occlusion]:
     """By row, for the texts that this stage answers and can read."""
-    if stage.recipe == LLM:  # each occluded copy would be a call
+    if stage.recipe == LLM or isinstance(
+        stage.embedder.first.encoder, Precomputed
+    ):  # a call each, or no words
         return {}
     handed_on = set(stage.unsure(scores).tolist())
     return {

@@ -123,7 +123,9 @@ class Stage:
         scores = Scores(
             self.head.space, fused, probabilities, self.cut(tokenized), percentiles, rare=excess > 0
         )
-        return scores.with_unreadable(~fused.any(axis=1) if self.recipe == LLM else self.unreadable(texts))
+        return scores.with_unreadable(
+            np.abs(fused).sum(axis=1) == 0 if self.recipe == LLM else self.unreadable(texts)
+        )
 
     def predict_proba(self, rows: Dataset) -> np.ndarray:
         """`[N, C]`, for rows that are embedded already. It applies no discount for novelty."""

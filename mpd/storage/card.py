@@ -67,6 +67,8 @@ def _task(model: Model) -> str:
         )
     if model.hands_on:
         sentences.append("It gives no label to a text of which it is unsure. Send that text to your LLM.")
+    for hosted in model.hosted:
+        sentences.append(f"It sends texts to {_code(hosted.url)}, once `MPD_API_URL` is set to that.")
     if model.limits.threshold:
         sentences.append(f"It gives no answer where its confidence is below {model.limits.threshold:.3g}.")
     if thresholds := len(model.limits.class_thresholds):

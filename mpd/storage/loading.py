@@ -76,11 +76,12 @@ def being_replaced(folder: Path) -> Iterator[None]:
 
 
 def load_classifier(
-    folder: str | PathLike[str], device: str = "auto", threads: int | None = None, encoder: str | None = None
+    folder: str | PathLike[str], device: str = "auto", threads: int | None = None, encoder: Any = None
 ) -> Model:
     """Load a folder or a repository on the Hugging Face hub, with the rows in `DIR.data` if they are there.
 
-    `encoder` is another URL or folder at which to find the very encoder that the head was trained on.
+    `encoder` is another URL or folder at which to find the very encoder that the head was trained on,
+    or the function that stands for it.
     """
     path = find_folder(folder, remote_encoder=encoder is not None)
     if path.resolve() == _replaced.get() and path.is_dir():
@@ -92,7 +93,7 @@ def load_classifier(
     return model
 
 
-def load_copy(folder: Path, device: str, threads: int | None, encoder: str | None = None) -> Model:
+def load_copy(folder: Path, device: str, threads: int | None, encoder: Any = None) -> Model:
     """Load a private copy of the folder, which lasts as long as the classifier."""
     scratch = Scratch()
     with private_copy(folder, scratch) as copy:
@@ -130,7 +131,7 @@ def private_copy(
 
 
 def load_folder(
-    path: Path, data: Path | None, device: str, threads: int | None, encoder: str | None = None
+    path: Path, data: Path | None, device: str, threads: int | None, encoder: Any = None
 ) -> Model:
     """Load the folder at `path`, with the rows in `data` unless that is None."""
     with reading(path):

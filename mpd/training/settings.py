@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from os import PathLike
@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from mpd.encoders import Encoder
+from mpd.encoders.hosted import TextEncoder
+from mpd.encoders.hosted.function import PRECOMPUTED
 from mpd.encoders.opening import DEVICES, PRECISIONS, is_url, open_encoder
 from mpd.errors import MPDError, check_choice
 from mpd.export.cache import locate_encoder
+from mpd.inference.hosted import LLM
 from mpd.inference.stage import Stage
 from mpd.prompts.preparation import STRIPS
 from mpd.tasks.label_space import LabelSpace
@@ -31,7 +34,15 @@ SENTENCE_MODEL = "sentence-transformers/all-mpnet-base-v2"
 SMALL_SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_DRAWS = 64
 RECIPES, PASSES = ("auto", "paper"), ("shared", "separate")
-_LEAST = {"shots": 1, "max_length": 1, "windows": 1, "threads": 1, "seed": 0, "demonstrations": 0}
+_LEAST = {
+    "shots": 1,
+    "max_length": 1,
+    "windows": 1,
+    "threads": 1,
+    "seed": 0,
+    "demonstrations": 0,
+    "max_calls": 0,
+}
 
 
 def default_model(name: str) -> str:
@@ -67,7 +78,7 @@ class Settings:
     """The flags of `mpd train`, which are also the parameters of `MPDClassifier`."""
 
     task: Task | str | PathLike[str] | None = None
-    model: str | PathLike[str] = DEFAULT_MODEL
+    model: str | PathLike[str] | Callable[[list[str]], Any] = DEFAULT_MODEL
     recipe: str = "auto"
     shots: int | None = None
     seed: int = 0
@@ -84,6 +95,9 @@ class Settings:
     language: str = "auto"
     valid_labels: Sequence[Any] | None = None
     text_prefix: str | None = None
+    api: str | None = None
+    llm: str | None = None
+    max_calls: int | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -104,8 +118,9 @@ class Settings:
             raise MPDError(
                 f"demonstrations is a count of draws from 0 to {MAX_DRAWS}, not {self.demonstrations}."
             )
-        if not isinstance(self.model, str | PathLike):
-            raise MPDError(f"model is a name, a folder or a URL, not {self.model!r}.")
+        self._check_hosted()
+        if not (isinstance(self.model, str | PathLike) or callable(self.model)):
+            raise MPDError(f"model is a name, a folder, a URL or a function, not {self.model!r}.")
         if not isinstance(self.text_prefix, str | None):
             raise MPDError(f'text_prefix is a text such as "query: ", not {self.text_prefix!r}.')
         if not isinstance(self.strip, list | tuple):
@@ -121,6 +136,29 @@ class Settings:
         if self.model_is_default:
             name = DEFAULT_MODEL if self.language in ("auto", "en") else MULTILINGUAL_MODEL
             object.__setattr__(self, "model", _Unnamed(default_model(name)))
+
+    def _check_hosted(self) -> None:
+        if not all(isinstance(one, str | None) and one != "" for one in (self.api, self.llm)):
+            raise MPDError("api is a URL, and llm is the name of a chat model there.")
+        if self.llm and not self.api:
+            raise MPDError("llm needs api, the URL of its host, such as https://api.openai.com/v1.")
+        if self.llm and not self.model_is_default:
+            raise MPDError("Name a chat model with --llm or an embedding model with --model, not both.")
+        if self.api and not self.llm and (self.model_is_default or not isinstance(self.model, str)):
+            raise MPDError("Name the model at that URL: --model for embeddings, or --llm for a chat model.")
+        unused = {
+            "demonstrations": self.demonstrations,
+            "sentence_model": self.sentence_model not in ("auto", "none", None),
+            "recipe": self.llm and self.recipe != "auto",
+            "windows": self.llm and self.windows > 1,
+        }
+        if self.has_outside_model and (name := next(filter(unused.get, unused), None)):
+            raise MPDError(f"{name} does not apply to a model that mpd does not run itself. Leave it out.")
+
+    @property
+    def has_outside_model(self) -> bool:
+        """Whether a host or the user's program makes the features."""
+        return bool(self.api) or callable(self.model) or self.model == PRECOMPUTED
 
     @property
     def runtime(self) -> Runtime:
@@ -175,6 +213,18 @@ def _language_code(language: object) -> str:
 def parameters_of(stage: Stage) -> dict[str, Any]:
     """The settings that would train this stage again."""
     first, *others = stage.embedder.readers
+    if isinstance(encoder := first.encoder, TextEncoder):
+        return {
+            "task": stage.task,
+            "api": encoder.url,
+            "llm" if stage.recipe == LLM else "model": getattr(encoder, "function", None)
+            or encoder.spec.model,
+            "seed": stage.seed,
+            "max_length": first.max_length,
+            "windows": stage.embedder.windows,
+            "strip": tuple(first.preparation.strip),
+            "text_prefix": first.text_prefix or None,
+        }
     others = [first.retriever] if first.retriever else others
     sentence_models = [other.encoder.spec.model for other in others if not other.encoder.spec.masked]
     prefixes = (

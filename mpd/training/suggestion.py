@@ -17,6 +17,7 @@ from mpd.inference.novelty import topic_vectors
 from mpd.inference.seen import SeenTexts
 from mpd.inference.stage import Stage
 from mpd.texts import Text, text_key
+from mpd.training.trainer import refuse_llm
 
 SAMPLE, MAX_SAMPLE = 2000, 20_000  # texts of a pool that the model reads: by default, and at most
 TEXTS_PER_CHOICE, MAX_COUNT = 4, 1000
@@ -37,6 +38,7 @@ def suggest(
 
     Of a larger pool, only `sample` texts are read. A cascade uses only its first stage, for speed.
     """
+    refuse_llm(model.first)
     _check_number("The count", count, 1, MAX_COUNT)
     sample = max(SAMPLE, TEXTS_PER_CHOICE * count) if sample is None else sample
     _check_number("The sample", sample, count, MAX_SAMPLE)

@@ -11,6 +11,7 @@ from mpd.dataset import Dataset
 from mpd.errors import MPDError
 from mpd.evaluation.strays import pool_strays
 from mpd.inference.model import Model
+from mpd.network.limits import call_limit
 from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.labels import as_classes
 from mpd.tasks.task import load_task
@@ -56,6 +57,13 @@ def train(
         raise MPDError("Descriptions are for classes of single texts, not for pairs or a regression.")
     if settings.recipe == "paper" and rows.labels and (pool or described):
         raise MPDError("The paper's recipe learns from labelled rows alone. Use --recipe auto.")
+    if settings.llm:
+        from mpd.training.llm import train_llm
+
+        if pool:
+            log.warning("An LLM does not use unlabelled texts. mpd distill teaches a student on them.")
+        with call_limit(settings.max_calls):
+            return Model([train_llm(rows, task, described, settings)])
     if pool and rows.space.kind != "single":
         log.warning("The unlabelled texts are not used: they teach only tasks with one class for each text.")
         pool = []
@@ -63,7 +71,13 @@ def train(
         log.info("Using %s distinct unlabelled texts.", f"{len(pool):,}")
 
     selection = ModelSelection(rows, pool, described, replace(settings, task=task), task)
-    trainer = selection.choose(shorten=True)
+    if settings.has_outside_model:
+        from mpd.training.hosted import choose_trainer
+
+        with call_limit(settings.max_calls):
+            trainer = choose_trainer(selection, pool)
+    else:
+        trainer = selection.choose(shorten=True)
     if pool:
         trainer = _with_pool(trainer, Dataset(pool), selection)
     stage = trainer.stage()

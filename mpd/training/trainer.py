@@ -8,9 +8,12 @@ from typing import Any
 
 from mpd.dataset import Dataset
 from mpd.encoders import Encoder
+from mpd.encoders.hosted import TextEncoder
+from mpd.encoders.hosted.function import Precomputed
 from mpd.errors import MPDError, require
 from mpd.head import LabelWords
 from mpd.inference.embedder import Embedder
+from mpd.inference.hosted import LLM
 from mpd.inference.lexical import ngrams
 from mpd.inference.model import Model
 from mpd.inference.novelty import lazy_novelty
@@ -30,6 +33,15 @@ POOL_ROWS = 2000  # of a larger pool, a sample of this size is read
 LONG_CHARACTERS, LONG_SHARE = 600, 0.1  # texts are long if this share of them have so many characters
 
 log = logging.getLogger("mpd")
+
+
+def refuse_llm(stage: Stage) -> None:
+    """For work that needs a stage's features of many texts, or fits its head again."""
+    if stage.recipe == LLM:
+        raise MPDError(
+            "This classifier asks an LLM, and has no features or head of its own. To change its rows, run "
+            "mpd train again, which takes one call. mpd eval measures it, and mpd distill makes a local one."
+        )
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,7 @@ class Trainer:
     def of(cls, model: Model, stage: Stage | None = None) -> "Trainer":
         """The trainer that made `stage`, by default the model's first."""
         stage = stage or model.first
+        refuse_llm(stage)
         if stage.examples is None:
             raise MPDError(
                 model.missing_rows
@@ -117,7 +130,8 @@ class Trainer:
     def can_read_words(self) -> bool:
         """Whether it can have a lexical view."""
         first, pairs = self.embedder.first, self.embedder.pairs
-        return self.recipe == "auto" and not (pairs or first.demonstrations or first.encoder.url)
+        outside = first.encoder.url or isinstance(first.encoder, TextEncoder)
+        return self.recipe == "auto" and not (pairs or first.demonstrations or outside)
 
     @cached_property
     def stacked(self) -> Fit:
@@ -198,7 +212,11 @@ class Trainer:
 
     def _embedded_names(self) -> list[Dataset]:
         """The class names, then the descriptions. Neither can stand for a pair, or for a number."""
-        if self.embedder.pairs or self.task.regression:
+        if (
+            self.embedder.pairs
+            or self.task.regression
+            or isinstance(self.embedder.first.encoder, Precomputed)
+        ):
             return []
         classes, found = self.space.classes, []
         for texts in names_as_texts(self.task, classes), list(map(self.descriptions.get, classes)):

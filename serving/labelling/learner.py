@@ -17,6 +17,7 @@ from mpd.texts import Text
 from mpd.training.checking import check
 from mpd.training.editing import add_examples
 from mpd.training.suggestion import choose_for
+from mpd.training.trainer import refuse_llm
 
 MAX_READ = 10_000  # texts that the model chooses among: 250 MB of features on RoBERTa-large
 SLICE = 16  # texts encoded at once; the page opens after the first slice, about 2 s on RoBERTa-large
@@ -49,6 +50,7 @@ class ActiveLearner:
     def __init__(self, model: Model, texts: list[Text]) -> None:
         self.texts, self.space = texts, model.space
         # With the cache, a retraining finds the labelled texts' features, and a restart finds the pool's.
+        refuse_llm(model.first)
         model = model.map_stages(lambda stage: replace(stage, embedder=stage.embedder.cached()))
         # The page refuses no text, so no retraining has to calibrate a threshold again.
         self._base = self._model = model.without_limits()
