@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mpd.cli.common import add_command, add_device_options, add_folder_options
+from mpd.cli.hosted_options import add_api_options, add_call_limit
 from mpd.cli.summary import print_saved
 from mpd.cli.table_options import add_table_options, table_options
 from mpd.cli.training_options import _valid_labels as valid_labels
@@ -17,9 +18,10 @@ from mpd.storage.saving import output_folder, save_classifier
 from mpd.tables.examples import read_descriptions, read_texts
 from mpd.tables.logs import read_log
 from mpd.training.distillation import AUTO, MAX_UNREAD, DistillOptions
-from mpd.training.distillation.distill import Distilled, distill
+from mpd.training.distillation.distill import distill
 from mpd.training.distillation.from_log import distill_log
 from mpd.training.distillation.plot import curve_lines, savings_lines
+from mpd.training.distillation.stages import Distilled
 
 LOG_FLAGS = "valid_labels", "descriptions", "label_column"
 
@@ -65,11 +67,14 @@ def add_parser(commands: Any) -> None:
         metavar="N",
         help="the most texts that the teacher reads (default: %(default)s); the rest teach a static student",
     )
+    add("--read-all", action="store_true", help="the teacher reads on when the student no longer gains")
     add("--report", metavar="FILE.html", help="also write a page of what the cascade saves")
     add("--epochs", type=int, default=2, metavar="N", help="default: 2; with 0, only a head is fitted")
     add("--drop-limits", action="store_true", help="leave out the teacher's threshold and novelty limit")
     add("--seed", type=int, default=0, metavar="S")
     add("--precision", choices=PRECISIONS, default="auto")
+    add_call_limit(parser)
+    add_api_options(parser)
     add = parser.add_argument_group("learning from a log").add_argument
     add("--answers", metavar="COLUMN", help="the column of the LLM's answers, or of chat messages")
     add(
@@ -98,7 +103,7 @@ def run(args: argparse.Namespace) -> None:
     if distilled.curve:
         print(*curve_lines(distilled.curve), "", sep="\n")
     print_saved(distilled.model, args)
-    if args.answers and distilled.savings:
+    if distilled.savings and not distilled.curve:
         print("", *savings_lines(distilled.savings), sep="\n")
     if args.agreement:
         print(

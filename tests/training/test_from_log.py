@@ -18,6 +18,7 @@ from mpd.training.distillation.cascade import Trials, answering_stage, threshold
 from mpd.training.distillation.cross_validation import FOLDS, Folds, cross_validate
 from mpd.training.distillation.from_log import distill_log
 from tests import tiny
+from tests.hosted_support import FaultyProxy, chat_url
 
 
 def traffic(count, seed):
@@ -158,3 +159,35 @@ def test_the_promise_fails_in_at_most_one_log_of_twenty():
         found = softmax(fresh @ fitted.weights.T + fitted.biases)
         agreements.append(1 - np.mean((space.margin(found) >= threshold) & (found.argmax(1) != expected)))
     assert np.less(agreements, 0.95).sum() <= binom.ppf(0.9, logs, 0.05) and np.median(agreements) < 0.98
+
+
+@pytest.mark.slow
+def test_the_llm_becomes_the_last_stage_and_is_asked_only_about_what_is_handed_on(options, tmp_path):
+    (texts, answers), new = traffic(300, 0), traffic(40, 1)[0]
+    with FaultyProxy(chat_url()) as proxy:
+        plain = MPDClassifier().distill(texts, options.model, 0.95, answers=answers)
+        both = MPDClassifier().distill(texts, options.model, 0.95, answers=answers, api=proxy.url, llm="chat")
+        both.save(tmp_path / "both")
+        assert not proxy.asked
+        records, local = MPDClassifier.load(tmp_path / "both").classify(new), plain.predict(new)
+        assert [one["label"] if one["stage"] == 1 else None for one in records] == local.tolist()
+        assert all(one["label"] for one in records) and 0 < proxy.answered == sum(local == None)  # noqa: E711
+
+
+@pytest.mark.slow
+def test_an_llm_that_teaches_is_told_of_beforehand_capped_and_never_timed(mpd, options, monkeypatch, caplog):
+    monkeypatch.setattr("mpd.training.distillation.from_llm.RANDOM_TEXTS", 80)
+    tiny.write_rows("pool.jsonl", *traffic(300, 2))
+    with FaultyProxy(chat_url()) as proxy:
+        mpd("train", "train.jsonl", "--api", proxy.url, "--llm", "teacher", "--out", "llm")
+        command = "distill", "llm", "pool.jsonl", "--model", options.model, "--agreement", 0.8, "--overwrite"
+        assert "--max-calls" in mpd(*command, "--max-calls", 30, "--out", "fast", fails=True)
+        for cap, calls in (60, 60), (30, 90), (0, 90):
+            mpd(*command, "--max-calls", cap, "--out", "fast")
+            assert proxy.answered == 1 + calls and not proxy.repeats
+        assert "takes 60 calls" in caplog.text
+        cascade = load_classifier("fast")
+        assert (
+            cascade.first.choices["held_out_rows"] == 80 and cascade.first.choices["cascade_agreement"] > 0.8
+        )
+        assert cascade.score(traffic(3, 9)[0]).readable.all() and cascade.stages[-1].hosted

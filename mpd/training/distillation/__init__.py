@@ -22,6 +22,7 @@ class DistillOptions:
     epochs: int = 2
     start_from: Sequence[str | PathLike[str]] = ()  # the models that AUTO and STATIC choose among
     teacher_rows: int = 10_000  # the most texts that the teacher reads
+    read_all: bool = False  # whether it goes on reading them when the student no longer gains
     seed: int = 0
     precision: str = "auto"
     device: str = "auto"
@@ -29,6 +30,9 @@ class DistillOptions:
     progress: bool = False
     drop_limits: bool = False  # leave out the teacher's threshold and novelty limit
     report: str | PathLike[str] | None = None  # a page to write, of what the result saves
+    api: str | None = None  # with a log: the host of an LLM that becomes the last stage
+    llm: str | None = None  # and its name there
+    max_calls: int | None = None  # to a hosted model
 
     def __post_init__(self) -> None:
         check_choice("precision", self.precision, PRECISIONS)
@@ -39,6 +43,8 @@ class DistillOptions:
             object.__setattr__(self, name, int(value))  # numpy's integers can't be saved as JSON
         if (share := self.agreement) is not None and not (isinstance(share, Real) and 0 < share < 1):
             raise MPDError(f"agreement is a share between 0 and 1, such as 0.95, not {share!r}.")
+        if bool(self.api) != bool(self.llm) or (self.llm and self.agreement is None):
+            raise MPDError("For an LLM as the last stage, give all of --api URL, --llm NAME and --agreement.")
         names = [self.start_from] if isinstance(self.start_from, str | PathLike) else self.start_from
         object.__setattr__(self, "start_from", tuple(map(str, names)))
         object.__setattr__(self, "model", str(self.model or AUTO))

@@ -17,7 +17,7 @@ from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from mpd.training.distillation import DistillOptions
 
-RECIPE = 4  # raise this when students are trained in another way, so that they are trained anew
+RECIPE = 5  # raise this when students are trained in another way, so that they are trained anew
 KEPT = 12  # students, of up to 500 MB each; the least recently used are evicted
 
 log = logging.getLogger("mpd")

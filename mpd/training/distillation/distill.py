@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from mpd.dataset import Dataset
 from mpd.errors import MPDError, require
 from mpd.files import Scratch
 from mpd.inference.embedder import BLOCK
+from mpd.inference.hosted import LLM
 from mpd.inference.model import Model
 from mpd.inference.seen import SeenTexts
 from mpd.inference.stage import Stage
@@ -19,10 +20,12 @@ from mpd.texts import Text, as_texts
 from mpd.training.calibration import carry_limits, check_provable
 from mpd.training.distillation import AUTO, STATIC, DistillOptions
 from mpd.training.distillation.cache import cached_student
+from mpd.training.distillation.from_llm import distill_llm
 from mpd.training.distillation.frozen import candidate_models, fit_frozen, pick_model
 from mpd.training.distillation.pool import Splits, label_pool
-from mpd.training.distillation.savings import Savings, write_page
-from mpd.training.distillation.stages import Curve, build_cascade, needs_static_stage, static_then_small
+from mpd.training.distillation.rounds import read_in_rounds
+from mpd.training.distillation.savings import write_page
+from mpd.training.distillation.stages import Distilled, build_cascade, needs_static_stage, static_then_small
 from mpd.training.distillation.student import fidelity, fit_to_teacher, student_reader, student_stage
 from mpd.training.distillation.teacher import ModelTeacher, Teacher
 
@@ -31,19 +34,13 @@ AUGMENTED_PER_TEXT, MAX_AUGMENTED = 4, 20_000  # for a static student
 log = logging.getLogger("mpd")
 
 
-@dataclass(frozen=True)
-class Distilled:
-    model: Model
-    curve: Curve | None = None  # of a cascade: agreement against speed
-    savings: Savings | None = None  # of a cascade with one class a text, and of what learnt from a log
-
-
 def distill(teacher: Model | Teacher, texts: Iterable[Any], options: DistillOptions) -> Distilled:
     """Train a student or a cascade. Its first stage's `choices` give its agreement on the test rows.
 
     It keeps a `Model`'s limits. A threshold is proved again on that model's calibration rows.
     """
-    options = _within_install(options)
+    if options.llm:
+        raise MPDError("--api and --llm are for a log. To ask an LLM, distil the folder of mpd train --llm.")
     if not isinstance(teacher, Model):
         return _distill(teacher, as_texts(texts, teacher.pairs), options)
     if teacher.hands_on and not options.drop_limits:
@@ -54,8 +51,9 @@ def distill(teacher: Model | Teacher, texts: Iterable[Any], options: DistillOpti
     if not options.drop_limits:
         obstacle = "the training rows proved it, and a student learns from those"
         check_provable(teacher, None if teacher.calibration else obstacle)
+    teacher.limit_calls(options.max_calls)
     pool = _without(as_texts(texts, teacher.pairs), teacher.calibration.texts)  # those must stay unseen
-    distilled = _distill(ModelTeacher(teacher, options.progress), pool, options)
+    distilled = _distill(ModelTeacher(teacher, options.progress, pool), pool, options)
     hashes = teacher.seen | distilled.model.hashes
     model = replace(distilled.model, hashes=hashes, text_columns=teacher.text_columns, matrix=teacher.matrix)
     model = model if options.drop_limits else carry_limits(teacher, model, options.progress)
@@ -87,6 +85,10 @@ def _distill(teacher: Teacher, texts: list[Text], options: DistillOptions) -> Di
             "A cascade ends with its teacher, and this teacher can't be saved in a classifier. Leave out "
             "--agreement to get a student."
         )
+    is_llm = teacher.hints.model and teacher.hints.model.first.recipe == LLM
+    if is_llm and options.agreement and teacher.space.kind == "single" and options.model != STATIC:
+        return distill_llm(teacher, texts, options)
+    options = _within_install(options)
     for name in options.start_from if options.model in (AUTO, STATIC) else [options.model]:
         options.runtime.locate(str(name))  # so that a bad name fails before the slow part
     splits, scratch = label_pool(teacher, texts, options), Scratch()
@@ -94,12 +96,10 @@ def _distill(teacher: Teacher, texts: list[Text], options: DistillOptions) -> Di
     students = [replace(student, scratch=scratch, seed=options.seed) for student in trained]
     if options.agreement is None:
         model = static_then_small(students[0], students[1], splits) if students[1:] else Model(students)
-        curve, savings, choices = None, None, model.first.choices | _test_metrics(model, splits)
+        curve, savings, choices = None, None, model.first.choices | held_out_metrics(model, splits)
     else:
         model, curve, savings = build_cascade(students, teacher, splits, options.agreement)
-        # The first stage's own agreement would be mistaken for the cascade's.
-        own = {k: v for k, v in model.first.choices.items() if k != "agreement" or not model.is_cascade}
-        choices = own | curve.summary()
+        choices = model.first.choices | curve.summary()
     if savings and options.report:
         write_page(savings, Path(options.report))
     stages = [replace(model.first, choices=choices), *model.stages[1:]]
@@ -109,20 +109,23 @@ def _distill(teacher: Teacher, texts: list[Text], options: DistillOptions) -> Di
 def train_students(teacher: Teacher, splits: Splits, options: DistillOptions, scratch: Path) -> list[Stage]:
     """The student that was asked for, or else a static and a small one, which are to be stages."""
     if options.model not in (AUTO, STATIC):
-        return [_small_student(teacher, str(options.model), splits, options, scratch).first]
+        splits = read_in_rounds(teacher, str(options.model), splits, options)
+        return [small_student(teacher, str(options.model), splits, options, scratch).first]
     models = list(map(str, options.start_from)) or candidate_models(teacher.hints)
     source = next((model for model in models if not options.runtime.open(model)[0].spec.masked), None)
     optional = options.model == AUTO and options.agreement is None  # the static student, that is
     if not (source or optional):
         raise MPDError("A static student starts from a sentence model. Name one with --start-from.")
-    small = _small_student(teacher, pick_model(teacher, models, splits, options), splits, options, scratch)
+    picked = pick_model(teacher, models, splits, options)
+    splits = read_in_rounds(teacher, picked, splits, options)
+    small = small_student(teacher, picked, splits, options, scratch)
     if not source or (optional and not needs_static_stage(small.first, teacher, splits)):
         return [small.first]
-    static = _static_student(teacher, source, small, splits, options, scratch)
+    static = static_student(teacher, source, small, splits, options, scratch)
     return [static.first] if options.model == STATIC else [static.first, small.first]
 
 
-def _small_student(
+def small_student(
     teacher: Teacher, model: str, splits: Splits, options: DistillOptions, scratch: Path
 ) -> Model:
     """A small transformer. It is tuned if that brings it closer to the teacher on the validation rows."""
@@ -147,7 +150,7 @@ def _small_student(
     return cached_student(key, train, options, scratch)
 
 
-def _static_student(
+def static_student(
     teacher: Teacher, source: str, labeller: Model, splits: Splits, options: DistillOptions, scratch: Path
 ) -> Model:
     """A static student. It needs more rows than the teacher has time for, so `labeller` labels the rest."""
@@ -190,18 +193,21 @@ def _without(texts: list[Text], reserved: Sequence[Text]) -> list[Text]:
     return kept
 
 
-def _test_metrics(student: Model, splits: Splits) -> dict[str, float]:
+def held_out_metrics(student: Model, splits: Splits) -> dict[str, float]:
     """The worse of the student's metrics on the two test sets, and both if they differ."""
     found = [fidelity(student, rows) for rows in splits.tests]
     (name,) = found[0]
     traffic, new = found[0][name], found[-1][name]
-    worst = {name: min(traffic, new) if name == "agreement" else max(traffic, new)}
+    worst = {
+        "held_out_rows": len(splits.test),
+        name: min(traffic, new) if name == "agreement" else max(traffic, new),
+    }
     return worst if traffic == new else worst | {"with_repeats": traffic, "on_new_messages": new}
 
 
 def _cache_key(teacher: Teacher, splits: Splits) -> list[Any]:
     """Everything that a student takes from the teacher and the pool, as JSON values."""
-    rows = splits.train.concat(splits.validation).concat(splits.test)
+    rows = splits.train.concat(splits.validation)
     return [
         [teacher.space.kind, asdict(teacher.space), asdict(replace(teacher.hints, model=None))],
         [

@@ -20,6 +20,7 @@ from mpd.evaluation.timing import seconds_per_text
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
 from mpd.inference.seen import SeenTexts
+from mpd.network.limits import call_limit
 from mpd.prompts.rarity import flattened
 from mpd.prompts.readability import training_scripts
 from mpd.tables.logs import RANDOM_SAMPLE, Log
@@ -27,15 +28,17 @@ from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.label_words import names_as_texts
 from mpd.tasks.labels import as_classes
 from mpd.tasks.task import Task
+from mpd.texts import Text
 from mpd.training.distillation import AUTO, STATIC, DistillOptions
 from mpd.training.distillation.answers import FAILED, REFUSED, UNKNOWN, read_answers
 from mpd.training.distillation.cascade import Trials, answering_stage, thresholds_within
 from mpd.training.distillation.cross_validation import FOLDS, Folds, Validated, cross_validate
-from mpd.training.distillation.distill import Distilled
 from mpd.training.distillation.frozen import MIN_GAIN, FrozenStudent, frozen_vectors, open_frozen
 from mpd.training.distillation.savings import Savings, write_page
-from mpd.training.distillation.student import fit_rarity, stage_name, unmeasured_stage
+from mpd.training.distillation.stages import Distilled
+from mpd.training.distillation.student import fit_rarity, stage_name, with_novelty
 from mpd.training.distillation.teacher import TIMED_SECONDS, TeacherHints
+from mpd.training.llm import llm_stage
 from mpd.training.readability import language_of
 from mpd.training.settings import (
     MULTILINGUAL_SENTENCE_MODEL,
@@ -47,6 +50,7 @@ from mpd.training.settings import (
 MIN_ROWS = 50  # different texts with a class
 PICKING_ROWS, PICKING_SHOTS = 600, 8  # on which a larger model is tried: this many, or this many a class
 FEW_CALLS = 0.05  # if less than this share of the texts is handed on, no larger model is tried
+FEW_ANSWERS = 0.1
 MIN_EVIDENCE = 3.0  # standard errors by which refused texts must stand out, to be a kind of text
 USUAL_PROMISES = 0.9, 0.95, 0.98, 0.99  # whose savings are shown beside those of the one that was asked for
 TIMED_TEXTS = 1024
@@ -60,11 +64,20 @@ class LoggedRows:
 
     rows: Dataset  # whose probabilities are 1 for the LLM's class, or flat if it gave none
     answers: np.ndarray  # [N]: the class, REFUSED or UNKNOWN
-    truth: np.ndarray  # [N]: the true class, or -1
     folds: Folds
     space: LabelSpace
     pairs: bool
     hints: TeacherHints
+    truth: np.ndarray  # [N]: the true class, or -1
+
+    @classmethod
+    def of(
+        cls, texts: list[Text], answers: np.ndarray, folds: Folds, space: LabelSpace, hints: TeacherHints
+    ) -> "LoggedRows":
+        targets = (answers[:, None] == np.arange(len(space.classes))).astype(np.float32)
+        targets[answers < 0] = 1 / len(space.classes)  # which teaches a student to hand such texts on
+        rows = Dataset(texts, probabilities=targets, space=space)
+        return cls(rows, answers, folds, space, rows.pairs, hints, np.full(len(texts), -1))
 
 
 @dataclass(frozen=True)
@@ -84,12 +97,32 @@ def distill_log(
 ) -> Distilled:
     """Local stages that agree with the LLM on `options.agreement` of all texts, and what they save.
 
-    With an agreement, the last stage too has a `min_margin`, and gives no label to what the LLM must answer.
+    With `options.llm`, that LLM is the last stage. Otherwise the texts that it must answer get no label.
     """
     if options.model == STATIC:
         raise MPDError("From a log, --model names a transformer, such as all-mpnet-base-v2, and not static.")
-    known, agreement = logged_rows(logged, classes, options), options.agreement
-    candidates = _candidates(known, options, descriptions or {})
+    known, llm = logged_rows(logged, classes, options), None
+    described = dict(
+        zip(known.space.match(list(descriptions or ())), (descriptions or {}).values(), strict=True)
+    )
+    if unknown := [label for label in described if label not in known.space.classes]:
+        log.warning("The log has no class %r, so its description is not used.", unknown[0])
+        described = {label: text for label, text in described.items() if label not in unknown}
+    if options.api and options.llm:
+        answered = zip(known.rows.texts, known.answers.tolist(), strict=True)
+        shown = {text: known.space.classes[index] for text, index in answered if index >= 0}
+        examples = Dataset(list(shown), list(shown.values()))
+        with call_limit(options.max_calls):
+            llm = llm_stage(options.api, options.llm, known.space, examples, described, known.pairs)
+    distilled = learn_log(known, options, described, llm)
+    return replace(distilled, model=replace(distilled.model, text_columns=logged.text_columns))
+
+
+def learn_log(
+    known: LoggedRows, options: DistillOptions, descriptions: Mapping[Any, str], llm: Stage | None
+) -> Distilled:
+    """Fit the local stages, set their thresholds, and put `llm` after them if there is one."""
+    candidates, agreement = _candidates(known, options, descriptions), options.agreement
     thresholds, savings = prove(candidates, known, agreement)
     others = {*USUAL_PROMISES, agreement} if agreement else ()
     provable = [one for one in others if trials_needed(one) <= savings.tests[-1].sum()]
@@ -102,7 +135,7 @@ def distill_log(
     for candidate, threshold in zip(candidates, thresholds, strict=True):
         student = candidate.student
         rarity = fit_rarity(student.reader, *texts)
-        stage = unmeasured_stage(
+        stage = with_novelty(
             known, student.reader, student.head, known.rows, rarity, student.templates, cached=True
         )
         stages.append(replace(stage, min_margin=threshold if agreement else None, seed=options.seed))
@@ -114,9 +147,11 @@ def distill_log(
     )
     choices = {"teacher": known.hints.name, "taught_rows": len(known.rows), **_summary(savings)}
     stages[0] = replace(stages[0], choices=choices)
+    if savings.local_share < FEW_ANSWERS:
+        log.warning("Hardly any text can be answered locally. Bring more answers, or ask for less agreement.")
     if options.report:
         write_page(savings, Path(options.report))
-    model = Model(stages, hashes=SeenTexts.of(unlabelled=known.rows.texts), text_columns=logged.text_columns)
+    model = Model([*stages, *filter(None, [llm])], hashes=SeenTexts.of(unlabelled=known.rows.texts))
     return Distilled(model, savings=savings)
 
 
@@ -127,18 +162,16 @@ def logged_rows(logged: Log, classes: Sequence[Any], options: DistillOptions) ->
     kept, space = np.flatnonzero(found.indices != FAILED), LabelSpace(found.classes)
     # Where the user names the classes, any other label is as good as a refusal.
     answers = np.where(found.indices == UNKNOWN, REFUSED if classes else UNKNOWN, found.indices)[kept]
-    targets = (answers[:, None] == np.arange(len(space.classes))).astype(np.float32)
-    targets[answers < 0] = 1 / len(space.classes)  # which teaches a student to hand such texts on
-    rows = Dataset([logged.texts[row] for row in kept.tolist()], probabilities=targets, space=space)
+    texts = [logged.texts[row] for row in kept.tolist()]
     fair = np.array(logged.random_sample or [True] * len(logged.texts))[kept]
-    folds = Folds.of(copy_groups(rows.texts), fair, options.seed)
+    folds = Folds.of(copy_groups(texts), fair, options.seed)
     _check_size(int((folds.new & (answers >= 0)).sum()), options.agreement, bool(fair.all()))
     hints = TeacherHints(
-        "a log",
-        scripts=training_scripts(rows.texts).tolist(),
-        multilingual=options.model == AUTO and not options.start_from and language_of(rows.texts) != "en",
+        options.llm or "a log",
+        scripts=training_scripts(texts).tolist(),
+        multilingual=options.model == AUTO and not options.start_from and language_of(texts) != "en",
     )
-    return LoggedRows(rows, answers, _truth(logged, space)[kept], folds, space, rows.pairs, hints)
+    return replace(LoggedRows.of(texts, answers, folds, space, hints), truth=_truth(logged, space)[kept])
 
 
 def prove(
@@ -168,7 +201,7 @@ def prove(
         stage=answering_stage(margins, thresholds),
         tests=tests,
         truth=known.truth,
-        from_log=True,
+        cross_validated=True,
     )
 
 
@@ -188,9 +221,9 @@ def _candidates(
         found = validate(student, np.arange(len(known.rows)))
         margins = np.where(strange_rows(student, known), -1, known.space.margin(found.probabilities))
         fitted = replace(student, weights=found.weights, biases=found.biases)
-        return Candidate(fitted, found.probabilities.argmax(axis=1), margins)
+        return Candidate(fitted, known.space.decide(found.probabilities), margins)
 
-    first, *larger = _models(known.hints, options)
+    first, *larger = log_models(known.hints, options)
     chosen, agreement = [candidate(open_frozen(known, first, options))], options.agreement
     order = np.random.default_rng(options.seed).permutation(np.flatnonzero(known.folds.new))
     sample = order[: max(PICKING_ROWS, PICKING_SHOTS * len(known.space.classes))]
@@ -217,7 +250,8 @@ def strange_rows(student: FrozenStudent, known: LoggedRows) -> np.ndarray:
     return strange
 
 
-def _models(hints: TeacherHints, options: DistillOptions) -> list[str]:
+def log_models(hints: TeacherHints, options: DistillOptions) -> list[str]:
+    """The models to try, the fastest first."""
     if options.model != AUTO:
         return [str(options.model)]
     usual = [MULTILINGUAL_SENTENCE_MODEL] if hints.multilingual else [SMALL_SENTENCE_MODEL, SENTENCE_MODEL]
@@ -227,8 +261,7 @@ def _models(hints: TeacherHints, options: DistillOptions) -> list[str]:
 def name_vectors(student: FrozenStudent, known: LoggedRows, descriptions: Mapping[Any, str]) -> np.ndarray:
     """`[C, H]`: a sentence model's vector for each class's name and description, or zeros."""
     classes, vectors = known.space.classes, np.zeros_like(student.weights)
-    described = dict(zip(known.space.match(list(descriptions)), descriptions.values(), strict=True))
-    parts = zip(names_as_texts(Task(), classes), map(described.get, classes), strict=True)
+    parts = zip(names_as_texts(Task(), classes), map(descriptions.get, classes), strict=True)
     texts = {index: text for index, both in enumerate(parts) if (text := ": ".join(filter(None, both)))}
     if texts and not (known.pairs or student.templates):
         vectors[list(texts)] = Embedder([student.reader]).cached().embed(list(texts.values()))["pooled"]

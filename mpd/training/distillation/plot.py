@@ -30,7 +30,7 @@ def savings_lines(savings: Savings) -> list[str]:
         facts["Accuracy"] = f"{right['cascade']:.1%} in all, against the LLM's {right['teacher']:.1%}"
     if others := sorted(item for item in savings.alternatives.items() if item[0] != savings.promised):
         facts["Or else"] = ", ".join(f"{share:.0%} local at {promise:g}" for promise, share in others)
-    title = f"By cross-validation on {savings.rows:,} logged answers:"
+    title = f"By cross-validation on {savings.rows:,} of the LLM's answers:"
     return [title, *(f"  {name:<11} {value}" for name, value in facts.items())]
 
 

@@ -8,20 +8,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mpd.dataset import Dataset
-from mpd.errors import MPDError
+from mpd.errors import CallLimitError, MPDError
 from mpd.evaluation.bounds import trials_needed
 from mpd.evaluation.copies import Sample, one_per_group
 from mpd.inference.model import Model
 from mpd.inference.seen import SeenTexts
 from mpd.texts import Text
 from mpd.training.distillation import MAX_UNREAD, DistillOptions
-from mpd.training.distillation.teacher import ModelTeacher, Teacher, labelled_rows
+from mpd.training.distillation.teacher import ModelTeacher, Teacher, labelled_rows, paid_stage
 from mpd.training.trainer import Trainer
 
 MIN_ROWS = 20
 # Shares of the texts that the teacher reads. With 2,500 test rows, a bound at 0.95 costs 0.7 points.
 TEST_SHARE, MAX_TEST = 0.25, 2500
 VALIDATION_SHARE, MAX_VALIDATION = 0.1, 500
+UNPROMISED_TEST = 500  # test rows that are read where no promise rests on them
+FIRST_ROUND, FIRST_SHOTS = 400, 8  # random training rows that are read first: so many, or so many a class
 FREQUENT = 10  # a message with this many times the median number of copies is too important to hold out
 
 log = logging.getLogger("mpd")
@@ -31,11 +33,13 @@ log = logging.getLogger("mpd")
 class Splits:
     """A pool's texts, with the teacher's probabilities."""
 
-    train: Dataset  # each text once, ending with the teacher's labelled rows
+    train: Dataset  # each text once: random ones, the teacher's labelled rows, and then those of `rounds`
     validation: Dataset  # chooses the student, its penalty, and the order of cascades
     test: Dataset  # messages of which no student sees a copy, each once
     traffic: Dataset  # a second test set: a random sample of the rows, with their repeats
-    unread: list[Text]  # training texts that the teacher has no time for; a small student labels them
+    unread: list[Text]  # training texts that the teacher has not read; a small student labels them
+    room: int = 0  # how many of those the teacher may yet read
+    typical: int | None = None  # how many of the first training rows were not chosen for being hard
 
     @property
     def train_texts(self) -> list[Text]:
@@ -82,19 +86,28 @@ def split_rows(sample: Sample, labelled: np.ndarray, teacher_rows: int, seed: in
 
 
 def label_pool(teacher: Teacher, texts: Sequence[Text], options: DistillOptions) -> Splits:
-    """Split the texts, and label them. The split is the same for any model or agreement that is asked for."""
-    labelled = labelled_rows(teacher)
-    split, refitted = _split(teacher.hints.model, texts, labelled.texts, options)
+    """Split the texts, and label the held-out rows and a first round of training rows.
+
+    The training and validation rows are the same for any model or agreement that is asked for.
+    """
+    labelled, model = labelled_rows(teacher), teacher.hints.model
+    split, refitted = _split(model, texts, labelled.texts, options)
     train, validation, test, traffic = (
         [texts[row] for row in rows] for rows in (split.train, split.validation, split.test, split.traffic)
     )
-    known = set(labelled.texts)
+    known, embedded = set(labelled.texts), set(model.first.pool.texts if model else ())
     train = [text for text in dict.fromkeys(train) if text not in known]
     room = options.teacher_rows - len({*validation, *test, *traffic})
-    train, unread = train[:room], train[room:][:MAX_UNREAD]
+    if options.agreement is None:
+        test, traffic = test[:UNPROMISED_TEST], traffic[:UNPROMISED_TEST]
+    train.sort(key=lambda text: text not in embedded)  # training has made their features, so they are free
+    first = max(FIRST_ROUND, FIRST_SHOTS * len(teacher.space.classes), len(embedded.intersection(train)))
+    train, unread = train[: min(first, room)], train[min(first, room) :][:MAX_UNREAD]
 
-    read = list(dict.fromkeys([*test, *traffic, *validation, *train]))
-    probabilities = _answers(teacher, read)
+    read, room = list(dict.fromkeys([*test, *traffic, *validation, *train])), room - len(train)
+    if cap := calls_exceeded(teacher, read, unread[:room], options):
+        return label_pool(teacher, texts, replace(options, teacher_rows=cap))
+    probabilities = checked_answers(teacher, read)
     if refitted:
         log.info("The teacher learnt from these texts, so a head fitted without the test rows labels those.")
         probabilities[: len(test)] = ModelTeacher(refitted).answer(test)
@@ -104,10 +117,28 @@ def label_pool(teacher: Teacher, texts: Sequence[Text], options: DistillOptions)
     def rows(part: list[Text]) -> Dataset:
         return answered.take([index_of[text] for text in part])
 
-    return Splits(rows(train).concat(labelled), rows(validation), rows(test), rows(traffic), unread)
+    taught = rows(train).concat(labelled)
+    return Splits(taught, rows(validation), rows(test), rows(traffic), unread, room, len(taught))
 
 
-def _answers(teacher: Teacher, texts: list[Text]) -> np.ndarray:
+def calls_exceeded(
+    teacher: Teacher, needed: list[Text], optional: list[Text], options: DistillOptions
+) -> int:
+    """Say what a paid teacher will cost. If its cap is too low for the `needed` texts, returns that cap."""
+    if not (stage := paid_stage(teacher)) or not stage.hosted:
+        return 0
+    least, cap = stage.estimate(needed), stage.hosted.endpoint.max_calls
+    if cap is not None and least.calls > (left := cap - stage.hosted.calls):
+        if not MIN_ROWS <= (rows := left * stage.hosted.batch_size) < options.teacher_rows:
+            raise CallLimitError(f"This takes at least {least}, which is over the cap of {cap:,} calls.")
+        log.warning("To stay within the cap on calls, the teacher reads only %s texts.", f"{rows:,}")
+        return rows
+    more = f" While the student gains, it takes up to {stage.estimate(optional)} more." if optional else ""
+    log.info("Asking %s takes %s.%s", teacher.hints.name, least, more)
+    return 0
+
+
+def checked_answers(teacher: Teacher, texts: list[Text]) -> np.ndarray:
     probabilities, shape = (
         np.array(teacher.answer(texts), np.float32),
         (len(texts), len(teacher.space.classes)),
@@ -164,7 +195,7 @@ def _check_size(
     split: SplitIndices, messages: int, missing_rows: str | None, options: DistillOptions
 ) -> None:
     agreement, count = options.agreement, min(messages, options.teacher_rows)
-    remedy = "Raise --teacher-rows" if count < messages else "Bring a few thousand"
+    remedy = "Raise --teacher-rows, and any --max-calls" if count < messages else "Bring a few thousand"
     if count < MIN_ROWS or not (len(split.validation) and len(split.train)):
         raise MPDError(f"{count} distinct texts are too few to teach a student. {remedy}.")
     needed = _test_size(MIN_ROWS) if agreement is None else trials_needed(agreement)

@@ -32,7 +32,8 @@ class Savings:
     tests: Sequence[np.ndarray]  # masks of the test sets: the traffic, and perhaps then the new messages
     truth: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # [N]: the true class, or -1
     alternatives: Mapping[float, float] = field(default_factory=dict)  # the local share, by promise
-    from_log: bool = False  # the figures are then cross-validated
+    llm: bool = True  # whether the teacher is one
+    cross_validated: bool = False
 
     @cached_property
     def local(self) -> np.ndarray:

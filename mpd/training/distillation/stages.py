@@ -9,6 +9,7 @@ import numpy as np
 from mpd.dataset import Dataset
 from mpd.evaluation.bounds import allowed_misses
 from mpd.evaluation.timing import seconds_per_text
+from mpd.inference.hosted import LLM
 from mpd.inference.model import Model
 from mpd.inference.stage import Stage
 from mpd.training.distillation.cascade import (
@@ -56,6 +57,13 @@ class Curve:
         }
 
 
+@dataclass(frozen=True)
+class Distilled:
+    model: Model
+    curve: Curve | None = None  # of a cascade: agreement against speed
+    savings: Savings | None = None  # of a cascade with one class a text, and of what learnt from a log
+
+
 def build_cascade(
     students: Sequence[Stage], teacher: Teacher, splits: Splits, agreement: float
 ) -> tuple[Model, Curve, Savings | None]:
@@ -73,8 +81,14 @@ def build_cascade(
     alone = measure_worst(list(map(tuple, one_each)), tests, costs)
     names = [stage_name(student.embedder.first) for student in students]
     curve = Curve([*names, "teacher"], cascades, alone, chosen, agreement, rows, costs)
-    model = _cascade(students, chosen.thresholds, teacher.hints.model.without_rows().first)
-    return model, curve, _savings(students, curve, splits) if teacher.space.kind == "single" else None
+    model = _cascade(students, chosen.thresholds, last_stage(teacher.hints.model))
+    is_llm = model.stages[-1].recipe == LLM
+    return model, curve, _savings(students, curve, splits, is_llm) if teacher.space.kind == "single" else None
+
+
+def last_stage(teacher: Model) -> Stage:
+    """The teacher without its training rows, unless it is an LLM, which is shown them."""
+    return teacher.first if teacher.first.recipe == LLM else teacher.without_rows().first
 
 
 def needs_static_stage(small: Stage, teacher: Teacher, splits: Splits) -> bool:
@@ -87,7 +101,8 @@ def needs_static_stage(small: Stage, teacher: Teacher, splits: Splits) -> bool:
 
     if teacher.space.kind == "regression":  # its margin does not say how far its number can be trusted
         return False
-    if model := teacher.hints.model:  # counting, unlike timing, gives the same student on every machine
+    # Counting, unlike timing, gives the same student on every machine.
+    if (model := teacher.hints.model) and not model.first.hosted:
         return work(model.first) < WORK_SAVING * work(small)
     return teacher.cost(texts) < TIME_SAVING * seconds_per_text(small, texts, TIMED_SECONDS)
 
@@ -114,7 +129,7 @@ def _cascade(students: Sequence[Stage], thresholds: Thresholds, last: Stage) -> 
     return Model([*(stage for stage in stages if stage.min_margin != SKIPPED), last])
 
 
-def _savings(students: Sequence[Stage], curve: Curve, splits: Splits) -> Savings:
+def _savings(students: Sequence[Stage], curve: Curve, splits: Splits, llm: bool) -> Savings:
     rows = splits.traffic.concat(splits.test)
     used = [index for index, threshold in enumerate(curve.chosen.thresholds) if threshold != SKIPPED]
     scores = [students[index].score(rows.texts) for index in used]
@@ -122,6 +137,7 @@ def _savings(students: Sequence[Stage], curve: Curve, splits: Splits) -> Savings
     in_traffic = np.arange(len(rows)) < len(splits.traffic)
     return Savings(
         classes=rows.space.classes,
+        llm=llm,
         stages=[curve.names[index] for index in used],
         costs=[curve.costs[index] for index in used],
         promised=curve.promised,

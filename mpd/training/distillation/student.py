@@ -49,17 +49,24 @@ def fit_to_teacher(
     prior is widened for as long as the validation loss falls.
     """
     space, edges = train.space, np.cumsum([block.shape[1] for block in blocks[0]])[:-1]
-    targets, prior = space.softened(train.probabilities, TEMPERATURE), offsets[0] / TEMPERATURE
+    temperature = temperature_for(train)
+    targets, prior = space.softened(train.probabilities, temperature), offsets[0] / temperature
     least, best = math.inf, None
     for std in PRIOR_STDS:
         weights = fit_logistic(blocks[0], targets, space, penalty=std**-2, offsets=prior, start=best)
-        parts = zip(blocks[1], np.split(TEMPERATURE * weights, edges), strict=True)
+        parts = zip(blocks[1], np.split(temperature * weights, edges), strict=True)
         loss = divergence(offsets[1] + sum(block @ part for block, part in parts), validation)
         if best is not None and loss >= least:
             break
         least, best = loss, weights
     assert best is not None
-    return TEMPERATURE * best
+    return temperature * best
+
+
+def temperature_for(rows: Dataset) -> float:
+    """1 for hard labels, which can't be softened. A student that took them for softened would be too sure."""
+    top = rows.probabilities.max(axis=1)
+    return 1.0 if np.mean(top == top.max()) > 0.5 else TEMPERATURE
 
 
 def divergence(logits: Any, rows: Dataset) -> float:
@@ -73,14 +80,13 @@ def divergence(logits: Any, rows: Dataset) -> float:
 def student_stage(
     teacher: TeacherInfo, reader: Reader, head: Head, splits: Splits, templates: Sequence[str] = ()
 ) -> Stage:
-    """The finished student. Its `choices` give its agreement on the test rows."""
+    """The finished student."""
     rarity = fit_rarity(reader, splits.train_texts, splits.validation.texts)
-    stage = unmeasured_stage(teacher, reader, head, splits.train, rarity, templates)
-    sizes = {"taught_rows": len(splits.train), "held_out_rows": len(splits.test)}
-    return replace(stage, choices={"teacher": teacher.hints.name, **sizes, **fidelity(stage, splits.test)})
+    stage = with_novelty(teacher, reader, head, splits.train.take(slice(splits.typical)), rarity, templates)
+    return replace(stage, choices={"teacher": teacher.hints.name, "taught_rows": len(splits.train)})
 
 
-def unmeasured_stage(
+def with_novelty(
     teacher: TeacherInfo,
     reader: Reader,
     head: Head,
@@ -89,7 +95,7 @@ def unmeasured_stage(
     templates: Sequence[str],
     cached: bool = False,
 ) -> Stage:
-    """A student with its novelty. With `cached`, the feature cache has the training texts."""
+    """A student's stage, from typical `train` rows. With `cached`, the feature cache has the training texts."""
     embedder = Embedder([reader], teacher.pairs, teacher.hints.windows)
     profile = replace(
         fit_novelty(embedder.cached() if cached else embedder, train.texts, train.probabilities).profile,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Protocol
 
 import numpy as np
@@ -9,14 +10,19 @@ import numpy as np
 from mpd.dataset import Dataset
 from mpd.encoders import EncoderSpec
 from mpd.evaluation.timing import seconds_per_text
+from mpd.inference.hosted import LLM
 from mpd.inference.model import Model
+from mpd.inference.stage import Stage
 from mpd.prompts.preparation import Preparation
+from mpd.prompts.readability import training_scripts
 from mpd.tasks.label_space import LabelSpace
 from mpd.texts import Text
+from mpd.training.readability import language_of
 
 MULTILINGUAL_TOKENS = 100_000  # English models have up to 50,000 tokens, multilingual ones 120,000 or more
 LARGE_WORK = 12 * 768**2  # the `token_work` of a base-size model
 TIMED_SECONDS = 0.25  # a stage is timed on more and more texts, until they take this long
+PAID_SECONDS = 1.0  # stands for the cost of a call to a hosted model, which is never timed
 
 
 @dataclass(frozen=True)
@@ -72,17 +78,40 @@ class Teacher(Protocol):
 class ModelTeacher(Teacher):
     """A classifier, or a cascade's last stage. It teaches with no limits, and no discount for novelty."""
 
-    def __init__(self, model: Model, progress: bool = False) -> None:
+    def __init__(self, model: Model, progress: bool = False, texts: Sequence[Text] = ()) -> None:
+        """`texts` are like those that its students will read."""
         self._stage, self._progress = replace(model.stages[-1], min_margin=None), progress
         self.space, self.pairs = model.space, model.pairs
         self.hints = _hints(replace(model.without_limits(), stages=[self._stage]))
+        if self._stage.hosted and texts:
+            multilingual, scripts = language_of(texts) != "en", training_scripts(texts).tolist()
+            self.hints = replace(self.hints, multilingual=multilingual, scripts=scripts)
 
     def answer(self, texts: Sequence[Text]) -> np.ndarray:
-        cached = replace(self._stage, embedder=self._stage.embedder.cached(), discounts_novel=False)
-        return cached.score(texts, self._progress).probabilities
+        """The features of its own unlabelled rows are at hand, and others may be in the cache."""
+        stage, found = self._stage, np.zeros((len(texts), len(self.space.classes)), np.float32)
+        kept = {text: row for row, text in enumerate(stage.pool.texts)}
+        rows = np.array([kept.get(text, -1) for text in texts], int)
+        if (rows >= 0).any():
+            found[rows >= 0] = stage.predict_proba(stage.pool.take(rows[rows >= 0]))
+        cached = replace(stage, embedder=stage.embedder.cached(), discounts_novel=False)
+        others = [text for text in texts if text not in kept]
+        found[rows < 0] = cached.score(others, self._progress).probabilities
+        return found
 
     def cost(self, texts: Sequence[Text]) -> float:
-        return seconds_per_text(self._stage, texts, TIMED_SECONDS)
+        return PAID_SECONDS if self._stage.hosted else seconds_per_text(self._stage, texts, TIMED_SECONDS)
+
+
+def paid_stage(teacher: Teacher) -> Stage | None:
+    model = teacher.hints.model
+    return model.first if model and model.first.hosted else None
+
+
+def already_answered(teacher: Teacher, texts: list[Text]) -> list[Text]:
+    """The texts that a paid teacher can answer with no further call."""
+    stage = paid_stage(teacher)
+    return list(compress(texts, stage.answered(texts))) if stage else []
 
 
 def labelled_rows(teacher: Teacher) -> Dataset:
@@ -90,7 +119,9 @@ def labelled_rows(teacher: Teacher) -> Dataset:
     model = teacher.hints.model
     if not (model and (rows := model.first.examples)):
         return Dataset()
-    return Dataset(list(rows.texts), probabilities=model.first.head.predict_proba(rows.features))
+    stage = model.first  # an LLM is shown its rows, and has no features of them
+    probabilities = rows.targets.astype(np.float32) if stage.recipe == LLM else stage.predict_proba(rows)
+    return Dataset(list(rows.texts), probabilities=probabilities)
 
 
 def token_work(spec: EncoderSpec) -> int:
@@ -101,10 +132,13 @@ def token_work(spec: EncoderSpec) -> int:
 def _hints(model: Model) -> TeacherHints:
     stage, words = model.first, model.first.head.words
     first, encoders = stage.embedder.first, [reader.encoder for reader in stage.embedder.readers]
+    if stage.hosted:  # it reads bytes, and says nothing of the texts' language or length
+        preparation = Preparation(normalise=True, strip=first.preparation.strip)
+        return TeacherHints(first.encoder.spec.model, preparation, model=model)
     return TeacherHints(
         name=first.encoder.spec.model,
         preparation=first.preparation,
-        max_length=first.max_length,
+        max_length=None if stage.lexical else first.max_length,  # a lexical view reads the whole text
         windows=stage.embedder.windows,
         tidy=first.tidy,
         scripts=stage.learned_scripts.tolist(),

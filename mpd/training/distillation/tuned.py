@@ -15,7 +15,7 @@ from mpd.inference.reader import Reader
 from mpd.tasks.task import Task
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.frozen import FrozenStudent
-from mpd.training.distillation.student import TEMPERATURE
+from mpd.training.distillation.student import temperature_for
 from mpd.training.tuning.loop import Schedule, exported, tune
 from mpd.training.tuning.snapshots import Progress
 from mpd.training.tuning.tunable_model import TunableModel, choose_parameters
@@ -36,8 +36,9 @@ def tune_student(
         torch.set_num_threads(options.threads)
     choose_parameters(checkpoint.model, rank=0)
     encoder, device = TorchEncoder(checkpoint), checkpoint.model.device
+    temperature = temperature_for(train)
     rows, biases = (
-        torch.tensor(one[None] / TEMPERATURE, device=device) for one in (frozen.weights, frozen.biases)
+        torch.tensor(one[None] / temperature, device=device) for one in (frozen.weights, frozen.biases)
     )
     reader = replace(frozen.reader, encoder=encoder)
     tunable = TunableModel(encoder, reader, Task(), frozen.space, frozen.head.words, rows, biases)
@@ -47,5 +48,5 @@ def tune_student(
     # Dropout stays off: probabilities as targets regularise, and it is slow on a CPU.
     schedule = Schedule(steps, BATCH, rate, options.seed, WARM_UP, dropout=False)
     progress = Progress(work / "progress.safetensors", work.name)
-    tune(tunable, train.texts, train.space.softened(train.probabilities, TEMPERATURE), schedule, progress)
+    tune(tunable, train.texts, train.space.softened(train.probabilities, temperature), schedule, progress)
     return exported(tunable, spec.precision, options.device, options.threads, work)
