@@ -21,6 +21,7 @@ from mpd.training.logistic import fit_logistic
 
 SKIPPED = math.inf  # the threshold of a student that is left out
 ANSWERS_ALL = 0.0  # that of a student which hands on only texts with a negative margin
+LAST = -math.inf  # that of a student which hands on nothing
 QUANTILES = 50  # of a student's margins, tried as thresholds
 RISK_STEP = 0.002  # of expected disagreement, between one cascade in the order and the next
 RISK_PRIOR = 5.0  # the prior standard deviation, in the logistic regression of misses on margins
@@ -67,9 +68,7 @@ def measure(cascades: Sequence[Thresholds], trials: Trials, costs: Sequence[floa
 def safest_first(validation: Trials, costs: Sequence[float]) -> list[Thresholds]:
     """For each step of expected disagreement, the fastest cascade. The first is the teacher alone."""
     expected = Trials(validation.margins, np.array(list(map(_risks, validation.margins, validation.misses))))
-    levels = np.arange(1, QUANTILES) / QUANTILES
-    quantiles = np.quantile(np.maximum(validation.margins, 0), levels, axis=1, method="higher").T
-    choices = [[SKIPPED, *np.union1d(values, [ANSWERS_ALL]).tolist()] for values in quantiles]
+    choices = [[SKIPPED, *values] for values in _thresholds(np.maximum(validation.margins, 0))]
     hands_on = [bool((margins < 0).any()) for margins in validation.margins]
     cascades = dict.fromkeys(_trimmed(thresholds, hands_on) for thresholds in product(*choices))
     points = measure(list(cascades), expected, costs)
@@ -81,6 +80,21 @@ def safest_first(validation: Trials, costs: Sequence[float]) -> list[Thresholds]
         if point.speed > order[-1].speed:
             order.append(point)
     return [point.thresholds for point in order]
+
+
+def every_cascade(trials: Trials, costs: Sequence[float], partial: bool) -> list[Point]:
+    """The cascades, with their expected agreement. One may end in a student, whose threshold is then `LAST`.
+
+    Without `partial`, a stage answers every text or none, and the misses may be any differences up to 1.
+    """
+    clipped, choices = np.maximum(trials.margins, 0), [[SKIPPED, LAST] for _ in trials.margins]
+    if partial:
+        trials = Trials(trials.margins, np.array(list(map(_risks, clipped, trials.misses))))
+        choices = [[*ends, *values] for ends, values in zip(choices, _thresholds(clipped), strict=True)]
+    ended = (one[: one.index(LAST) + 1] if LAST in one else one for one in product(*choices))
+    return measure(
+        [(*one, *[SKIPPED] * (len(choices) - len(one))) for one in dict.fromkeys(ended)], trials, costs
+    )
 
 
 def measure_worst(
@@ -139,6 +153,12 @@ def answering_stage(margins: np.ndarray, thresholds: Sequence[float]) -> np.ndar
     """`[N]`, from `margins[S, N]`: the index of the student that answers each row, or S for the teacher."""
     sure = margins >= np.array(thresholds, np.float32)[:, None]
     return np.vstack([sure, np.ones(margins.shape[1], bool)]).argmax(axis=0)
+
+
+def _thresholds(margins: np.ndarray) -> list[list[float]]:
+    """Those that are tried for each student, from `margins[S, N]` of 0 or more."""
+    quantiles = np.quantile(margins, np.arange(1, QUANTILES) / QUANTILES, axis=1, method="higher").T
+    return [np.union1d(values, [ANSWERS_ALL]).tolist() for values in quantiles]
 
 
 def _trimmed(thresholds: Thresholds, hands_on: Sequence[bool]) -> Thresholds:

@@ -20,6 +20,7 @@ from mpd.evaluation.timing import seconds_per_text
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
 from mpd.inference.seen import SeenTexts
+from mpd.inference.stage import Stage
 from mpd.network.limits import call_limit
 from mpd.prompts.rarity import flattened
 from mpd.prompts.readability import training_scripts

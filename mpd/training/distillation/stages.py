@@ -13,6 +13,7 @@ from mpd.inference.hosted import LLM
 from mpd.inference.model import Model
 from mpd.inference.stage import Stage
 from mpd.training.distillation.cascade import (
+    LAST,
     SKIPPED,
     Point,
     Thresholds,
@@ -77,7 +78,7 @@ def build_cascade(
     chosen = cascades[fastest_proved(order, tests, costs, agreement)]
     _warn_if_small(rows, agreement, chosen is cascades[0])
 
-    one_each = np.where(np.eye(len(students), dtype=bool), -np.inf, SKIPPED).tolist()
+    one_each = np.where(np.eye(len(students), dtype=bool), LAST, SKIPPED).tolist()
     alone = measure_worst(list(map(tuple, one_each)), tests, costs)
     names = [stage_name(student.embedder.first) for student in students]
     curve = Curve([*names, "teacher"], cascades, alone, chosen, agreement, rows, costs)

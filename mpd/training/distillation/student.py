@@ -95,7 +95,7 @@ def with_novelty(
     templates: Sequence[str],
     cached: bool = False,
 ) -> Stage:
-    """A student's stage, from typical `train` rows. With `cached`, the feature cache has the training texts."""
+    """A student's stage, from typical `train` rows. With `cached`, the feature cache has those."""
     embedder = Embedder([reader], teacher.pairs, teacher.hints.windows)
     profile = replace(
         fit_novelty(embedder.cached() if cached else embedder, train.texts, train.probabilities).profile,
