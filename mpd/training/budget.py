@@ -36,7 +36,7 @@ class Budget:
         return self.load(timing) <= 1
 
     def __str__(self) -> str:
-        parts = [f"{self.speed:,g} texts a second"] if self.speed else []
+        parts = [f"{self.speed:,.15g} texts a second"] if self.speed else []
         return " and ".join(parts + ([f"{self.latency:,g} ms for one text"] if self.latency else []))
 
 
@@ -65,7 +65,7 @@ class Option:
 
 
 def measure(run: Callable[[list[Text]], object], texts: list[Text], seconds: float = SECONDS) -> Timing:
-    """Time `run` on more and more of the distinct `texts`, until a call takes `seconds`, and on single ones."""
+    """Time `run` on single texts, and on ever more of the distinct `texts` until that takes `seconds`."""
 
     def timed(count: int) -> float:
         start = time.perf_counter()

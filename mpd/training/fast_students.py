@@ -123,7 +123,7 @@ def _cascades(
     stages: Sequence[Stage], timings: Sequence[Timing], rows: Dataset, partial: bool
 ) -> list[Cascade]:
     """Those with a student. `stages` come fastest first, and end with the teacher, who labelled the rows."""
-    *students, teacher = stages
+    students = stages[:-1]
     if rows.space.kind == "regression":  # its margin does not say how far its number can be trusted
         errors = np.array(
             [np.abs(one.score(rows.texts).probabilities - rows.probabilities)[:, 0] for one in students]
