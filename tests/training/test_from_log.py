@@ -171,7 +171,7 @@ def test_the_llm_becomes_the_last_stage_and_is_asked_only_about_what_is_handed_o
         assert not proxy.asked
         records, local = MPDClassifier.load(tmp_path / "both").classify(new), plain.predict(new)
         assert [one["label"] if one["stage"] == 1 else None for one in records] == local.tolist()
-        assert all(one["label"] for one in records) and 0 < proxy.answered == sum(local == None)  # noqa: E711
+        assert all(one["label"] for one in records) and 0 < len(proxy.answered) == local.tolist().count(None)
 
 
 @pytest.mark.slow
@@ -184,7 +184,7 @@ def test_an_llm_that_teaches_is_told_of_beforehand_capped_and_never_timed(mpd, o
         assert "--max-calls" in mpd(*command, "--max-calls", 30, "--out", "fast", fails=True)
         for cap, calls in (60, 60), (30, 90), (0, 90):
             mpd(*command, "--max-calls", cap, "--out", "fast")
-            assert proxy.answered == 1 + calls and not proxy.repeats
+            assert len(proxy.answered) == 1 + calls and not proxy.repeats
         assert "takes 60 calls" in caplog.text
         cascade = load_classifier("fast")
         assert (
