@@ -40,7 +40,7 @@ def train_within(
     budget = Budget(settings.speed, settings.latency)
     if budget == Budget():
         return train(rows, settings, classes, unlabelled, descriptions)
-    if settings.recipe != "auto" or settings.demonstrations:
+    if settings.has_outside_model or settings.recipe != "auto" or settings.demonstrations:
         raise MPDError(
             "A speed budget chooses among local models, and takes no api, recipe or demonstrations."
         )
