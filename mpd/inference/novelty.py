@@ -1,6 +1,7 @@
 """Novelty, an out-of-distribution score: the percentile of the distance to the nearest training centroid.
 
 Large classes are split into several centroids, since one class is often several ways of saying a thing. The
+directions in which a class's sentence vectors vary most count for less, as in a Mahalanobis distance. The
 percentile is taken among the training texts, each measured against centroids that were fitted without it.
 """
 
@@ -24,6 +25,9 @@ MIN_DISTINCT = 3  # rows in a centroid, so that a saved folder holds no single r
 MAX_GROUPS = 512  # splitting stops here, so that novelty costs a few microseconds a text
 MAX_ROWS = 4096  # about so many training texts are used, but at least `2 * MIN_GROUP` of each class
 FOLDS = 10
+# Directions that are shrunk: one for so many rows, so that they give away no single row's vector.
+MAX_AXES, ROWS_PER_AXIS = 32, 10
+AXIS_VARIANCE = 3.0  # in mean variances: a direction that has so much counts half in a squared distance
 MIN_SAMPLE, SAMPLE_SHOTS = 300, 16  # texts that `fit_novelty` embeds; 300 give a percentile to about 3 points
 # For `wording`, in standard deviations of the training texts' log distances.
 TOPIC_WEIGHT, FEW_ROWS = 0.5, 64  # with more rows than this, the weight falls in proportion
@@ -57,6 +61,7 @@ class TrainingProfile:
     word_cosines: np.ndarray = field(default_factory=_absent)  # [V], for `wording`
     scaling: np.ndarray = field(default_factory=_absent)  # [2, 3]: offsets and factors of the three measures
     min_rows: np.ndarray = field(default_factory=_absent)  # [1], in a centroid; format 2 had no minimum
+    axes: np.ndarray = field(default_factory=_absent)  # [H, A]; a vector v becomes v - v @ axes @ axes.T
 
     @classmethod
     def fit(
@@ -76,14 +81,18 @@ class TrainingProfile:
         vectors, members = _on_sphere(topic_vectors(features)[rows]), members[rows]
         folds = np.arange(len(rows)) % FOLDS  # the rows come class by class, so each fold has some of each
         distances = np.empty(len(rows), np.float32)
+        whitens = "pooled" in features and targets.dtype == bool
+
+        def fit(kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            axes = _axes(vectors[kept], members[kept]) if whitens else _absent()
+            return axes, _whitened(_means(vectors[kept], members[kept]), axes)
+
         for fold in np.unique(folds):
-            held = folds == fold
-            distances[held] = _distances(vectors[held], _means(vectors[~held], members[~held]))
+            axes, means = fit(folds != fold)
+            distances[folds == fold] = _distances(_whitened(vectors[folds == fold], axes), means)
+        axes, means = fit(folds >= 0)
         profile = cls(
-            _means(vectors, members),
-            np.sort(distances),
-            training_scripts(texts),
-            min_rows=np.array([MIN_DISTINCT]),
+            means, np.sort(distances), training_scripts(texts), min_rows=np.array([MIN_DISTINCT]), axes=axes
         )
         if "pooled" in features or encoder is None or encoder.url:
             return profile
@@ -101,7 +110,7 @@ class TrainingProfile:
 
     def distances(self, vectors: np.ndarray, texts: Sequence[Text], reader: Reader | None) -> np.ndarray:
         """`[N]`: the squared distance to the nearest centroid, combined with any `wording`."""
-        distances = _distances(_on_sphere(vectors), self.means)
+        distances = _distances(_whitened(_on_sphere(vectors), self.axes), self.means)
         if not len(self.word_cosines):
             return distances
         assert reader, "This novelty needs the texts and their reader."
@@ -259,6 +268,26 @@ def _merged_means(vectors: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
         means[other], sizes[other] = vectors[rows].mean(axis=0), len(rows)
         squares[other] = (means[other] ** 2).sum()
     return np.rint(means[kept])
+
+
+def _axes(vectors: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """The principal directions of the rows about their classes' means, scaled for `_whitened`."""
+    vectors, first = np.unique(vectors, axis=0, return_index=True)
+    own = members[first] / members[first].sum(axis=1, keepdims=True, dtype=np.float32)
+    residuals = vectors - own @ (own.T @ vectors / np.maximum(own.sum(axis=0), 1e-6)[:, None])
+    count = min(MAX_AXES, len(vectors) // ROWS_PER_AXIS, vectors.shape[1] // ROWS_PER_AXIS)
+    if not (count and residuals.any()):
+        return _absent()
+    basis = np.random.default_rng(0).standard_normal((vectors.shape[1], count), np.float32)
+    for _ in range(_POWER_ROUNDS // 2):
+        basis = np.linalg.qr(residuals.T @ (residuals @ basis))[0]
+    variances = (residuals @ basis).var(axis=0) / (AXIS_VARIANCE * residuals.var(axis=0).mean())
+    return (basis * np.sqrt(1 - 1 / np.sqrt(1 + variances))).astype(np.float32)
+
+
+def _whitened(vectors: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """The products are made text by text, so that a result does not depend on the batch."""
+    return np.rint(vectors - (vectors[:, None] @ axes @ axes.T)[:, 0]) if len(axes) else vectors
 
 
 def _distances(vectors: np.ndarray, means: np.ndarray) -> np.ndarray:

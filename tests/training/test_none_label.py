@@ -19,7 +19,7 @@ TAUGHT = {name: tiny.TOPICS[name] for name in ("food", "sport")}
 
 def strays(count, seed=0):
     rng = random.Random(seed)
-    return [" ".join(rng.choices(tiny.TOPICS["weather"], k=2) * 3) for _ in range(count)]
+    return [" ".join(rng.choices(tiny.TOPICS["weather"], k=8)) for _ in range(count)]
 
 
 def traffic(count, seed):
