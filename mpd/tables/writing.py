@@ -184,9 +184,7 @@ def _score_cells(columns: Sequence[pa.ChunkedArray], delimiter: str) -> pa.Array
     if delimiter != ",":
         lists = lists.replace(b",", delimiter.encode())
     ends = np.flatnonzero(np.frombuffer(lists, np.uint8) == ord("]"))[: len(columns[0])]
-    offsets = np.append(0, ends + 1).astype(np.int32)
-    rows = pa.Array.from_buffers(pa.binary(), len(ends), [None, pa.py_buffer(offsets), pa.py_buffer(lists)])
-    return pc.binary_slice(rows, 2, -1).view(pa.string())  # each starts with "[[" or ",["
+    return _split(lists, np.append(0, ends + 1), 2, -1)  # each starts with "[[" or ",["
 
 
 def _scores_as_json(scores: np.ndarray) -> bytes:
@@ -196,20 +194,34 @@ def _scores_as_json(scores: np.ndarray) -> bytes:
 
 def _json_lines(chunk: Chunk, added: pa.Table) -> bytes:
     """Encode a chunk as JSON Lines. A row that came from JSON keeps its original text, with keys added."""
-    new = _members(added.column_names, map(_added_as_json, added.columns))
     if chunk.objects is None:
         old = _members(chunk.columns, map(as_json, chunk.columns.values()))
     else:
         old = (row[1:-1].strip() for row in chunk.objects)
-    return utf8(
-        "".join(f"{{{one}, {two}}}\n" if one else f"{{{two}}}\n" for one, two in zip(old, new, strict=True))
-    )
+    if not (starts := [f"{{{row}, " if row else "{" for row in old]):
+        return b""
+    parts = [as_strings(starts)]
+    for number, (name, column) in enumerate(zip(added.column_names, added.columns, strict=True)):
+        parts += utf8(f"{', ' * bool(number)}{json_text(name)}: ").decode(), _added_as_json(column)
+    return _bytes_of(pc.binary_join_element_wise(*parts, "}\n", ""))[0].tobytes()
 
 
-def _added_as_json(column: pa.ChunkedArray) -> list[str]:
-    if column.type != pa.float32() or not len(column):
-        return as_json(column)
-    return _scores_as_json(column.to_numpy())[1:-1].decode().split(",")
+def _added_as_json(column: pa.ChunkedArray) -> pa.Array:
+    if column.type == pa.float32():
+        numbers = _scores_as_json(column.to_numpy())
+        commas = np.flatnonzero(np.frombuffer(numbers, np.uint8) == ord(","))
+        return _split(numbers, np.concatenate([[0], commas, [len(numbers) - 1]]), 1)
+    if pa.types.is_list(column.type):
+        return as_strings(as_json(column))
+    distinct = column.combine_chunks().dictionary_encode("encode")  # labels and errors repeat
+    return as_strings(as_json(distinct.dictionary)).take(distinct.indices)
+
+
+def _split(data: bytes, offsets: np.ndarray, start: int, stop: int | None = None) -> pa.Array:
+    """The strings between the `offsets` of `data`, each sliced from `start` to `stop`."""
+    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)]
+    pieces = pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+    return pc.binary_slice(pieces, start, len(data) if stop is None else stop).view(pa.string())
 
 
 def _members(names: Iterable[str], columns: Iterable[list[str]]) -> Iterator[str]:
@@ -226,7 +238,9 @@ def _spooled_tables(spool: Path) -> Iterator[pa.Table]:
 
 def _write_parquet(tables: Iterator[pa.Table], path: Path) -> None:
     group = [next(tables)]
-    with pq.ParquetWriter(path, group[0].schema) as writer:
+    # Scores hardly ever repeat, and trying a dictionary on them would take most of the time.
+    repeating = [field.name for field in group[0].schema if field.type != pa.float32()]
+    with pq.ParquetWriter(path, group[0].schema, use_dictionary=repeating) as writer:
         size = group[0].nbytes
         for table in tables:
             if size >= ROW_GROUP_BYTES:
