@@ -83,6 +83,8 @@ class MPDClassifier:
         api: str | None = None,
         llm: str | None = None,
         max_calls: int | None = None,
+        speed: float | None = None,
+        latency: float | None = None,
         device: str = "auto",
         threads: int | None = None,
         progress: bool = False,
@@ -106,7 +108,7 @@ class MPDClassifier:
         learn from. A missing or blank text is an error, unless `skip_blank` leaves its row out.
         `sample_weight` says how much each labelled row counts beside the others.
         """
-        from mpd.training.train import train
+        from mpd.training.frontier import train_within
 
         names = (
             [] if classes is None else as_labels(list(classes) if isinstance(classes, Mapping) else classes)
@@ -134,7 +136,7 @@ class MPDClassifier:
         rows = Dataset(texts, labels)
         if sample_weight is not None:
             rows = rows.weighted(sample_weight, kept)
-        model = train(rows, self._settings, columns or names, pool, descriptions)
+        model = train_within(rows, self._settings, columns or names, pool, descriptions)
         self._fitted = replace(model, matrix=columns is not None, text_columns=fields)
         return self
 
@@ -215,7 +217,8 @@ class MPDClassifier:
         from mpd.training.distillation.distill import distill
         from mpd.training.distillation.from_log import distill_log
 
-        shared = {name: getattr(self, name) for name in ("seed", "device", "threads", "progress")}
+        names = ["seed", "device", "threads", "progress", "max_calls"]
+        shared = {name: getattr(self, name) for name in names + ["api", "llm"] * (answers is not None)}
         chosen = DistillOptions(model, agreement, drop_limits=drop_limits, **shared | options)
         if answers is not None:
             logged, classes = Log.of(X, answers, labels), self._settings.valid_labels or ()

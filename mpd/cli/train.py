@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mpd.cli.budget import add_budget_options, print_frontier
 from mpd.cli.common import add_command, add_device_options, add_folder_options
 from mpd.cli.hosted_options import add_api_options
 from mpd.cli.summary import print_saved
@@ -24,9 +25,9 @@ from mpd.storage.saving import output_folder, save_classifier
 from mpd.tables.examples import read_descriptions, read_examples, read_texts
 from mpd.tables.options import TableOptions
 from mpd.tables.sources import format_of
+from mpd.training.frontier import train_within
 from mpd.training.rows import MAX_ROWS
 from mpd.training.settings import RECIPES, Settings
-from mpd.training.train import train
 from mpd.training.trainer import POOL_ROWS
 
 POOL_CANDIDATES = 10 * POOL_ROWS  # sampled from the file, so that POOL_ROWS remain once repeats are dropped
@@ -34,6 +35,7 @@ POOL_CANDIDATES = 10 * POOL_ROWS  # sampled from the file, so that POOL_ROWS rem
 EXAMPLES = """
   mpd train tickets.csv --out router
   mpd train tickets.csv --unlabelled inbox.csv --descriptions teams.csv --out router
+  mpd train tickets.csv --unlabelled inbox.csv --speed 500 --out fast
   mpd train --classes sports,business,politics --unlabelled news.txt --out zero-shot
   mpd train tickets.csv --api https://api.openai.com/v1 --model text-embedding-3-small --out hosted
   mpd train tickets.csv --api http://localhost:8080/v1 --llm qwen3 --out llm
@@ -75,6 +77,7 @@ def add_parser(commands: Any) -> None:
     )
     add_prompt_options(parser)
     add("--windows", type=int, default=1, metavar="N", help="read a longer text in up to N windows")
+    add_budget_options(parser)
     add_device_options(parser)
     add_table_options(parser)
     parser.set_defaults(run=run, progress=True)
@@ -100,9 +103,10 @@ def run(args: argparse.Namespace) -> None:
             ).texts
         descriptions = read_descriptions(args.descriptions, options) if args.descriptions else None
         model = with_text_columns(
-            train(rows, settings, names or rows.space.classes, pool, descriptions), options
+            train_within(rows, settings, names or rows.space.classes, pool, descriptions), options
         )
         save_classifier(model, Path(args.out), args.overwrite, not args.no_examples)
+    print_frontier(model)
     print_saved(model, args)
 
 

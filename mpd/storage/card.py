@@ -111,7 +111,7 @@ def _classes(model: Model) -> str:
 
 def _training(stage: Stage, number: int | None) -> str:
     facts = {"recipe": stage.recipe, "seed": stage.seed, **stage.summary()}
-    facts.pop("queries", None)
+    facts = {name: value for name, value in facts.items() if name not in ("queries", "frontier")}
     if stage.min_margin is not None:
         facts["hands on below a margin of"] = f"{stage.min_margin:.3g}"
     lines = [

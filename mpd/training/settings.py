@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -98,6 +98,8 @@ class Settings:
     api: str | None = None
     llm: str | None = None
     max_calls: int | None = None
+    speed: float | None = None  # texts a second
+    latency: float | None = None  # milliseconds for one text
 
     def __post_init__(self) -> None:
         for name, choices in (
@@ -114,6 +116,11 @@ class Settings:
             if not (isinstance(value, Integral) and least <= int(value) < 2**63):
                 raise MPDError(f"{name} is a whole number from {least} up, not {value!r}.")
             object.__setattr__(self, name, int(value))  # numpy's integers can't be saved as JSON
+        for name in "speed", "latency":
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, Real) and 0 < value < 1e18
+            ):
+                raise MPDError(f"{name} is a number above 0, not {value!r}.")
         if self.demonstrations > MAX_DRAWS:
             raise MPDError(
                 f"demonstrations is a count of draws from 0 to {MAX_DRAWS}, not {self.demonstrations}."
