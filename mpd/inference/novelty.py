@@ -36,6 +36,7 @@ SLACK = 3.0  # over the square root of the rows: a small sample shows too few st
 # Confidence falls between these distances, counted from the training texts' median in units of the gap from
 # there to their 90th percentile. So about five familiar texts in six keep their probabilities exactly.
 DISCOUNT_RANGE, MAX_DISCOUNT = (0.8, 2.7), 0.8
+WHITENED_RANGE = 0.8, 2.0  # with `axes`, distances are the more telling
 FAR_RATIO, FAR_DISTANCE = 2.2, 1.1  # the fall ends no sooner than so many medians, or this squared distance
 MIN_DISCOUNT_ROWS = 16  # fewer training texts say too little about what is familiar
 _MIN_DEVIATIONS = 0.05, 0.005  # of the log distance and the topic
@@ -128,7 +129,7 @@ class TrainingProfile:
         median, high = float(self.reference[count // 2]), float(self.reference[count * 9 // 10])
         if count < MIN_DISCOUNT_ROWS or high <= median:
             return None
-        start, end = median + (high - median) * np.array(DISCOUNT_RANGE)
+        start, end = median + (high - median) * np.array(WHITENED_RANGE if len(self.axes) else DISCOUNT_RANGE)
         if not len(self.word_cosines):  # rows made from templates vary too little to show what is far
             end = max(end, min(FAR_RATIO * median, FAR_DISTANCE * STEPS**2))
         return float(start), float(end)
