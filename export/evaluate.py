@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from onnx import helper
-from scipy import special
 
 from mpd.export.graph import FLOAT, Graph
 
@@ -46,7 +45,16 @@ def _layer_norm(x: np.ndarray, gain: np.ndarray, bias: np.ndarray, epsilon: floa
 def _gelu(x: np.ndarray, approximate: bytes = b"none") -> np.ndarray:
     if approximate == b"tanh":
         return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return x * special.ndtr(x)
+    # Abramowitz and Stegun's formula 7.1.26 for erf, which numpy lacks. Its error is below 1.5e-7.
+    size = np.abs(x)
+    t = 1 / (1 + 0.3275911 / math.sqrt(2) * size)
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    return np.maximum(x, 0) - size / 2 * series * np.exp(x * x / -2)
+
+
+def _softmax(x: np.ndarray) -> np.ndarray:
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
 
 
 def _reduction(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
@@ -89,7 +97,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Reshape": _reshape,
     "Shape": lambda x: np.array(x.shape),
     "Size": np.size,
-    "Softmax": lambda x: special.softmax(x, -1),
+    "Softmax": _softmax,
     "Split": lambda x, axis, num_outputs: np.split(x, num_outputs, axis),
     "Sqrt": np.sqrt,
     "Sub": np.subtract,

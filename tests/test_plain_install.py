@@ -50,7 +50,7 @@ def test_it_trains_checks_and_distils_with_the_same_answers_and_names_the_extra_
         "distill plain test.jsonl --out small",
         "export electra",
     ]
-    absent = json.dumps([*EXTRA, "triton", "sklearn", "pandas"])
+    absent = json.dumps([*EXTRA, "triton", "scipy", "sklearn", "pandas"])
     environment = os.environ | {"MPD_CACHE": str(tmp_path / "empty-cache")}
     printed = subprocess.check_output(
         [sys.executable, "-c", RUN, absent, *working, *refused], env=environment
