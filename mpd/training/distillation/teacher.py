@@ -76,7 +76,7 @@ class Teacher(Protocol):
 
 
 class ModelTeacher(Teacher):
-    """A classifier, or a cascade's last stage. It teaches with no limits, and no discount for novelty."""
+    """A classifier, or a cascade's last stage. It teaches with no limits."""
 
     def __init__(self, model: Model, progress: bool = False, texts: Sequence[Text] = ()) -> None:
         """`texts` are like those that its students will read."""
@@ -90,11 +90,12 @@ class ModelTeacher(Teacher):
     def answer(self, texts: Sequence[Text]) -> np.ndarray:
         """The features of its own unlabelled rows are at hand, and others may be in the cache."""
         stage, found = self._stage, np.zeros((len(texts), len(self.space.classes)), np.float32)
-        kept = {text: row for row, text in enumerate(stage.pool.texts)}
+        discounts = stage.discounts_novel and self.space.none_index is not None  # which is what finds strays
+        kept = {} if discounts else {text: row for row, text in enumerate(stage.pool.texts)}
         rows = np.array([kept.get(text, -1) for text in texts], int)
         if (rows >= 0).any():
             found[rows >= 0] = stage.predict_proba(stage.pool.take(rows[rows >= 0]))
-        cached = replace(stage, embedder=stage.embedder.cached(), discounts_novel=False)
+        cached = replace(stage, embedder=stage.embedder.cached(), discounts_novel=discounts)
         others = [text for text in texts if text not in kept]
         found[rows < 0] = cached.score(others, self._progress).probabilities
         return found
