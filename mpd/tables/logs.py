@@ -21,7 +21,7 @@ from mpd.texts import Text, as_python, as_texts, problem
 
 RANDOM_SAMPLE = "random_sample"  # the column in which `mpd serve` marks a fair sample of its traffic
 USER, ASSISTANT = ("user", "human"), ("assistant", "gpt", "model", "ai")
-_MARKS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "": True}
+_MARKS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _MIN_MESSAGES = 20  # distinct ones, before what they all share is taken for a prompt
 _PROMPT_SHARE = 0.9  # of the messages, which must have the prompt
 # A prompt meets the text at a line break, colon, quote, tag or sentence. A merely common word does not.
@@ -59,7 +59,7 @@ class _Row(NamedTuple):
     text: Any
     answer: Any
     label: Any
-    in_sample: bool
+    in_sample: bool | None
     in_chat: bool
 
 
@@ -91,6 +91,8 @@ def read_log(
         raise MPDError(f"{name} has no rows to use. It needs one for each text that the LLM answered.{cause}")
     log.info("%s", f"Read {len(rows):,} rows of {name}, with the answers in {answers!r}.{cause}")
     texts, given, labels, in_sample, in_chat = map(list, zip(*rows, strict=True))
+    # Beside a server's log, an older one that has no marks shows the traffic as it was, and so only teaches.
+    in_sample = [] if set(in_sample) == {None} else list(map(bool, in_sample))
     joined = options.text_columns if len(options.text_columns) > 1 else ()
     return Log(without_prompt(texts) if all(in_chat) else texts, given, labels, in_sample, joined)
 
@@ -152,7 +154,7 @@ def _sampled(rows: Iterable[_Row], most: int, rng: random.Random) -> list[_Row]:
     """Up to `most` random rows of the fair sample and as many others, so that both kinds are kept."""
     heaps: tuple[list[tuple[float, int, _Row]], ...] = [], []
     for index, row in enumerate(rows):
-        heap = heaps[row.in_sample]
+        heap = heaps[bool(row.in_sample)]
         (heapq.heappush if len(heap) < most else heapq.heappushpop)(heap, (rng.random(), index, row))
     return [row for _, _, row in sorted(heaps[0] + heaps[1], key=lambda entry: entry[1])]
 
@@ -182,6 +184,6 @@ def _rows(chunk: Chunk, column: str, options: TableOptions, pairs: bool, is_firs
         chunk.require(label, "--label-column")
     labels = [None] * len(chunk) if plain(label) == plain(column) else chunk.values(label, "--label-column")
     for index, mark in enumerate(chunk.values(RANDOM_SAMPLE, "--answers")):
-        if (in_sample := _MARKS.get(plain(cell_text(mark)))) is None:
+        if (in_sample := _MARKS.get(spelt := plain(cell_text(mark)))) is None and spelt:
             raise MPDError(f"{chunk.place(index)}: {RANDOM_SAMPLE} is true or false, not {mark!r:.50}.")
         yield _Row(texts[index], answers[index], labels[index], in_sample, in_chat)

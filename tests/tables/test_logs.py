@@ -57,6 +57,12 @@ def test_bad_rows_are_counted_and_both_kinds_of_row_are_sampled(tmp_path, caplog
     assert "1 with no text" in caplog.text and "1 malformed" in caplog.text
 
 
+def test_beside_a_servers_log_an_unmarked_one_is_no_fair_sample(tmp_path):
+    old = written(tmp_path / "1.jsonl", [{"text": "old", "answer": "a"}])
+    written(tmp_path / "2.jsonl", [{"text": "new", "answer": "a", "random_sample": True}])
+    assert read(old).random_sample == [] and read(tmp_path / "*.jsonl").random_sample == [False, True]
+
+
 def test_a_missing_column_or_a_wrong_length_is_named(tmp_path):
     path = written(tmp_path / "log.jsonl", [{"text": "a", "llm": "b"}])
     for options, cause in ({}, "--answers"), ({"answers": "llm", "label_column": "true"}, "--label-column"):
