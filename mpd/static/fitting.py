@@ -11,12 +11,12 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from mpd.encoders import Encoder
 from mpd.export.cache import cache_folder, cached_array
 from mpd.head import Head
 from mpd.prompts import PADDING, TEXT, Prompts
+from mpd.sparse import SparseMatrix
 from mpd.static import SLOTS, bigram_slots
 from mpd.static.export import StaticTable
 from mpd.tasks.label_space import LabelSpace
@@ -41,8 +41,8 @@ log = logging.getLogger("mpd")
 class BagOfTokens:
     """Counts of each text's tokens and bigrams, divided by the square root of its length."""
 
-    tokens: sparse.csr_array  # [N, V]
-    bigrams: sparse.csr_array  # [N, SLOTS]
+    tokens: SparseMatrix  # [N, V]
+    bigrams: SparseMatrix  # [N, SLOTS]
 
     @classmethod
     def of(cls, blocks: Iterable[Prompts], vocabulary_size: int) -> "BagOfTokens":
@@ -51,7 +51,7 @@ class BagOfTokens:
             present, weights = prompts.owners != PADDING, prompts.lengths.astype(np.float32) ** -0.5
             tokens.append(_counts(prompts.input_ids, present, weights, vocabulary_size))
             bigrams.append(_counts(bigram_slots(prompts.input_ids), present, weights, SLOTS))
-        return cls(sparse.vstack(tokens), sparse.vstack(bigrams))
+        return cls(SparseMatrix.stacked(tokens), SparseMatrix.stacked(bigrams))
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ class StaticFeatures:
         """The features, side by side: summed vectors, tokens, bigrams, and a constant for the biases."""
         return [
             bags.tokens @ self.vectors,
-            TOKEN_PRIOR * bags.tokens[:, self.tokens],
-            BIGRAM_PRIOR * bags.bigrams[:, self.bigrams],
+            bags.tokens.take_columns(self.tokens).multiply(TOKEN_PRIOR),
+            bags.bigrams.take_columns(self.bigrams).multiply(BIGRAM_PRIOR),
             np.ones((bags.tokens.shape[0], 1), np.float32),
         ]
 
@@ -134,20 +134,20 @@ def _one_token_prompts(tokens: np.ndarray, encoder: Encoder) -> Prompts:
     return Prompts(ids, positions, np.full_like(ids, TEXT), ids[:, :0])
 
 
-def _counts(columns: np.ndarray, present: np.ndarray, weights: np.ndarray, width: int) -> sparse.csr_array:
+def _counts(columns: np.ndarray, present: np.ndarray, weights: np.ndarray, width: int) -> SparseMatrix:
     rows = np.nonzero(present)[0]
-    return sparse.csr_array((weights[rows], (rows, columns[present])), shape=(len(columns), width))
+    return SparseMatrix.summed(rows, columns[present], weights[rows], (len(columns), width))
 
 
-def _commonest(bag: sparse.csr_array, fewest: int, most: int) -> np.ndarray:
+def _commonest(bag: SparseMatrix, fewest: int, most: int) -> np.ndarray:
     """Up to `most` columns that are in at least `fewest` texts."""
-    counts = np.bincount(bag.indices, minlength=bag.shape[1])
+    counts = np.bincount(bag.columns, minlength=bag.shape[1])
     return np.argsort(-counts, kind="stable")[: min(most, np.count_nonzero(counts >= fewest))]
 
 
-def _idf_weighted(vectors: np.ndarray, bag: sparse.csr_array) -> np.ndarray:
+def _idf_weighted(vectors: np.ndarray, bag: SparseMatrix) -> np.ndarray:
     """The vectors centred, with common tokens weighted down, and scaled so that texts' sums have length 1."""
-    counts = np.bincount(bag.indices, minlength=bag.shape[1])
+    counts = np.bincount(bag.columns, minlength=bag.shape[1])
     idf = np.log((2 + bag.shape[0]) / (1 + counts)).astype(np.float32)
     vectors = (vectors - vectors[counts > 0].mean(axis=0)) * np.sqrt(idf)[:, None]
     return vectors / max(np.sqrt(((bag @ vectors) ** 2).sum(axis=1).mean()), 1e-6)

@@ -154,7 +154,7 @@ def static_student(
     teacher: Teacher, source: str, labeller: Model, splits: Splits, options: DistillOptions, scratch: Path
 ) -> Model:
     """A static student. It needs more rows than the teacher has time for, so `labeller` labels the rest."""
-    from mpd.static.export import export_static  # these two import onnx and scipy
+    from mpd.static.export import export_static  # it imports onnx
     from mpd.static.fitting import BagOfTokens, StaticFeatures, augmented_texts
 
     count = min(AUGMENTED_PER_TEXT * len(splits.train_texts), MAX_AUGMENTED)
