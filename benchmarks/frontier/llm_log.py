@@ -27,7 +27,7 @@ from mpd.training.distillation.frozen import frozen_vectors, open_frozen
 from mpd.training.settings import SENTENCE_MODEL, SMALL_SENTENCE_MODEL
 
 AGREEMENTS = 0.95, 0.98
-SPLITS, LOG_SIZES = 200, (1000, 3081)
+SPLITS, LOG_SIZES = 200, (1000, 3000)
 RESULTS = Path(__file__).parents[1] / "results" / "llm_log.jsonl"
 
 

@@ -13,7 +13,6 @@ from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
 from mpd.inference.seen import SeenTexts
 from mpd.inference.stage import Stage
-from mpd.static.fitting import augmented_texts
 from mpd.texts import Text
 from mpd.training.budget import Budget, Option, Timing, measure
 from mpd.training.distillation import DistillOptions
@@ -90,6 +89,8 @@ def students_from_rows(
     model: Model, timing: Timing, texts: list[Text], settings: Settings, budget: Budget, smallest: str
 ) -> list[Option]:
     """With too few unlabelled texts, a static student learns `model`'s answers for pieces of its own rows."""
+    from mpd.static.fitting import augmented_texts  # it imports onnx
+
     teacher, options, scratch = ModelTeacher(model, settings.progress), _options(settings), Scratch()
     own = labelled_rows(teacher)
     others = model.first.pool.texts or ([] if own else texts)
