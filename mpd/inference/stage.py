@@ -216,6 +216,7 @@ class Stage:
             "models": [_model_name(encoder.spec) for encoder in encoders],
             "templates": list(self.task.templates),
             "label_words": self.head.words.spellings if self.head.words else [],
+            **(self.hosted.summary() if self.hosted else {}),
             **self.choices,
             **({"queries": queries} if queries else {}),
         }
