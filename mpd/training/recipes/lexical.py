@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse
 
 from mpd.dataset import Dataset
 from mpd.inference.lexical import FIRST_BIGRAM, Lexical, Ngrams
 from mpd.inference.novelty import MIN_DISTINCT
+from mpd.sparse import SparseMatrix
 from mpd.training.recipes import Fit, clearly_better
 from mpd.training.recipes.linear import stratified_folds
 from mpd.training.recipes.scaling import fit_weights
@@ -44,12 +44,12 @@ class LexicalFit:
             return cls(Lexical(keys, *np.zeros((2, 0))), np.zeros((len(train), 2 * len(names))))
         counts, named = (
             _matrix(texts, keys),
-            _matrix(names, keys).multiply(keys < FIRST_BIGRAM).sign().tocsr(),
+            _signs(_matrix(names, keys)).multiply(keys < FIRST_BIGRAM),
         )
         scores, rows = np.zeros((len(train), 2 * len(names)), np.float32), np.arange(len(train))
 
         def fit(kept: np.ndarray) -> Lexical:
-            return Lexical(keys, *_fit(counts[kept], targets[kept], train.row_weights[kept], named))
+            return Lexical(keys, *_fit(counts.take_rows(kept), targets[kept], train.row_weights[kept], named))
 
         for fold in stratified_folds(train.targets, seed, with_names=False):
             scores[fold] = fit(np.delete(rows, fold)).scores([texts[row] for row in fold])
@@ -100,19 +100,19 @@ def _vocabulary(texts: Sequence[Ngrams], names: Sequence[Ngrams], most: int) -> 
     )
 
 
-def _matrix(texts: Sequence[Ngrams], keys: np.ndarray) -> sparse.csr_array:
+def _matrix(texts: Sequence[Ngrams], keys: np.ndarray) -> SparseMatrix:
     """`[N, K]`."""
     columns, values = map(np.concatenate, zip(*texts, strict=True))
-    ends = np.cumsum([0, *(len(own) for own, _ in texts)])
+    rows = np.arange(len(texts)).repeat([len(own) for own, _ in texts])
     shape = len(texts), max(columns.max(initial=0), keys.max(initial=0)) + 1
-    return sparse.csr_array((values, columns, ends), shape)[:, keys]
+    return SparseMatrix(rows, columns, values, shape).take_columns(keys)
 
 
 def _fit(
-    counts: sparse.csr_array, targets: np.ndarray, row_weights: np.ndarray, named: sparse.csr_array
+    counts: SparseMatrix, targets: np.ndarray, row_weights: np.ndarray, named: SparseMatrix
 ) -> tuple[np.ndarray, np.ndarray]:
     """The scales `[K]`, and the weights `[K, 2 * C]` of the regression and of the names."""
-    present, total = counts.sign().T, row_weights.sum()
+    present, total = _signs(counts).T, row_weights.sum()
     frequency, sizes = present @ row_weights, row_weights @ targets
     # The phi coefficient of each key and class.
     excess = present @ (row_weights[:, None] * targets) * total - np.outer(frequency, sizes)
@@ -122,7 +122,7 @@ def _fit(
 
     rows, lengths = _unit_rows(counts.multiply(scales))
     roots = np.sqrt(row_weights)[:, None]
-    regression = _ridge(rows.multiply(roots).tocsr(), roots * targets)
+    regression = _ridge(rows.multiply(roots), roots * targets)
     # The cosine of a text and a name under TF-IDF, but for the length of the text's vector.
     idf = np.log((total + 1) / (frequency + 1)).astype(np.float32)
     gain = np.float32(lengths.mean() / np.log(total + 1))
@@ -130,13 +130,17 @@ def _fit(
     return scales, np.hstack([regression, names], dtype=np.float32)
 
 
-def _unit_rows(matrix: sparse.sparray) -> tuple[sparse.csr_array, np.ndarray]:
+def _signs(matrix: SparseMatrix) -> SparseMatrix:
+    return matrix.with_values(np.sign(matrix.values))
+
+
+def _unit_rows(matrix: SparseMatrix) -> tuple[SparseMatrix, np.ndarray]:
     """The rows at unit length, and the lengths that they had."""
-    lengths = np.sqrt(matrix.power(2).sum(axis=1))
-    return matrix.multiply(1 / np.maximum(lengths, TINY)[:, None]).tocsr(), lengths
+    lengths = np.sqrt(matrix.with_values(matrix.values**2) @ np.ones(matrix.shape[1], matrix.dtype))
+    return matrix.multiply(1 / np.maximum(lengths, TINY)[:, None]), lengths
 
 
-def _ridge(rows: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
+def _ridge(rows: SparseMatrix, targets: np.ndarray) -> np.ndarray:
     """`[K, C]`, by conjugate gradients on the dual, in time that is linear in the rows."""
     dual, residual, direction = np.zeros_like(targets), targets.copy(), targets.copy()
     squares = (residual**2).sum(axis=0)
