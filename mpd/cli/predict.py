@@ -10,6 +10,7 @@ from mpd.cli.common import add_command, add_device_options, print_json
 from mpd.cli.printing import shown
 from mpd.errors import MPDError
 from mpd.inference.explain import CLASSES, explain
+from mpd.inference.scores import check_top_k
 from mpd.storage.loading import load_classifier
 from mpd.texts import Text, as_texts
 
@@ -49,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         raise MPDError(f"{args.folder} reads pairs. Give a second text for each TEXT, with --text2.")
     if args.text2 and not model.pairs:
         raise MPDError(f"{args.folder} reads single texts. Leave out --text2.")
+    check_top_k(args.top_k)
     novelty = model.check_limits(args.threshold, args.max_novelty) or args.novelty
     texts = as_texts(zip(args.texts, args.text2, strict=True) if args.text2 else args.texts)
     records = model.score(texts, novelty=novelty, fallback=True).records(
