@@ -520,7 +520,9 @@ class MPDClassifier:
         params = self.get_params() | {"model": model}
         given = {name: params.pop(name) for name in _TASK_PARAMETERS}
         given = {name: value for name, value in given.items() if value is not None and value is not False}
-        return Settings(**params | {"task": replace(load_task(self.task), **given) if given else self.task})
+        if given:
+            params["task"] = replace(load_task(self.task), **given)
+        return Settings(**params)
 
     @property
     def _model(self) -> Model:

@@ -109,7 +109,8 @@ def _matrix(evaluation: Evaluation) -> list[dict[str, Any]]:
     """A row for each class: how often its texts got each label, and how often they were refused."""
     space = evaluation.scores.space
     classes, totals = space.grades or space.classes, Counter(evaluation.labels)
-    answers = np.where(evaluation.scores.refused(), None, np.array(evaluation.scores.predictions, object))
+    answers = np.array(evaluation.scores.predictions, object)
+    answers[evaluation.scores.refused()] = None
     counts = Counter(zip(evaluation.labels, answers.tolist(), strict=True))
     columns = [*classes, None] if "answered" in evaluation.metrics else classes
     return [

@@ -41,8 +41,8 @@ def fastest_reading(best: Trainer, sentence: Trainer | None, others: Dataset, pr
     view = best.lexical_fit(sample.concat(others))
 
     def beats(slow: Trainer, fast: Trainer) -> bool:
-        losses = (lexical.stack(one.fitted, view, one.examples).losses for one in (slow, fast))
-        return clearly_better(*losses, share=MIN_GAIN)
+        losses, default = (lexical.stack(one.fitted, view, one.examples).losses for one in (slow, fast))
+        return clearly_better(losses, default, MIN_GAIN)
 
     if sentence and not beats(best, sentence):
         best = sentence
