@@ -1,6 +1,7 @@
 """Write scored chunks to a pipe, or to a spool file with checkpoints."""
 
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,6 +72,8 @@ class Spool(Output):
 
     def append(self, data: bytes, summary: Summary) -> None:
         super().append(data, summary)
+        if sys.platform == "linux" and data:  # starts the disk on these bytes, so that `save` waits less
+            os.posix_fadvise(self.file.fileno(), self.file.tell() - len(data), 0, os.POSIX_FADV_DONTNEED)
         self.chunks += 1
         self.keep(NOTHING)
 
