@@ -155,11 +155,14 @@ class Client:
         config = self._server.config()
         try:
             values = {name: value.get("string_value") for name, value in config["parameters"].items()}
-            names = "threshold", "max_novelty", "class_thresholds", "grades", "text_columns"
+            names = "threshold", "max_novelty", "class_thresholds", "grades", "hierarchy", "text_columns"
             stored = {name: json.loads(values[name]) for name in names if name in values}
             return _ModelConfig(
                 space=LabelSpace.of(
-                    values["kind"], json.loads(values["classes"]), grades=stored.get("grades", ())
+                    values["kind"],
+                    json.loads(values["classes"]),
+                    grades=stored.get("grades", ()),
+                    hierarchy=stored.get("hierarchy", False),
                 ),
                 pairs=len(config["input"]) == 2,
                 outputs=[output["name"] for output in config["output"]],

@@ -77,7 +77,7 @@ def parameters(
     """The parameters of the model's configuration, which a client needs to interpret the outputs."""
     stored: dict[str, Any] = {"threshold": limits.threshold, "max_novelty": limits.max_novelty}
     stored |= {"class_thresholds": limits.class_thresholds or None, "grades": space.grades or None}
-    stored["text_columns"] = list(text_columns) or None
+    stored |= {"text_columns": list(text_columns) or None, "hierarchy": space.hierarchy or None}
     values = {
         "classes": json.dumps(space.classes),
         "kind": space.kind,

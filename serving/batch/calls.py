@@ -16,10 +16,11 @@ PATIENCE = 0.1  # the share of a run that may be spent waiting for a host that a
 log = logging.getLogger("mpd")
 
 
-def expected_calls(model: Model, texts: Sequence[Text], rows: int | None) -> str | None:
-    """A sentence on the calls for `rows` rows that start with `texts`. It makes no call."""
-    walk = Walk(model, sample := texts[:SAMPLE])
-    for index, waiting in walk if sample else ():
+def expected_calls(model: Model, texts: Sequence[Text | None], rows: int | None) -> str | None:
+    """A sentence on the calls for `rows` rows, which start with `texts`. A row that has failed is None."""
+    sample = texts[:SAMPLE]
+    walk = Walk(model, list(filter(None, sample)))
+    for index, waiting in walk if any(sample) else ():
         if hosted := (stage := model.stages[index]).hosted:
             estimate, scale = stage.estimate(waiting), (rows or len(sample)) / len(sample)
             return (

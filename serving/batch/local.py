@@ -181,7 +181,7 @@ class _Run:
     ) -> None:
         """Score chunks into `output`. `known` holds the first chunk's scores from an interrupted run."""
         if self.scorer.model.hosted and (first := next(chunks := iter(chunks), None)) is not None:
-            texts = [text for text, error in zip(*self._texts(first), strict=True) if not error]
+            texts = [None if error else text for text, error in zip(*self._texts(first), strict=True)]
             if note := expected_calls(self.scorer.model, texts, total and total - output.summary.rows):
                 self.listener.note(note)
             chunks = chain([first], chunks)

@@ -48,7 +48,7 @@ def scores_table(
     optional = [column for column in (scores.novelty, scores.stage, scores.fallback) if column is not None]
     columns = [
         scores.labels(threshold, max_novelty),
-        scores.confidence,
+        scores.answer_confidence(threshold, max_novelty),
         *probabilities,
         *optional,
         scores.cut,

@@ -172,6 +172,8 @@ def _describe(served: ServedModel, request: Request) -> dict[str, Any]:
         "max_novelty": model.limits.max_novelty,
         "class_thresholds": model.limits.by_class(model.classes),
         "grades": model.space.grades,
+        "hierarchy": model.space.hierarchy,
+        "none_label": model.space.none,
         "audit": served.audit.agreement and served.audit.agreement.summary(),
         "encoder": None,
     }

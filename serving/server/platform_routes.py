@@ -1,5 +1,6 @@
 """The routes that other platforms' clients expect: text-embeddings-inference's, and SageMaker's."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -110,12 +111,14 @@ def _write_predictions(scores: Scores, top_k: int | None, logits: bool, must_fit
         values = _logits(scores) if logits else scores.probabilities
         # A class's own threshold, or the median of grades, may choose a class that is not the likeliest.
         order = np.lexsort((-scores.probabilities, ~scores.given))[:, :top_k]
-    lists = []
+    lists, parents = [], scores.parents()
     for row, record in enumerate(scores.records(top_k=1)):
         marks = {name: True for name in ("cut", "fallback") if record.get(name)}
         classes = [] if record["label"] is None else order[row].tolist()
-        found = zip(classes, values[row, classes].tolist(), strict=True)
-        lists.append([{"label": names[index], "score": score, **marks} for index, score in found])
+        found = list(zip([names[index] for index in classes], values[row, classes].tolist(), strict=True))
+        if parent := parents.get(row):  # in a hierarchy, it stands in for all the classes
+            found = [(parent[0], math.log(parent[1]) if logits else parent[1])]
+        lists.append([{"label": label, "score": score, **marks} for label, score in found])
     return to_json(lists)[1:-1]
 
 

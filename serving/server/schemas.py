@@ -169,6 +169,10 @@ class ModelInfo(BaseModel):
     max_novelty: float | None = Field(None, description="Stored in its folder.")
     class_thresholds: list[ClassThreshold] = Field([], description="From which a class is given.")
     grades: list[Label] = Field([], description="The classes from low to high, if they are ordered.")
+    hierarchy: bool = Field(
+        False, description="Whether the classes are paths, so that a label may be a parent."
+    )
+    none_label: Label | None = Field(None, description="The label of texts that fit no class.")
     audit: AuditInfo | None = Field(None, description="If it is audited.")
     encoder: EncoderInfo | None = Field(None, description="If the model is an encoder alone.")
 

@@ -89,8 +89,8 @@ def test_drift_trips_the_audit_and_the_teacher_answers_until_it_ends(cascade, tr
         assert results(server, drifted) == cascade.score(drifted).records()
 
 
-def test_the_log_has_each_answer_of_the_teacher_and_a_fair_sample(cascade, folder, tmp_path):
-    log, texts = tmp_path / "answers.jsonl", TEXTS * 10
+def test_the_log_has_each_answer_of_the_teacher_and_a_fair_sample(cascade, folder, tiny_model, tmp_path):
+    log, texts = tmp_path / "answers.jsonl", tiny.examples(300, seed=8)[0]
     with in_process({"topics": folder}, audit=AuditOptions(0.3, log)) as server:
         server.registry.models["topics"].audit._random = np.random.default_rng(0)
         handed_on = {
@@ -103,6 +103,10 @@ def test_the_log_has_each_answer_of_the_teacher_and_a_fair_sample(cascade, folde
     assert sampled.sum() / len(texts) == pytest.approx(0.3, abs=0.06)
     assert sampled[hard].mean() == pytest.approx(0.3, abs=0.12)
     assert log.stat().st_mode & 0o777 == 0o600
+
+    flags = "--answers", "answer", "--agreement", 0.8, "--start-from", tiny_model("sentence"), "--epochs", 0
+    assert main(list(map(str, ["distill", log, *flags, "--out", tmp_path / "next"]))) == 0
+    assert load_classifier(tmp_path / "next").classes == cascade.classes
 
 
 def test_a_local_teacher_audits_unasked_within_its_share_of_the_time(cascade, traffic, folder, monkeypatch):

@@ -7,18 +7,22 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import InferenceClient
 
+from benchmarks.scoring import write_table
 from mpd.cli import serve
 from mpd.errors import MPDError
+from mpd.serving.batch.local import score_to_file
+from mpd.serving.batch.request import Request
 from mpd.serving.client import Client
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
-from mpd.tasks.label_space import softmax
+from mpd.tasks.label_space import LabelSpace, softmax
 from tests import tiny
 from tests.serving_support import classify, in_process
-from tests.stored_folders import FORMAT_1, with_limits, with_stage
+from tests.stored_folders import FORMAT_1, with_head, with_limits, with_stage
 
 pytestmark = pytest.mark.slow
 
@@ -41,9 +45,14 @@ def server(tiny_folder):
 @pytest.fixture(scope="module")
 def several(model, tiny_pair_folder, tmp_path_factory):
     root, scores = tmp_path_factory.mktemp("platforms"), model.score(TEXTS)
+    paths = LabelSpace.of("single", ["all > food", "all > sport", "all > weather"], hierarchy=True)
+    tree = with_stage(
+        with_head(model, space=paths), task=replace(model.first.task, hierarchy=True), examples=None
+    )
     variants = {
         "unsure": with_limits(model, threshold=float(np.median(scores.confidence))),
         "eager": with_limits(model, class_thresholds=[(2, 0.0)]),
+        "tree": with_limits(tree, threshold=float(np.median(scores.confidence))),
         "records": replace(model, text_columns=("title", "body")),
         "logged": with_stage(model, min_margin=float(np.median(scores.cascade_margin))),
     }
@@ -95,7 +104,7 @@ def test_limits_pairs_and_numbers_come_through(several, model, tiny_pair_folder)
     def predict(name, inputs):
         return several.http.post(f"/v1/models/{name}/predict", json={"inputs": inputs}).json()
 
-    for name in "unsure", "eager", "logged":
+    for name in "unsure", "eager", "logged", "tree":
         expected = [result["label"] for result in classify(several, TEXTS, model=name).json()["results"]]
         found = predict(name, [[text] for text in TEXTS])
         assert [classes[0]["label"] if classes else None for classes in found] == expected
@@ -134,6 +143,17 @@ def test_the_client_takes_records(several, model):
     assert several.http.get("/v1/models/records").json()["text_columns"] == ["title", "body"]
     with pytest.raises(MPDError, match="top_k"):
         client.classify([None], top_k=0)  # before any text is looked at
+
+
+def test_a_parent_in_a_hierarchy_comes_through_the_client_and_score(several, tmp_path):
+    tree = several.registry.models["tree"].model
+    expected = tree.score(TEXTS).records()
+    assert "all" in [record["label"] for record in expected]
+    assert Client(str(several.http.base_url), "tree").classify(TEXTS) == expected
+    source = write_table(TEXTS, tmp_path / "in.csv")
+    score_to_file(tree, Request(source=str(source), out=str(tmp_path / "out.parquet")))
+    found = pq.read_table(tmp_path / "out.parquet", columns=["prediction", "confidence"]).to_pylist()
+    assert [tuple(row.values()) for row in found] == [(one["label"], one["confidence"]) for one in expected]
 
 
 def test_a_text_that_is_left_to_the_callers_llm_has_no_label(several):
