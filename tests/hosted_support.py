@@ -40,7 +40,8 @@ def _server(model, *flags):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [LLAMA / "env/bin/llama-server", "-m", LLAMA / f"{model}.gguf", *flags, "--threads", "1"]
-    process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port), "--log-disable"])
+    command += "--host", "127.0.0.1", "--port", str(port), "--log-disable"
+    process = subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"})
     atexit.register(lambda: (process.kill(), process.wait()))
     while process.poll() is None:
         with suppress(httpx.TransportError):

@@ -26,6 +26,7 @@ TIMEOUT = 120.0  # seconds for one call, with its retries
 OUTAGE = 2.0  # seconds for which calls fail at once, after the host has been found down
 _BUSY = 429, 503, 529  # the host is there, and asks for patience
 _REFUSED = 400, 413, 422
+_NOT_THE_KEY = re.compile("logprobs|flagged")  # in a 403 that is about the request
 _TOO_LONG = re.compile(r"\btokens\b|context|too long", re.IGNORECASE)
 
 
@@ -130,7 +131,12 @@ class Endpoint:
         """Raise the error, in plainer words, if the same request would fail again."""
         status, message = error.status, self._without_key(str(error))
         refusal = RefusedError(message, self._without_key(error.reason))
-        if status in _REFUSED or (status == 500 and refusal.too_long):  # llama.cpp says the latter
+        # llama.cpp answers 500 to a text that is too long.
+        if (
+            status in _REFUSED
+            or (status == 500 and refusal.too_long)
+            or (status == 403 and _NOT_THE_KEY.search(message))
+        ):
             raise refusal from None
         if status is None or status >= 500 or status in (408, 409, 429):
             return

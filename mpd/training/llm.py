@@ -55,7 +55,7 @@ def llm_stage(
         Embedder([reader], pairs),
         Head.linear(space, np.eye(count), np.zeros(count)),
         recipe=LLM,
-        choices={"api": encoder.url, "examples": len(rows)},
+        choices={"examples": len(rows)},
         descriptions=dict(descriptions or {}),
         examples=rows if rows else None,
     )

@@ -1,5 +1,6 @@
 """An OpenAI-compatible chat model as an encoder: a text's vector is the logits of the classes."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from mpd.dataset import Dataset
 from mpd.encoders.hosted import consent, messages
 from mpd.encoders.hosted.nearest import Index
 from mpd.encoders.hosted.paid import HostedEncoder
-from mpd.errors import MPDError
+from mpd.errors import MPDError, UnavailableError
 from mpd.manifest import value_hash
 from mpd.network.calls import Address
 from mpd.network.endpoint import RefusedError
@@ -31,6 +32,8 @@ _OPTIONAL = {
     "response_format": "response.?format|schema|grammar",
 }
 _FILTERED = re.compile(r"content.?(filter|management|policy)|usage polic|flagged", re.IGNORECASE)
+
+log = logging.getLogger("mpd")
 
 
 class HostedChat(HostedEncoder):
@@ -110,21 +113,29 @@ class HostedChat(HostedEncoder):
             try:
                 return self._read(self.endpoint.post("/chat/completions", request))
             except RefusedError as error:
-                named = [name for name in options if re.search(_OPTIONAL[name], error.reason, re.IGNORECASE)]
-                if named and not (error.too_long and named == ["response_format"]):  # it only counts tokens
-                    self._options = {
-                        name: value for name, value in self._options.items() if name not in named
-                    }
-                elif _FILTERED.search(error.reason):
+                if _FILTERED.search(error.reason):
                     return np.zeros(len(self._names))
-                elif error.too_long and shown:
+                if self._drop_options(options, error):
+                    continue
+                if error.too_long and shown:
                     shown = shown[len(shown) // 2 + 1 :]
                 elif error.too_long and (length := max(map(len, _parts(text)))) > _MIN_CHARACTERS:
                     text = _start(text, length * 2 // 3)
                     self.warn_of_length()
-                else:
-                    self.endpoint.pause(error)
-                    raise
+                else:  # it may be about this text or about the account, so it is not kept as an answer
+                    raise UnavailableError(str(error)) from None
+
+    def _drop_options(self, sent: Mapping[str, Any], error: RefusedError) -> bool:
+        """Stop sending the options that the refusal names. Returns whether it named any."""
+        suspects = ["max_completion_tokens"] if error.too_long else _OPTIONAL
+        named = [one for one in suspects if one in sent and re.search(_OPTIONAL[one], error.reason, re.I)]
+        with self._lock:
+            if "response_format" in named and "response_format" in self._options:
+                log.warning(
+                    "%s takes no JSON schema. An answer that is no class gets no label.", self.spec.model
+                )
+            self._options = {name: value for name, value in self._options.items() if name not in named}
+        return bool(named)
 
     def _read(self, reply: Any) -> np.ndarray:
         try:

@@ -30,7 +30,7 @@ def remember(address: Address, model: str) -> None:
 def key_for(address: Address, model: str, named: bool) -> str | None:
     """The key to send, if any. It is an error if the user has not allowed this host."""
     owner, note = os.environ.get(URL_VARIABLE), None
-    is_owner = owner is not None and owner != "" and _is_at(owner, address)
+    is_owner = _is_at(owner or "", address)
     with suppress(OSError):
         note = _note(address, model).read_bytes()
     if not (named or is_owner or note is not None):
@@ -49,7 +49,10 @@ def key_for(address: Address, model: str, named: bool) -> str | None:
 
 def _is_at(url: str, address: Address) -> bool:
     """Whether the address is `url` or lies below it. A gateway may give each of its customers a path."""
-    other = Address.of(url)
+    try:
+        other = Address.of(url)
+    except MPDError:  # the variable may be set for another program
+        return False
     return other.origin == address.origin and f"{address.path}/".startswith(f"{other.path}/")
 
 

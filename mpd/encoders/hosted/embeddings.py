@@ -59,6 +59,9 @@ class HostedEmbeddings(HostedEncoder):
         other.endpoint, other.batch_size, other._store = self.endpoint, self.batch_size, self._store
         return other
 
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | {"instructions": self.instructions if any(self.instructions) else []}
+
     @cached_property
     def identity(self) -> str:
         return value_hash(self.settings["probe"])
@@ -111,8 +114,8 @@ class HostedEmbeddings(HostedEncoder):
 
 def _embed(endpoint: Endpoint, model: str, texts: list[str]) -> np.ndarray:
     reply = endpoint.post("/embeddings", {"model": model, "input": texts})
-    try:  # Gemini leaves out an index of 0
-        rows = {row.get("index", 0): row["embedding"] for row in reply["data"]}
+    try:  # some hosts, such as Gemini, leave out the index
+        rows = {row.get("index", place): row["embedding"] for place, row in enumerate(reply["data"])}
         vectors = np.array([rows[index] for index in range(len(texts))], np.float32)
         valid = len(reply["data"]) == len(texts) and vectors.ndim == 2 and 0 < vectors.shape[1] <= MAX_WIDTH
     except (LookupError, TypeError, ValueError, AttributeError):

@@ -80,6 +80,9 @@ class HostedEncoder(TextEncoder):
         if timeout is not None:
             self.endpoint.timeout = timeout
 
+    def summary(self) -> dict[str, Any]:
+        return {"api": self.url}
+
     def show(self, rows: Dataset) -> None:
         """Give it its stage's labelled rows, which only an LLM needs."""
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -29,7 +30,17 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock, self._on_disk = path, threading.Lock(), True
-        self._connections: dict[int, sqlite3.Connection] = {}  # by process, as a forked child needs its own
+        self._db: sqlite3.Connection | None = None
+        _stores.add(self)
+
+    def __del__(self) -> None:
+        self._close()
+
+    def release(self) -> None:
+        """Close the file until it is next used."""
+        with self._lock:
+            if self._on_disk:
+                self._close()
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
         def read(db: sqlite3.Connection) -> list[tuple[bytes, bytes]]:
@@ -56,7 +67,7 @@ class Store:
 
     def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self._lock:
-            for may_rebuild in True, False:
+            for may_rebuild in True, True, False:  # two processes that create the file at once may collide
                 try:
                     return work(self._connection())
                 except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
@@ -64,8 +75,7 @@ class Store:
             return work(self._connection())
 
     def _recover(self, error: Exception, may_rebuild: bool) -> None:
-        if db := self._connections.pop(os.getpid(), None):
-            db.close()
+        self._close()
         if may_rebuild and is_damage(error):
             log.warning("The cache %s is damaged, so it is started anew.", self._path)
             for suffix in "", "-wal", "-shm":
@@ -80,12 +90,22 @@ class Store:
             self._on_disk = False
 
     def _connection(self) -> sqlite3.Connection:
-        if (process := os.getpid()) not in self._connections:
+        if self._db is None:
             if self._on_disk:
                 create_private_file(self._path)
             name = self._path if self._on_disk else _IN_MEMORY
-            self._connections[process] = db = sqlite3.connect(name, timeout=60, check_same_thread=False)
-            db.execute("PRAGMA journal_mode=WAL")
-            db.execute("PRAGMA synchronous=NORMAL")
-            db.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, vector BLOB)")
-        return self._connections[process]
+            self._db = sqlite3.connect(name, timeout=60, check_same_thread=False)
+            self._db.execute("PRAGMA journal_mode=WAL")
+            self._db.execute("PRAGMA synchronous=NORMAL")
+            self._db.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, vector BLOB)")
+        return self._db
+
+    def _close(self) -> None:
+        if self._db is not None:
+            self._db.close()
+            self._db = None
+
+
+_stores: WeakSet[Store] = WeakSet()
+if hasattr(os, "register_at_fork"):  # a connection that crosses a fork can corrupt its database
+    os.register_at_fork(before=lambda: [store.release() for store in list(_stores)])
