@@ -138,7 +138,7 @@ class Endpoint:
             or (status == 403 and _NOT_THE_KEY.search(message))
         ):
             raise refusal from None
-        if status is None or status >= 500 or status in (408, 409, 429):
+        if status is None or (status >= 500 and status != 501) or status in (408, 409, 429):
             return
         if status in (401, 403):
             hint = f"To send it a key, set {KEY_VARIABLE} to the key and {URL_VARIABLE} to {self.url}"

@@ -59,7 +59,8 @@ def _with_best_instructions(selection: ModelSelection, pool: Sequence[Text]) -> 
     tried = instructions_for(rows.space.classes) if selection.can_validate and not has_prefix else []
     embedder = _empty_trainer(selection, plain, DEFAULT_BYTES).embedder
     texts = sent(embedder, [*(rows.texts if rows.labels else ()), *pool])
-    log.info("The texts take %s at %s.", plain.estimate(texts), plain.url)
+    if (estimate := plain.estimate(texts)).calls:
+        log.info("The texts take %s at %s.", estimate, plain.url)
     if tried:
         sample = sent(embedder, rows.take(selection.sample).texts)
         log.info("Trying instructions takes %s more.", plain.with_instructions(tried).estimate(sample))

@@ -43,6 +43,8 @@ def llm_stage(
     if space.kind == "regression":
         raise MPDError("An LLM chooses among classes, and a regression has none. Try --ordered grades.")
     rows = Dataset(examples.texts, examples.labels, space=space) if examples else Dataset(space=space)
+    if rows and space.exclusive:  # a none label need not be a class
+        rows = rows.take(np.flatnonzero(rows.targets.any(axis=1)))
     if len(rows) > MAX_EXAMPLES:
         rows = rows.first_shots(MAX_EXAMPLES // len(space.classes))
     encoder = HostedChat.at(api, name, rows, descriptions or {}, pairs)

@@ -62,6 +62,7 @@ def test_the_commands_work_and_pay_once(mpd, proxy, tmp_path):
     mpd("score", "llm", "few.jsonl", "--out", "scored.csv")
     mpd("predict", "llm", tiny.examples(4, seed=5)[0][0], "--explain")
     mpd("doctor", "llm")
+    mpd("export", "llm", "--precision", "fp32", "--out", "copy")
     assert "paid for" in mpd("bench", "llm", fails=True)
     assert "asks an LLM" in mpd("check", "llm", fails=True)
     for command in "add", "suggest", "label":
@@ -106,7 +107,14 @@ def test_a_text_cannot_end_its_turn():
     assert turn_ends(attack) == 2 and turn_ends(messages.question(attack)["content"]) == 1
 
 
-def test_pairs_several_labels_and_grades(proxy):
+def test_the_none_label_is_offered(proxy):
+    zero_shot(proxy, none_label="other")
+    request = proxy.answered[0]
+    assert "other" in request["response_format"]["json_schema"]["schema"]["properties"]["label"]["enum"]
+    assert '"other": The text fits none' in request["messages"][0]["content"]
+
+
+def test_pairs_and_several_labels(proxy):
     pairs = MPDClassifier(api=proxy.url, llm="m").fit([("a", "b"), ("c", "c")], [0, 1])
     assert pairs.predict([("One.", "TWO")])[0] in (0, 1)
     assert json.loads(proxy.asked[-1]) == {"text": "One.", "text2": "TWO"}

@@ -66,12 +66,20 @@ class HostedChat(HostedEncoder):
             raise MPDError(f"An LLM takes at most {MAX_CLASSES:,} classes, not {len(space.classes):,}.")
         names, multi = list(map(str, space.classes)), not space.exclusive
         described = {str(label): " ".join(text.split()) for label, text in descriptions.items()}
+        if space.none_index is not None:
+            described.setdefault(names[space.none_index], "The text fits none of the other classes.")
+        if space.grades:
+            for rank, grade in enumerate(space.grades, 1):
+                described.setdefault(
+                    str(grade), f"Grade {rank} of {len(space.grades)}, counted from the lowest."
+                )
         settings = {
             "url": address.url,
             "instructions": messages.instructions(names, described, multi, pairs),
             "classes": names,
             "multi": multi,
-            "logprobs": not (multi or space.grades),  # the median of grades might not be the model's answer
+            # From spread probabilities, grades or a tree might decide on another class than the model did.
+            "logprobs": not (multi or space.grades or space.hierarchy),
             "examples": _hash(_examples(rows)),
         }
         encoder = cls.new(model, len(names), settings)
