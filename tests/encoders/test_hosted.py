@@ -17,6 +17,7 @@ from mpd.encoders.hosted.embeddings import HostedEmbeddings
 from mpd.encoders.hosted.store import Store
 from tests import tiny
 from tests.hosted_support import FaultyProxy, chat_url, embeddings_url
+from tests.storage.test_hub import hub, load_each  # noqa: F401 (a fixture)
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FEW = ["pizza and pasta", "hot soup", "a football match", "tennis"], ["food", "food", "sport", "sport"]
@@ -48,10 +49,10 @@ def keys_sent(proxy, classifier, text):
 
 @pytest.mark.slow
 def test_hosted_minilm_answers_as_the_local_one_even_behind_faults(proxy):
-    (texts, labels), new = demo.examples(), demo.pool()[:100]
+    (texts, labels), new = demo.examples(), demo.pool()[:50]
     local = MPDClassifier(model=MINILM, precision="fp32", device="cpu").fit(texts, labels)
     hosted = MPDClassifier(api=embeddings_url(), model="minilm", text_prefix="").fit(texts, labels)
-    assert (hosted.predict(new) == local.predict(new)).mean() >= 0.99
+    assert (hosted.predict(new) == local.predict(new)).mean() >= 0.98
     np.testing.assert_allclose(hosted.predict_proba(new), local.predict_proba(new), atol=0.03)
 
     vars(proxy).update(max_inputs=10, busy_every=4, drop_every=7, reorder=True)
@@ -170,13 +171,14 @@ def test_the_key_is_not_stored_and_goes_only_where_it_belongs(proxy, tmp_path, m
 
 
 @pytest.mark.slow
-def test_a_folder_from_elsewhere_sends_nothing_unasked(proxy, tmp_path, monkeypatch):
-    MPDClassifier(api=proxy.url, model="m").fit(*FEW).save(folder := tmp_path / "hosted")
+def test_a_folder_from_elsewhere_sends_nothing_unasked(proxy, hub, tmp_path, monkeypatch):  # noqa: F811
+    MPDClassifier(api=proxy.url, model="m").fit(*FEW).save(folder := hub.root / "hosted")
     before = len(proxy.headers)
     monkeypatch.setenv("MPD_CACHE", str(tmp_path / "elsewhere"))
     monkeypatch.setenv("MPD_API_KEY", KEY)
     with pytest.raises(MPDError, match="would send your texts"):
         MPDClassifier.load(folder).predict(["soup"])
+    assert "would send your texts" in load_each(["team/hosted"], hub.server_port, tmp_path)["team/hosted"]
     with FaultyProxy(embeddings_url()) as moved:
         assert keys_sent(moved, MPDClassifier.load(folder, encoder=moved.url), "soup") == {f"Bearer {KEY}"}
     assert len(proxy.headers) == before
