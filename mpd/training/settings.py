@@ -118,7 +118,7 @@ class Settings:
             object.__setattr__(self, name, int(value))  # numpy's integers can't be saved as JSON
         for name in "speed", "latency":
             if (value := getattr(self, name)) is not None and not (
-                isinstance(value, Real) and 0 < value < 1e18
+                isinstance(value, Real) and 0 < float(value) < 1e18
             ):
                 raise MPDError(f"{name} is a number above 0, not {value!r}.")
         if self.demonstrations > MAX_DRAWS:
