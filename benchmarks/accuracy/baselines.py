@@ -88,7 +88,7 @@ def setfit(cell: Cell) -> dict[str, Any]:
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    rows, model, start = cell.train_rows, SetFitModel.from_prestage(SENTENCE_MODEL), time.process_time()
+    rows, model, start = cell.train_rows, SetFitModel.from_pretrained(SENTENCE_MODEL), time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             output_dir=folder, save_strategy="no", report_to="none", show_progress_bar=False
