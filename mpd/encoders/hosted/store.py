@@ -106,6 +106,11 @@ class Store:
             self._db = None
 
 
+def _release_all() -> None:
+    for store in list(_stores):
+        store.release()
+
+
 _stores: WeakSet[Store] = WeakSet()
 if hasattr(os, "register_at_fork"):  # a connection that crosses a fork can corrupt its database
-    os.register_at_fork(before=lambda: [store.release() for store in list(_stores)])
+    os.register_at_fork(before=_release_all)
