@@ -183,7 +183,8 @@ def _rows(chunk: Chunk, column: str, options: TableOptions, pairs: bool, is_firs
     if is_first and label != "label":
         chunk.require(label, "--label-column")
     labels = [None] * len(chunk) if plain(label) == plain(column) else chunk.values(label, "--label-column")
-    for index, mark in enumerate(chunk.values(RANDOM_SAMPLE, "--answers")):
+    marked = RANDOM_SAMPLE if chunk.find(RANDOM_SAMPLE) else RANDOM_SAMPLE.replace("_", " ")
+    for index, mark in enumerate(chunk.values(marked, "--answers")):
         if (in_sample := _MARKS.get(spelt := plain(cell_text(mark)))) is None and spelt:
             raise MPDError(f"{chunk.place(index)}: {RANDOM_SAMPLE} is true or false, not {mark!r:.50}.")
         yield _Row(texts[index], answers[index], labels[index], in_sample, in_chat)
