@@ -133,8 +133,11 @@ def calls_exceeded(
             raise CallLimitError(f"This takes at least {least}, which is over the cap of {cap:,} calls.")
         log.warning("To stay within the cap on calls, the teacher reads only %s texts.", f"{rows:,}")
         return rows
-    more = f" While the student gains, it takes up to {stage.estimate(optional)} more." if optional else ""
-    log.info("Asking %s takes %s.%s", teacher.hints.name, least, more)
+    if optional:
+        most = stage.estimate([*needed, *optional])
+        log.info("%s", f"In all, this takes {least.calls:,} calls at least, and at most {most}.")
+    elif not options.progress:  # which would have the stage say so
+        log.info("Asking %s takes %s.", teacher.hints.name, least)
     return 0
 
 
