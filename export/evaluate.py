@@ -37,6 +37,11 @@ def _reshape(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
     return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)])
 
 
+def _gemm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | float = 0, transB: int = 0) -> np.ndarray:
+    weight = np.require(weight, x.dtype, "A")  # left to matmul, it would be transposed in memory as well
+    return x @ (weight.T if transB else weight) + bias
+
+
 def _layer_norm(x: np.ndarray, gain: np.ndarray, bias: np.ndarray, epsilon: float) -> np.ndarray:
     x = x - x.mean(-1, keepdims=True)
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * gain + bias
@@ -53,7 +58,7 @@ def _gelu(x: np.ndarray, approximate: bytes = b"none") -> np.ndarray:
 
 
 def _softmax(x: np.ndarray) -> np.ndarray:
-    powers = np.exp(x - x.max(-1, keepdims=True))
+    powers = np.exp(np.maximum(x - x.max(-1, keepdims=True), -60))  # exp is slow where it underflows
     return powers / powers.sum(-1, keepdims=True)
 
 
@@ -74,11 +79,11 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Equal": np.equal,
     "Expand": lambda x, shape: x + np.zeros(shape, x.dtype),
     "FusedMatMul": lambda a, b, transB, alpha: a @ (b.swapaxes(-1, -2) if transB else b) * alpha,
-    "Gather": lambda x, indices, axis=0: x.take(indices, axis),
+    "Gather": lambda x, indices, axis=0: x[(slice(None),) * axis + (indices,)],
     "GatherElements": np.take_along_axis,
     "GatherND": lambda x, indices, batch_dims: x[np.arange(len(x)), indices[:, 0]],
     "Gelu": _gelu,
-    "Gemm": lambda x, weight, bias=0, transB=0: x @ (weight.T if transB else weight) + bias,
+    "Gemm": _gemm,
     "Greater": np.greater,
     "Identity": lambda x: x,
     "LayerNormalization": _layer_norm,

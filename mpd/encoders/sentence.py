@@ -124,7 +124,7 @@ def known_prefix(model: str) -> str:
 
 @functools.cache
 def _warn_of_averaging(name: str) -> None:
-    log.warning("%s has no LM head and is no sentence model, so its states are averaged.", name)
+    log.warning("%s is neither a masked model nor a sentence model, so its states are averaged.", name)
 
 
 def _dense(source: ModelSource, folder: str) -> DenseLayer:

@@ -93,4 +93,4 @@ def as_float32(tensor: Any) -> np.ndarray:
         return tensor.detach().cpu().float().numpy()
     if tensor.dtype == np.uint16:
         return (np.asarray(tensor, np.uint32) << 16).view(np.float32)
-    return np.require(tensor, np.float32, ["ALIGNED", "ENSUREARRAY"])  # older files don't align their data
+    return np.asarray(tensor, np.float32)
