@@ -65,6 +65,10 @@ class StoredEncoder(LMHead, ABC):
         """A context that raises an error if the weights file has been overwritten."""
         return self._files[WEIGHTS].unchanged()
 
+    def read_graph(self) -> bytes:
+        """The graph's file as it was loaded, even if it has since been replaced or deleted."""
+        return self._files[GRAPH].read()
+
     def is_whole(self) -> bool:
         return self._files[WEIGHTS].is_whole()
 
