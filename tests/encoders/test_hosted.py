@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from sklearn.model_selection import cross_val_score
 
-from mpd import MPDClassifier, MPDError, demo
+from mpd import MPDClassifier, MPDError, Task, demo
 from mpd.encoders.hosted import PROBE
 from mpd.encoders.hosted.embeddings import HostedEmbeddings
 from mpd.encoders.hosted.store import Store
@@ -181,6 +181,10 @@ def test_a_folder_from_elsewhere_sends_nothing_unasked(proxy, hub, tmp_path, mon
     assert "would send your texts" in load_each(["team/hosted"], hub.server_port, tmp_path)["team/hosted"]
     with FaultyProxy(embeddings_url()) as moved:
         assert keys_sent(moved, MPDClassifier.load(folder, encoder=moved.url), "soup") == {f"Bearer {KEY}"}
+        monkeypatch.setenv("MPD_API_MOVED", f"{proxy.url} {moved.url}")
+        monkeypatch.setenv("MPD_API_URL", moved.url)
+        assert keys_sent(moved, MPDClassifier.load(folder), "rice") == {f"Bearer {KEY}"}
+        monkeypatch.delenv("MPD_API_MOVED")
     assert len(proxy.headers) == before
     monkeypatch.setenv("MPD_API_URL", proxy.url)
     assert keys_sent(proxy, MPDClassifier.load(folder), "a goal") == {f"Bearer {KEY}"}
@@ -214,6 +218,19 @@ def test_a_function_is_an_encoder(tmp_path):
         MPDClassifier.load(folder, encoder=lambda texts: np.flip(word_counts(texts), axis=1))
     with pytest.raises(MPDError, match="must return the shape"):
         MPDClassifier(model=lambda texts: np.ones((1, 4))).fit(*FEW)
+
+
+def test_a_function_serves_every_kind_of_task(tiny_defaults):
+    texts, labels = tiny.examples()
+    numbers = [float(label == "food") + 1 for label in labels]
+    regression = MPDClassifier(Task(regression=True), word_counts).fit(texts, numbers)
+    several = MPDClassifier(model=word_counts).fit(texts, [[label, "any"] for label in labels])
+    pairs = MPDClassifier(model=word_counts).fit([(text, "and") for text in texts], labels)
+    assert regression.predict(["soup rice"]) > regression.predict(["rain storm"])
+    assert several.predict(["rain storm"])[0] == ["any", "weather"]
+    assert pairs.predict([("and", "rain storm")])[0] == "weather"
+    student = several.distill(tiny.examples(40, seed=5)[0], "static", epochs=0)
+    assert pickle.loads(pickle.dumps(student)).predict(["rain storm"])[0] == ["any", "weather"]
 
 
 def test_precomputed_vectors_take_the_place_of_texts(tmp_path):

@@ -103,7 +103,8 @@ class HostedChat(HostedEncoder):
         if self.needs_examples and not self._examples:
             raise MPDError(
                 f"{self.spec.model} is shown labelled rows as examples, and they are missing. They were "
-                "saved beside the classifier, in a folder whose name ends in .data: copy that folder too."
+                "saved beside the classifier, in a folder whose name ends in .data: copy that folder too. "
+                "A pickle holds no rows, so use save and load."
             )
 
     def size(self, question: Any) -> int:

@@ -15,6 +15,7 @@ from mpd.manifest import value_hash
 from mpd.network.calls import URL_VARIABLE, Address, check_key, key_in_environment
 
 OPENAI_KEY, OPENAI_URL, OPENAI = "OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1"
+MOVED_VARIABLE = "MPD_API_MOVED"
 _HASH_ROUNDS = 50_000
 
 
@@ -25,6 +26,14 @@ def remember(address: Address, model: str) -> None:
         note.write_bytes(
             _fingerprint(address, None if os.environ.get(URL_VARIABLE) else key_in_environment())
         )
+
+
+def moved(url: str) -> str:
+    """Where a folder's host is now. MPD_API_MOVED lists pairs of an old and a new URL."""
+    urls = [Address.of(one).url for one in os.environ.get(MOVED_VARIABLE, "").split()]
+    if len(urls) % 2:
+        raise MPDError(f"{MOVED_VARIABLE} is the folder's URL, a space, and the URL to call in its place.")
+    return dict(zip(urls[::2], urls[1::2], strict=True)).get(url, url)
 
 
 def key_for(address: Address, model: str, named: bool) -> str | None:

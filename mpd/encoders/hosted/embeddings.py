@@ -47,7 +47,7 @@ class HostedEmbeddings(HostedEncoder):
         store.put({_PROBE_KEY: probe})
         settings = {"url": address.url, "probe": probe, "instructions": [""]}
         encoder = cls.new(model, len(probe), settings, known_prefix(model))
-        encoder.endpoint = endpoint
+        encoder.url, encoder.endpoint = address.url, endpoint
         return encoder
 
     def with_instructions(self, instructions: Sequence[str]) -> Self:
@@ -56,7 +56,8 @@ class HostedEmbeddings(HostedEncoder):
         other = self.new(
             self.spec.model, len(self._probe) * len(instructions), settings, self.spec.text_prefix
         )
-        other.endpoint, other.batch_size, other._store = self.endpoint, self.batch_size, self._store
+        other.url, other.endpoint = self.url, self.endpoint
+        other.batch_size, other._store = self.batch_size, self._store
         return other
 
     def summary(self) -> dict[str, Any]:

@@ -57,8 +57,8 @@ class HostedEncoder(TextEncoder):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._use(self.settings["url"], named=False)
-        self._store = store_of(self.endpoint.url, self.spec.model)
+        self._use(consent.moved(url := Address.of(self.settings["url"]).url), named=False)
+        self._store = store_of(url, self.spec.model)
         self._pending: dict[bytes, Answer] = {}
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process
         self._lock, self._warned_of_length = threading.Lock(), False
