@@ -9,6 +9,7 @@ from typing import Any
 from mpd.encoders.opening import is_url
 from mpd.errors import MPDError
 from mpd.files import check_target, staged
+from mpd.inference.hosted import LLM
 from mpd.inference.scores import Limits
 from mpd.serving import contract
 from mpd.storage import folder
@@ -43,7 +44,11 @@ def write_models(
         if target.is_relative_to(source.resolve()):
             raise MPDError(f"The model would be written into {source} itself. Choose another --out.")
         check_target(target, overwrite, f"{VERSION}/{CLASSIFIER}/{folder.MANIFEST}")
-        _device(source, folder.read_stages(source), options.device)
+        _device(source, stages := folder.read_stages(source), options.device)
+        if any(stage["recipe"] == LLM and stage["rows"] for stage in stages):
+            raise MPDError(
+                f"{source} shows training rows to an LLM, and a Triton repository holds none. Use mpd serve."
+            )
     for name, source in folders.items():
         with staged(repository / name) as new:
             copy_classifier(source, new / VERSION / CLASSIFIER)

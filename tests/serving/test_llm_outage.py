@@ -99,6 +99,10 @@ def test_no_request_is_lost_and_no_answer_unmarked(folder, llm, new_texts):
     assert not model.stages[-1].answered(easy).any()  # no audit spends money unasked
 
 
+def test_triton_is_not_given_an_llm_without_its_examples(folder, tmp_path, capsys):
+    assert run("triton", folder, "--out", tmp_path) == 1 and "Use mpd serve" in capsys.readouterr().err
+
+
 def test_a_slow_answer_is_kept_for_the_next_request(folder, llm, new_texts):
     (easy, hard), llm.delay = new_texts(1, 1), 0.5
     with in_process({"router": folder}, hosted=HostedOptions(timeout=0.1)) as server:
