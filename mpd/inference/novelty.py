@@ -37,7 +37,7 @@ SLACK = 3.0  # over the square root of the rows: a small sample shows too few st
 # there to their 90th percentile. So about five familiar texts in six keep their probabilities exactly.
 DISCOUNT_RANGE, MAX_DISCOUNT = (0.8, 2.7), 0.8
 WHITENED_RANGE = 0.8, 2.0  # with `axes`, distances are the more telling
-FAR_RATIO, FAR_DISTANCE = 2.2, 1.1  # the fall ends no sooner than so many medians, or this squared distance
+FAR_RATIO, FAR_DISTANCE = 2.6, 1.1  # the fall ends no sooner than so many medians, or this squared distance
 MIN_DISCOUNT_ROWS = 16  # fewer training texts say too little about what is familiar
 _MIN_DEVIATIONS = 0.05, 0.005  # of the log distance and the topic
 STEPS = 2048  # in a unit of length. Products of such integers add up exactly in float32, in any batch.

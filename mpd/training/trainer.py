@@ -6,11 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from mpd.dataset import Dataset
 from mpd.encoders import Encoder
 from mpd.encoders.hosted import TextEncoder
 from mpd.encoders.hosted.function import Precomputed
 from mpd.errors import MPDError, require
+from mpd.evaluation.strays import pool_strays
 from mpd.head import LabelWords
 from mpd.inference.embedder import Embedder
 from mpd.inference.hosted import LLM
@@ -30,6 +33,7 @@ from mpd.training.settings import Settings
 from mpd.training.verbalizer import verbalize
 
 POOL_ROWS = 2000  # of a larger pool, a sample of this size is read
+MAX_STRAY_FACTOR = 3  # by which a pool raises the odds of the none class
 LONG_CHARACTERS, LONG_SHARE = 600, 0.1  # texts are long if this share of them have so many characters
 
 log = logging.getLogger("mpd")
@@ -151,7 +155,7 @@ class Trainer:
 
     def stage(self) -> Stage:
         fit = self.stacked
-        return Stage(
+        stage = Stage(
             self.embedder,
             fit.head,
             lazy_novelty(fit.head, self.examples, self.pool, self.embedder.first),
@@ -166,6 +170,7 @@ class Trainer:
             pool=self.pool,
             validation=fit.validation,
         )
+        return _with_stray_prior(stage)
 
     def refitted(self, old: Stage) -> Stage:
         """`old`, with this trainer's rows and head."""
@@ -224,6 +229,24 @@ class Trainer:
                 names = Dataset(list(known.values()), list(known), space=self.space)
                 found.append(self.embedder.cached().embedded(names))
         return found
+
+
+def _with_stray_prior(stage: Stage) -> Stage:
+    """Raise the none class's prior half-way to the pool's share of strays, as rows seldom have as many."""
+    head, none = stage.head, stage.head.space.none_index
+    if none is None or not stage.examples or not (strays := pool_strays(stage)):
+        return stage
+    labelled = np.clip(stage.examples.targets[:, none].mean(), 0.01, 0.99)
+    factor = np.sqrt(strays * (1 - labelled) / (labelled * max(1 - strays, 0.01)))
+    shift = np.log(np.clip(factor, 1, MAX_STRAY_FACTOR)) * (np.arange(len(head.biases)) == none)
+    head, validation = (
+        replace(head, biases=(head.biases + head.temperature * shift).astype(np.float32)),
+        stage.validation,
+    )
+    if validation:
+        odds = validation.probabilities * np.exp(shift)
+        validation = replace(validation, probabilities=odds / odds.sum(axis=1, keepdims=True))
+    return replace(stage, head=head, validation=validation)
 
 
 def are_long(texts: Sequence[Text]) -> bool:

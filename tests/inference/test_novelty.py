@@ -96,7 +96,13 @@ def test_every_centroid_averages_three_distinct_rows(seed):
     distinct = rng.integers(3, 40)
     rows = np.concatenate([np.arange(distinct), np.zeros(rng.integers(100), int)])  # with copies of one
     targets = rng.random((distinct, rng.integers(2, 40))) < 0.1 if seed % 2 else np.eye(distinct, dtype=bool)
-    means = TrainingProfile.fit({"pooled": np.eye(distinct, dtype=np.float32)[rows]}, targets[rows]).means
+    profile = TrainingProfile.fit({"pooled": np.eye(distinct, dtype=np.float32)[rows]}, targets[rows])
+    axes = profile.axes.reshape(distinct, -1)
+    assert axes.shape[1] <= distinct // 10
+    means = np.linalg.solve(
+        np.eye(distinct) - axes @ axes.T, profile.means.T
+    ).T  # as they were before whitening
+    means[np.abs(means) < 2] = 0  # rounding
     assert rows_in_each_centroid(means).min() >= 3 and means.max() <= 2048 / 3 + 1
     assert (means > 0).any(axis=0).all()
 

@@ -91,6 +91,14 @@ def test_a_pools_share_of_strays_is_estimated(tiny_model, caplog):
     assert f"About {mixed['pool_strays']:.0%} of the unlabelled texts look like strays" in caplog.text
 
 
+def test_a_pool_full_of_strays_raises_their_prior(tiny_model):
+    texts, labels = tiny.examples(40, 0, TAUGHT)
+    rows, pool = (texts + strays(3), labels + ["n/a"] * 3), strays(25, 1) + tiny.examples(10, 1, TAUGHT)[0]
+    classifier = MPDClassifier(model=tiny_model("sentence"), none_label="n/a")
+    without, raised = (classifier.fit(*rows, unlabelled=one)._model.first.head for one in (None, pool))
+    assert np.exp((raised.biases - without.biases) / raised.temperature) == pytest.approx([1, 3, 1])
+
+
 @pytest.mark.parametrize("options", [{"none_label": ""}, {"none_label": "x", "ordered": ["a", "b"]}])
 def test_a_bad_none_label_is_refused(tiny_model, options):
     with pytest.raises(MPDError, match="none label"):
