@@ -18,7 +18,7 @@ from mpd.storage.loading import load_classifier
 
 # The packages of each extra in pyproject.toml, except those that only some platforms get.
 EXTRAS = {
-    "train": ("torch", "transformers", "peft", "psutil"),
+    "train": ("torch", "transformers", "peft", "psutil", "sentencepiece"),
     "gpu": ("torch", "triton"),
     "serve": ("fastapi", "pydantic", "uvicorn", "httptools", "prometheus-client"),
     "ray": ("ray",),
