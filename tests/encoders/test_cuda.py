@@ -47,7 +47,14 @@ def prompts_of(encoder, texts=TEXTS, templates=TEMPLATES):
 @each_engine
 @pytest.mark.parametrize(
     "architecture, pooling",
-    [("roberta", None), ("distilbert", None), ("mpnet", None), ("mpnet", "mean"), ("bert", "first")],
+    [
+        ("roberta", None),
+        ("distilbert", None),
+        ("mpnet", None),
+        ("mpnet", "mean"),
+        ("bert", "first"),
+        ("bert", "last"),
+    ],
 )
 def test_features_match_transformers(engine, architecture, pooling):
     encoder = encoder_on(engine, architecture, pooling)
@@ -75,7 +82,9 @@ def test_a_row_with_one_template_is_read_rightly_beside_one_with_three(engine):
     np.testing.assert_allclose(found[1:], reference.encode(three)["states"], atol=0.03)
 
 
-@pytest.mark.parametrize("architecture, pooling", [("roberta", None), ("mpnet", "mean"), ("bert", "first")])
+@pytest.mark.parametrize(
+    "architecture, pooling", [("roberta", None), ("mpnet", "mean"), ("bert", "first"), ("bert", "last")]
+)
 def test_the_graph_is_valid_and_holds_nothing_that_breaks_cuda_graphs(architecture, pooling):
     path = build(architecture, pooling)[1] / "model.onnx"
     onnx.checker.check_model(path)
