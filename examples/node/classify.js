@@ -39,14 +39,14 @@ export async function load(folder) {
 
 const tensor = (row) => new ort.Tensor("int64", BigInt64Array.from(row, BigInt), [1, row.length]);
 
-function answer({ prediction, confidence, probabilities, refused }, { kind, classes }) {
+function answer({ prediction, confidence, probabilities, refused, parent }, { kind, classes, parents }) {
   const label = {
     single: () => classes[prediction.data[0]],
     multi: () => classes.filter((_, index) => prediction.data[index]),
     regression: () => prediction.data[0],
   }[kind]();
   return {
-    label: refused.data[0] ? null : label,
+    label: refused.data[0] ? (parents[parent?.data[0]] ?? null) : label,
     confidence: confidence.data[0],
     probabilities: [...probabilities.data],
   };

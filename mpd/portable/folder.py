@@ -20,6 +20,7 @@ from mpd.inference.model import Model
 from mpd.inference.novelty import Novelty
 from mpd.inference.stage import Stage
 from mpd.machine import allowed_cpus
+from mpd.portable.decisions import parent_names
 from mpd.portable.stage import stage_graph
 from mpd.portable.wiring import input_names
 from mpd.texts import Text, tidied
@@ -85,6 +86,11 @@ def _check_portable(stage: Stage) -> None:
                 f"A portable graph holds its model, and {reader.encoder.spec.model} runs elsewhere. Export a "
                 "student from mpd distill."
             )
+        if reader.encoder.spec.reads_padding:
+            raise MPDError(
+                f"Padding changes the answers of {reader.encoder.spec.model}, and a portable graph's batches "
+                "are padded. Export a student from mpd distill."
+            )
         if reader.encoder.spec.precision == "fp16":
             raise MPDError(
                 "An fp16 encoder uses operators that only ONNX Runtime has. Add --precision int8 or fp32."
@@ -135,6 +141,9 @@ def _config(model: Model, stages: list[dict[str, Any]]) -> dict[str, Any]:
         "kind": model.space.kind,
         "classes": model.classes,
         "grades": model.space.grades,
+        "hierarchy": model.space.hierarchy,
+        "parents": parent_names(model.space),
+        "none_label": model.space.none,
         "pairs": model.pairs,
         "text_columns": list(model.text_columns),
         "threshold": limits.threshold,

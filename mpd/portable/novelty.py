@@ -13,6 +13,7 @@ from mpd.portable.prompts import Tokens
 from mpd.portable.vocabulary import spellings, within
 from mpd.prompts import PADDING, rarity
 from mpd.prompts.rarity import Rarity
+from mpd.tasks.label_space import LabelSpace
 
 _MAX_PIECES = 6  # of a first word that is looked up whole
 
@@ -95,13 +96,16 @@ def percentiles(g: StandardGraph, profile: TrainingProfile, distance: str) -> st
     return g("Div", g.total(g("Cast", below, to=FLOAT)), float(len(profile.reference)))
 
 
-def discounted(g: StandardGraph, profile: TrainingProfile, distance: str, given: str, classes: int) -> str:
-    """`[B, C]`: the `given` probabilities, moved towards equal ones for unfamiliar texts."""
+def discounted(
+    g: StandardGraph, profile: TrainingProfile, distance: str, given: str, space: LabelSpace
+) -> str:
+    """`[B, C]`: the `given` probabilities, moved to equal ones or the none label for unfamiliar texts."""
     if not profile.discount_range:
         return given
-    start, end = profile.discount_range
+    (start, end), count = profile.discount_range, len(space.classes)
+    target = np.full(count, 1 / count) if space.none_index is None else np.arange(count) == space.none_index
     shares = g("Clip", g("Div", g("Sub", distance, start), end - start), 0.0, novelty.MAX_DISCOUNT)
-    return g("Add", given, g("Mul", g("Unsqueeze", shares, [1]), g("Sub", 1 / classes, given)))
+    return g("Add", given, g("Mul", g("Unsqueeze", shares, [1]), g("Sub", target.astype(np.float32), given)))
 
 
 def excess_rarity(g: StandardGraph, student: Rarity, prompts: Mapping[str, str]) -> str:

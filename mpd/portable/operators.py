@@ -48,15 +48,16 @@ class StandardGraph(Graph):
                 else:
                     names[tensor.name] = self._constant(onnx.numpy_helper.to_array(tensor))
         for node in model.graph.node:
-            attributes = {one.name: helper.get_attribute_value(one) for one in node.attribute}
             arguments = [names[name] for name in node.input]
-            if not node.domain:
-                outputs = self.several(len(node.output), node.op_type, *arguments, **attributes)
-            elif node.op_type in _REWRITES:
+            if node.domain and node.op_type in _REWRITES:
+                attributes = {one.name: helper.get_attribute_value(one) for one in node.attribute}
                 outputs = [_REWRITES[node.op_type](self, *arguments, **attributes)]
+            elif node.domain or any(one.HasField("g") for one in node.attribute):  # a branch or a loop
+                raise MPDError(f"{encoder.spec.model} uses {node.op_type}, which a portable graph can't hold.")
             else:
-                raise MPDError(f"{encoder.spec.model} uses {node.op_type}, which is no standard operator.")
-            names.update(zip(node.output, outputs, strict=True))
+                outputs = self.several(len(node.output), node.op_type, *arguments)
+                self.nodes[-1].attribute.extend(node.attribute)
+            names.update((name, new) for name, new in zip(node.output, outputs, strict=True) if name)
         return {output.name: names[output.name] for output in model.graph.output}
 
     def write(self, path: Path) -> None:

@@ -40,15 +40,15 @@ def build_prompts(
     lengths = g("Concat", *(tokens.count for tokens in slots), axis=1)
     kept = _truncated_lengths(g, lengths, len(slots), max_length - layout.span)
     before = g("Pad", g("CumSum", kept, 1), [0, 1, 0, 0])  # [B, S + 1]: the texts' tokens before each gap
-    width = g("Add", g("ReduceMax", before, keepdims=0), [len(layout.ids)])
+    width = g("Max", g("Add", g("ReduceMax", before, keepdims=0), [len(layout.ids)]), 1)
 
-    shift = g("Gather", before, np.array(layout.gaps), axis=1)
+    shift = g("Gather", before, np.array(layout.gaps, np.int64), axis=1)
     own_columns, zeros = g("Add", shift, np.arange(len(layout.ids))), g("Mul", shift, 0)
     columns = [own_columns]
     parts = {
-        "input_ids": [g("Add", zeros, np.array(layout.ids))],
-        "position_ids": [g("Add", shift, np.array(layout.positions))],
-        "owners": [g("Add", zeros, np.array(layout.owners))],
+        "input_ids": [g("Add", zeros, np.array(layout.ids, np.int64))],
+        "position_ids": [g("Add", shift, np.array(layout.positions, np.int64))],
+        "owners": [g("Add", zeros, np.array(layout.owners, np.int64))],
     }
     for slot, tokens in enumerate(slots):
         offsets = g("Add", tokens.index, g("Gather", before, [slot], axis=1))
@@ -61,13 +61,15 @@ def build_prompts(
 
     at = g("Concat", *columns, axis=1)
     shape = g("Concat", g("Shape", at, end=1), g("Add", width, 1), axis=0)
+    # A row with no token at all is read as id 0.
+    unowned = g("Max", g("Neg", g("Range", 0, g("Squeeze", g("Add", width, 1)), 1)), PADDING)
     prompts = {}
     for name, values in parts.items():
-        blank = g("Expand", PADDING if name == "owners" else 0, shape)
+        blank = g("Expand", unowned if name == "owners" else 0, shape)
         filled = g("ScatterElements", blank, at, g("Concat", *values, axis=1), axis=1)
         prompts[name] = g("Slice", filled, [0], [-1], [1])
     if layout.masks:
-        prompts["mask_positions"] = g("Gather", own_columns, np.array(layout.masks), axis=1)
+        prompts["mask_positions"] = g("Gather", own_columns, np.array(layout.masks, np.int64), axis=1)
     return prompts, g("Greater", g("ReduceMax", g("Sub", lengths, kept), [1], keepdims=0), 0)
 
 

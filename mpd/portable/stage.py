@@ -53,19 +53,17 @@ def stage_graph(stage: Stage, limits: Limits) -> tuple[StandardGraph, list[Input
             )
         percentiles = g("Where", unread, 1.0, novelty.percentiles(g, profile, distance))
         if stage.discounts_novel:
-            probabilities = novelty.discounted(g, profile, distance, probabilities, classes)
+            probabilities = novelty.discounted(g, profile, distance, probabilities, head.space)
     probabilities = g("Where", g("Unsqueeze", unread, [1]), flat_probability(head.space), probabilities)
 
     g.output("probabilities", probabilities, ["texts", classes])
-    confidence = decisions.add_prediction(g, head.space, limits.class_thresholds, probabilities)
     unanswered = unread
     if stage.min_margin is not None:
         margins = g("Where", strange, -1.0, decisions.margin(g, head.space, probabilities))
         unsure = g("Less", margins, float(stage.min_margin))
         g.output("unsure", unsure, ["texts"], BOOL)
         unanswered = g("Or", unread, unsure)  # so that a caller who runs one stage keeps the promise
-    refused = decisions.refused(g, limits, probabilities, confidence, percentiles, unanswered)
-    g.output("refused", refused, ["texts"], BOOL)
+    decisions.add_answers(g, head.space, limits, probabilities, percentiles, unanswered)
     g.output("cut", cut, ["texts"], BOOL)
     if percentiles:
         g.output("novelty", percentiles, ["texts"])

@@ -69,8 +69,11 @@ def labels(folder, outputs):
         "multi": lambda given: [config["classes"][index] for index in np.flatnonzero(given)],
         "regression": float,
     }[config["kind"]]
-    rows = zip(outputs["prediction"], outputs["refused"], strict=True)
-    return [None if refused else label(prediction) for prediction, refused in rows]
+    parents = [
+        [*config["parents"], None][index] for index in outputs.get("parent", [-1] * len(outputs["cut"]))
+    ]
+    rows = zip(outputs["prediction"], outputs["refused"], parents, strict=True)
+    return [parent if refused else label(prediction) for prediction, refused, parent in rows]
 
 
 def assert_same_answers(model, folder, texts, atol=1e-4):
@@ -78,7 +81,7 @@ def assert_same_answers(model, folder, texts, atol=1e-4):
     save_portable(model, folder, overwrite=True)
     scores, found = model.score(texts, novelty=model.has_novelty), run(folder, texts)
     np.testing.assert_allclose(found["probabilities"], scores.probabilities, atol=atol)
-    np.testing.assert_allclose(found["confidence"], scores.confidence, atol=atol)
+    np.testing.assert_allclose(found["confidence"], scores.answer_confidence(), atol=atol)
     assert found["cut"].tolist() == scores.cut.tolist()
     if model.space.kind == "regression":
         np.testing.assert_allclose(found["prediction"], scores.predictions, atol=10 * atol)

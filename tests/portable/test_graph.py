@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import onnx
 import pytest
+from transformers import AutoModel
 
 from mpd import MPDClassifier, Task
 from mpd.encoders.opening import open_encoder
@@ -26,6 +27,7 @@ from tests import tiny
 from tests.portable.running import TYPED, assert_same_answers, config_of, run, run_stage
 from tests.stored_folders import TEXTS, stored, with_embedder, with_head, with_limits, with_stage
 
+PATHS = ["a > x > 1", "b", "a > y", "c > x", "a > x > 2", "c > y", "c > z"]
 POOL = tiny.examples(20)[0]
 
 
@@ -47,6 +49,12 @@ def test_templates_preparation_truncation_and_the_discount_are_carried(masked, t
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.onnx", "tokenizer.json"]
 
 
+def test_the_discount_goes_to_a_none_label(masked, tmp_path):
+    model = with_head(masked, space=masked.space.changed(none="sport"))
+    scores = assert_same_answers(model, tmp_path, TYPED)
+    assert scores.labels() != masked.score(TYPED).labels() and config_of(tmp_path)["none_label"] == "sport"
+
+
 def test_int8_has_only_standard_operators_and_no_batch_changes_an_answer(tiny_folder, tmp_path):
     assert_same_answers(load_classifier(tiny_folder, "cpu"), tmp_path, TEXTS, atol=0.02)
     graph = onnx.load(tmp_path / "model.onnx", load_external_data=False)
@@ -65,6 +73,12 @@ def test_every_family(tiny_model, tmp_path, kind):
     task = Task(templates=["{text} It was {mask}.", "{mask} topic {text}"])
     model = fitted(tiny_model(kind), task=task, sentence_model=None)
     assert_same_answers(model, tmp_path, TEXTS + TYPED[:5])
+
+
+@pytest.mark.slow
+def test_a_traced_decoder_with_no_special_tokens(tmp_path):
+    model = fitted(tiny.write_other_model("gpt2", AutoModel, tmp_path / "model", frame=False))
+    assert_same_answers(model, tmp_path / "out", [*TEXTS, *TYPED[:5]])
 
 
 def test_a_template_that_starts_with_the_text_keeps_the_novelty_of_its_first_word(tiny_model, tmp_path):
@@ -131,6 +145,8 @@ def student(tiny_model, tmp_path_factory):
         (LabelSpace(list("abcdefg")), {"threshold": 0, "max_novelty": 1}),
         (LabelSpace(list("abcdefg"), grades=tuple("gcabfde")), {}),
         (LabelSpace(list("abcdefg"), grades=tuple("gcabfde")), {"class_thresholds": [(2, 0.2)]}),
+        (LabelSpace(PATHS, hierarchy=True), {}),
+        (LabelSpace(PATHS, hierarchy=True), {"threshold": 0.6, "class_thresholds": [(1, 0.4)]}),
         (MultiLabel(list("abcdefg")), {"threshold": 0.52, "class_thresholds": [(3, 0.9)]}),
     ],
 )
