@@ -10,7 +10,7 @@ from typing import Any
 
 from mpd.cli.common import add_command, add_device_options
 from mpd.cli.table_options import comma_list
-from mpd.encoders import stored
+from mpd.encoders import hosted, stored
 from mpd.encoders.opening import PRECISIONS, choose_precision
 from mpd.encoders.source import ModelSource, find_model
 from mpd.errors import MPDError
@@ -149,6 +149,7 @@ def _at_precision(old: Model, precision: str, args: argparse.Namespace) -> Model
 
     new = change_precision(old, Runtime(args.device, args.threads, precision), args.drop_limits)
     for reader in (reader for stage in new.stages for reader in stage.embedder.readers):
-        print(f"Self-check of {reader.encoder.spec.model}: {stored.read_check(Path(reader.location))}.")
+        if reader.encoder.spec.precision != hosted.PRECISION:
+            print(f"Self-check of {reader.encoder.spec.model}: {stored.read_check(Path(reader.location))}.")
     print(agreement(old, new))
     return new
