@@ -25,6 +25,9 @@ def distances(g: StandardGraph, profile: TrainingProfile, features: Mapping[str,
     )
     scale = g("Div", float(novelty.STEPS), g("Max", g("ReduceL2", vectors, [1]), 1e-12))
     vectors, means = g("Round", g("Mul", vectors, scale)), profile.means.astype(np.float32)
+    if len(profile.axes):
+        along = g("Gemm", g("MatMul", vectors, profile.axes), profile.axes, transB=1)
+        vectors = g("Round", g("Sub", vectors, along))
     nearest = g("Gemm", vectors, means, (means**2).sum(axis=1), alpha=-2.0, transB=1)
     return g("Add", g("ReduceSumSquare", vectors, [1], keepdims=0), g("ReduceMin", nearest, [1], keepdims=0))
 

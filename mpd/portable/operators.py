@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from mpd.encoders.stored import GRAPH, StoredEncoder
+from mpd.encoders.stored import StoredEncoder
 from mpd.errors import MPDError
 from mpd.export.graph import FLOAT, INT64, IR_VERSION, Graph
 from mpd.export.head import find_keys
@@ -34,9 +34,7 @@ class StandardGraph(Graph):
 
     def encode(self, encoder: StoredEncoder, inputs: Mapping[str, str]) -> dict[str, str]:
         """Add one pass through the encoder, and return its outputs. Passes share their weights."""
-        with encoder.opening():
-            model = onnx.load(encoder.folder / GRAPH, load_external_data=False)
-        del model.opset_import[1:]
+        model = onnx.load_from_string(encoder.read_graph())
         if model.opset_import[0].version != self.opset:
             raise MPDError(f"The graph of {encoder.spec.model} is of another opset than {self.opset}.")
         names = {"": "", **inputs}
@@ -53,7 +51,9 @@ class StandardGraph(Graph):
                 attributes = {one.name: helper.get_attribute_value(one) for one in node.attribute}
                 outputs = [_REWRITES[node.op_type](self, *arguments, **attributes)]
             elif node.domain or any(one.HasField("g") for one in node.attribute):  # a branch or a loop
-                raise MPDError(f"{encoder.spec.model} uses {node.op_type}, which a portable graph can't hold.")
+                raise MPDError(
+                    f"{encoder.spec.model} uses {node.op_type}, which a portable graph can't hold."
+                )
             else:
                 outputs = self.several(len(node.output), node.op_type, *arguments)
                 self.nodes[-1].attribute.extend(node.attribute)

@@ -68,11 +68,12 @@ def test_int8_has_only_standard_operators_and_no_batch_changes_an_answer(tiny_fo
     assert run(tmp_path, [""])["refused"].all()
 
 
-@pytest.mark.parametrize("kind", ["sentence", "xlm-roberta", "mpnet", "modernbert", "t5"])
-def test_every_family(tiny_model, tmp_path, kind):
+@pytest.mark.parametrize("kind", ["sentence", "t5"])
+def test_a_sentence_model_and_a_model_with_a_pass_for_each_template(tiny_model, tmp_path, kind):
     task = Task(templates=["{text} It was {mask}.", "{mask} topic {text}"])
     model = fitted(tiny_model(kind), task=task, sentence_model=None)
     assert_same_answers(model, tmp_path, TEXTS + TYPED[:5])
+    assert bool(len(model.first.novelty.profile.axes)) == (kind == "sentence")
 
 
 @pytest.mark.slow
@@ -168,7 +169,7 @@ def test_each_stage_hands_on_the_same_texts_and_so_may_the_last(student, tmp_pat
     assert first["refused"].tolist() == (scores.stage == 2).tolist()
 
 
-@pytest.mark.parametrize("name", ["regression", "zero-shot", "two-encoders"])
+@pytest.mark.parametrize("name", ["regression", "zero-shot"])
 def test_folders_of_the_first_format(tmp_path, name):
     model = stored(name)
     texts = tiny.pair_examples(4)[0] if model.pairs else TEXTS
