@@ -14,7 +14,8 @@ from benchmarks.gpu.model import make_texts, make_tokenizer
 from mpd.encoders.checkpoint import describe
 from mpd.encoders.cuda import ort_engine
 from mpd.encoders.cuda.encoder import ENGINES, CudaEncoder
-from mpd.encoders.sentence import SentenceSettings
+from mpd.encoders.sentence import DenseLayer, SentenceSettings
+from mpd.encoders.weights import LinearWeights
 from mpd.export.encoder import write_encoder
 from mpd.inference.reader import Reader
 
@@ -51,7 +52,9 @@ def build(architecture="roberta", pooling=None, overflow=False):
         values += (1 if "relative" in name else 0.15) * torch.randn_like(values)
     if overflow:
         model.base_model.encoder.layer[0].intermediate.dense.weight *= 60_000
-    sentence = pooling and SentenceSettings(pooling, normalised=pooling == "first")
+    linears = LinearWeights(draw(56, WIDTH), draw(56), "a"), LinearWeights(draw(20, 56), draw(20), "b")
+    dense = tuple(map(DenseLayer, linears, ["gelu", "tanh"])) if pooling == "last" else ()
+    sentence = pooling and SentenceSettings(pooling, normalised=pooling == "first", dense=dense)
     model = model.base_model if sentence else model
     checkpoint = describe(model, _tokenizer(), architecture, "test", sentence)
     folder = Path(tempfile.mkdtemp(dir=_folders.name))
