@@ -46,7 +46,8 @@ def distill_llm(teacher: Teacher, texts: Sequence[Text], options: DistillOptions
     splits = Splits(
         sample.take(slice(edge, None)), sample.take(slice(edge)), Dataset(), Dataset(), unread, room
     )
-    hard = read_in_rounds(teacher, models[0], splits, options).train.take(slice(len(splits.train), None))
+    read = read_in_rounds(teacher, models[0], splits, replace(options, epochs=0))
+    hard = read.train.take(slice(len(splits.train), None))
     # The sample keeps its repeats: it is every row before the first text that was not asked about.
     index = {text: row for row, text in enumerate(asked)}
     fair = shuffled[: shuffled.index(unread[0]) if unread else None][: 2 * options.teacher_rows]

@@ -47,6 +47,9 @@ class FrozenStudent:
         words = LabelWords(self.weights[None], self.biases[None], classes, self.spellings)
         return Head.of_words(self.space, words)
 
+    def probabilities(self, texts: Sequence[Text]) -> np.ndarray:
+        return self.space.probabilities(frozen_vectors(self, texts) @ self.weights.T + self.biases)
+
     def divergence(self, rows: Dataset, tuned: Reader | None = None) -> float:
         """The mean KL divergence from the teacher, on this model or with the same head on a `tuned` one."""
         embedder = Embedder([tuned]) if tuned else Embedder([self.reader]).cached()
@@ -86,7 +89,11 @@ def open_frozen(teacher: TeacherInfo, model: str, options: DistillOptions) -> Fr
 
 
 def fit_frozen(teacher: Teacher, model: str, splits: Splits, options: DistillOptions) -> FrozenStudent:
-    student = open_frozen(teacher, model, options)
+    return fit_head(open_frozen(teacher, model, options), splits, options)
+
+
+def fit_head(student: FrozenStudent, splits: Splits, options: DistillOptions) -> FrozenStudent:
+    """The student's own weights are the prior's mean."""
     weights, biases = student.weights, student.biases
     train, validation = (
         frozen_vectors(student, rows.texts, options.progress) for rows in (splits.train, splits.validation)
