@@ -14,6 +14,7 @@ _ALIASES = {
     "num_hidden_layers": ("n_layers", "num_layers"),
     "layer_norm_eps": ("norm_eps", "layer_norm_epsilon"),
 }
+_SIZES = {"hidden_size", "num_attention_heads", "num_hidden_layers", "max_position_embeddings"}
 # The only values that the hand-written graphs compute.
 _FIXED = {
     **dict.fromkeys(("hidden_act", "activation", "hidden_activation", "classifier_activation"), "gelu"),
@@ -42,6 +43,9 @@ def read_config(values: Mapping[str, Any]) -> SimpleNamespace:
     """The settings under BERT's names, with transformers' defaults for those that older files lack."""
     given = {key: value for key, value in values.items() if value is not None}
     given |= {name: given[alias] for name, others in _ALIASES.items() for alias in others if alias in given}
+    for name in _SIZES & given.keys():
+        if not isinstance(given[name], int) or given[name] < 1:
+            raise ValueError(f"in its config.json, {name} is {given[name]!r}, not a positive whole number.")
     defaults = {"layer_norm_eps": 1e-12, "pad_token_id": 1, "tie_word_embeddings": True}
     if values["model_type"] == "t5":
         defaults |= _t5(given)

@@ -55,7 +55,10 @@ class ModelSource:
 
     def read_json(self, file: str, optional: bool = False) -> Any:
         """The content of `file`, or None."""
-        return json.loads(path.read_bytes()) if (path := self.file(file, optional)) else None
+        try:
+            return json.loads(path.read_bytes()) if (path := self.file(file, optional)) else None
+        except json.JSONDecodeError as error:
+            raise MPDError(f"{file} of {self.name} is not valid JSON: {error}") from error
 
     def architecture(self) -> str | None:
         """The model's key in the registry of families, or None if loading will explain why there is none."""

@@ -125,7 +125,7 @@ def test_pickled_weights_are_left_to_transformers(copy, tmp_path):
         ({"num_hidden_layers": 4}, r"no weights for encoder\.layer\.3"),
         ({"hidden_size": 32}, "not as wide as its config"),
         ({"num_attention_heads": 5}, "5 attention heads"),
-        ({"num_hidden_layers": "3"}, "Can't load the model"),
+        ({"num_hidden_layers": "3"}, "num_hidden_layers is '3', not a positive whole number"),
         ({"model_type": None}, "no model_type"),
     ],
 )
