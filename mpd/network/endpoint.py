@@ -20,14 +20,15 @@ from mpd.network.calls import (
     ServerError,
 )
 from mpd.network.kserve import HttpSession
-from mpd.network.limits import default_max_calls
+from mpd.network.limits import CallCount, default_max_calls
 
 TIMEOUT = 120.0  # seconds for one call, with its retries
 OUTAGE = 2.0  # seconds for which calls fail at once, after the host has been found down
 _BUSY = 429, 503, 529  # the host is there, and asks for patience
 _REFUSED = 400, 413, 422
 _NOT_THE_KEY = re.compile("logprobs|flagged")  # in a 403 that is about the request
-_TOO_LONG = re.compile(r"\btokens\b|context|too long", re.IGNORECASE)
+# Servers that are written in Go report a timeout as "context deadline exceeded" or "context canceled".
+_TOO_LONG = re.compile(r"\btokens\b|context(?! deadline| cancel)|too long", re.IGNORECASE)
 
 
 class RefusedError(MPDError):
@@ -43,7 +44,7 @@ class Endpoint:
 
     def __init__(self, address: Address, key: Callable[[], str | None]) -> None:
         self.url, self.timeout = address.url, TIMEOUT
-        self.calls = 0  # answered or under way; hosts don't charge for one that they refuse
+        self.calls = CallCount()  # answered or under way; hosts don't charge for one that they refuse
         self.max_calls = default_max_calls.get()
         self._address, self._find_key, self._lock = address, key, threading.Lock()
         self._session: HttpSession | None = None
@@ -69,7 +70,7 @@ class Endpoint:
     def check_open(self) -> None:
         """Raise the error with which a call would now fail at once."""
         self._check_pause()
-        if self.max_calls is not None and self.calls >= self.max_calls:
+        if self.max_calls is not None and self.calls.count >= self.max_calls:
             raise CallLimitError(
                 f"The cap of {self.max_calls:,} on calls to {self.url} is reached. The answers so far are "
                 "kept, so another run goes on from here."
@@ -77,14 +78,14 @@ class Endpoint:
 
     def post(self, route: str, request: Any) -> Any:
         session = self.connect()
-        with self._lock:
+        with self.calls.lock:
             self.check_open()
-            self.calls += 1
+            self.calls.count += 1
         try:
             reply = self._with_retries(session, route, orjson.dumps(request))
         except MPDError as error:
-            with self._lock:
-                self.calls -= not isinstance(error.__cause__, TimeoutError)  # it may be charged for
+            with self.calls.lock:
+                self.calls.count -= not isinstance(error.__cause__, TimeoutError)  # it may be charged for
             raise
         try:
             return orjson.loads(reply)

@@ -1,13 +1,45 @@
 """The cap on calls to hosted models, for all that are opened while a command or a method runs."""
 
+import mmap
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from numbers import Integral
+from pathlib import Path
+from typing import Any
 
 from mpd.errors import MPDError
 
 default_max_calls: ContextVar[int | None] = ContextVar("max_calls", default=None)
+
+
+class CallCount:
+    """A count of calls, which is changed under its `lock`. Processes that give one `path` share it."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.lock: AbstractContextManager[Any] = threading.Lock()
+        self._memory: bytearray | mmap.mmap = bytearray(8)
+        if path:
+            self.lock, self._memory = shared_memory(path, len(self._memory))
+
+    @property
+    def count(self) -> int:
+        return int.from_bytes(self._memory[:])
+
+    @count.setter
+    def count(self, value: int) -> None:
+        self._memory[:] = value.to_bytes(len(self._memory))
+
+
+def shared_memory(path: Path, size: int) -> tuple[AbstractContextManager[Any], mmap.mmap]:
+    """A lock, and a file that is mapped into memory, for several processes. A new file holds zeros."""
+    from filelock import FileLock  # every command imports this module, and few need it
+
+    with (lock := FileLock(f"{path}.lock")), path.open("a+b") as file:
+        file.write(bytes(size - path.stat().st_size))
+        file.flush()
+        return lock, mmap.mmap(file.fileno(), size)
 
 
 @contextmanager

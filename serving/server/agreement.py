@@ -1,17 +1,15 @@
 """What an audit has found of a cascade's agreement with its teacher. All of a server's workers share it."""
 
-import mmap
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from mpd.evaluation.sequential import ODDS_RATIOS, lower_bound, rate_has_risen
+from mpd.network.limits import shared_memory
 
 _STATE = np.dtype(
     [
@@ -28,11 +26,8 @@ class Agreement:
     """The counts and the verdict, in a file that is mapped into memory. A new file starts them afresh."""
 
     def __init__(self, path: Path, promise: float | None) -> None:
-        self.promise, self._lock = promise, FileLock(f"{path}.lock")
-        with self._lock, path.open("a+b") as file:
-            file.write(bytes(_STATE.itemsize - os.path.getsize(path)))
-            file.flush()
-            self._memory = mmap.mmap(file.fileno(), _STATE.itemsize)
+        self.promise = promise
+        self._lock, self._memory = shared_memory(path, _STATE.itemsize)
         self._state = np.frombuffer(self._memory, _STATE)[0]
 
     @property

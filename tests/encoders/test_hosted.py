@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 
 from mpd import MPDClassifier, MPDError, Task, demo
@@ -188,6 +189,23 @@ def test_a_folder_from_elsewhere_sends_nothing_unasked(proxy, hub, tmp_path, mon
     assert len(proxy.headers) == before
     monkeypatch.setenv("MPD_API_URL", proxy.url)
     assert keys_sent(proxy, MPDClassifier.load(folder), "a goal") == {f"Bearer {KEY}"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["model", "llm"])
+def test_training_again_does_not_trust_the_host_that_a_folder_names(kind, tmp_path, monkeypatch):
+    with FaultyProxy(chat_url() if kind == "llm" else embeddings_url()) as proxy:
+        MPDClassifier(api=proxy.url, **{kind: "m"}).fit(*FEW).save(tmp_path / "theirs")
+        monkeypatch.setenv("MPD_API_KEY", KEY)  # it was not this host's key in training
+        assert keys_sent(proxy, MPDClassifier.load(tmp_path / "theirs").fit(*FEW), "soup") == {None}
+
+        monkeypatch.setenv("MPD_CACHE", str(tmp_path / "elsewhere"))
+        loaded, before = MPDClassifier.load(tmp_path / "theirs"), len(proxy.headers)
+        for classifier in loaded, clone(loaded), pickle.loads(pickle.dumps(loaded)):
+            with pytest.raises(MPDError, match="would send your texts"):
+                classifier.fit(*FEW)
+        assert len(proxy.headers) == before
+        assert keys_sent(proxy, loaded.set_params(api=proxy.url).fit(*FEW), "rice") == {f"Bearer {KEY}"}
 
 
 def test_a_damaged_or_unwritable_cache_still_answers(tmp_path, caplog):

@@ -176,6 +176,20 @@ def test_a_text_too_long_for_the_model_is_shortened(proxy, caplog):
     assert "too long" in caplog.text
 
 
+def test_a_timeout_inside_the_host_shortens_no_text(proxy):
+    classifier, faults = zero_shot(proxy), iter([(500, "context deadline exceeded")])
+    proxy.refuse = lambda request: next(faults, None)
+    classifier.predict([text := "rain and wind all day, and snow at night"])
+    assert json.loads(proxy.asked[-1]) == {"text": text}
+
+
+def test_an_example_that_a_filter_blocks_costs_no_other_text_its_label(proxy):
+    classifier = MPDClassifier(api=proxy.url, llm="m").fit(["bad soup", "a goal", "rain"], CLASSES)
+    proxy.refuse = lambda request: "bad" in str(request["messages"]) and (400, "content_filter")
+    good, bad = classifier.predict(["good", "bad"])
+    assert good in CLASSES and bad is None
+
+
 def test_a_refusal_has_no_label(proxy):
     classifier = zero_shot(proxy)
     proxy.refuse = lambda request: "bad" in request["messages"][-1]["content"] and (400, "content_filter")

@@ -83,9 +83,10 @@ class HostedChat(HostedEncoder):
             "examples": _hash(_examples(rows)),
         }
         encoder = cls.new(model, len(names), settings)
-        encoder.connect(address.url)
+        encoder.connect(url)
         encoder.show(rows)
-        consent.remember(address, model)
+        if consent.is_named(url):
+            consent.remember(address, model)
         return encoder
 
     @property
@@ -123,7 +124,10 @@ class HostedChat(HostedEncoder):
                 return self._read(self.endpoint.post("/chat/completions", request))
             except RefusedError as error:
                 if _FILTERED.search(error.reason):
-                    return np.zeros(len(self._names))
+                    if not shown:
+                        return np.zeros(len(self._names))
+                    shown = []  # the filter may have caught an example
+                    continue
                 if self._drop_options(options, error):
                     continue
                 if error.too_long and shown:

@@ -19,6 +19,14 @@ MOVED_VARIABLE = "MPD_API_MOVED"
 _HASH_ROUNDS = 50_000
 
 
+class FolderUrl(str):
+    """A URL that was read from a folder. Passing it on, as in training again, does not count as naming it."""
+
+
+def is_named(url: str) -> bool:
+    return not isinstance(url, FolderUrl)
+
+
 def remember(address: Address, model: str) -> None:
     """Note that the user named this host and model, with a fingerprint of the key that went with them."""
     with suppress(OSError):  # later runs then ask for MPD_API_URL

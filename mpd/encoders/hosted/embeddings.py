@@ -38,16 +38,18 @@ class HostedEmbeddings(HostedEncoder):
     @classmethod
     def at(cls, url: str, model: str) -> Self:
         """The model as it is now, which takes one call. Vectors from before it changed are not used again."""
-        address = Address.of(url)
-        endpoint = Endpoint(address, lambda: consent.key_for(address, model, named=True))
+        address, named = Address.of(url), consent.is_named(url)
+        endpoint = Endpoint(address, lambda: consent.key_for(address, model, named))
         (probe,), store = _embed(endpoint, model, [PROBE]), store_of(address.url, model)
-        consent.remember(address, model)
+        if named:
+            consent.remember(address, model)
         if (known := store.get([_PROBE_KEY]).get(_PROBE_KEY)) is not None and is_same(known, probe):
             probe = known
         store.put({_PROBE_KEY: probe})
         settings = {"url": address.url, "probe": probe, "instructions": [""]}
         encoder = cls.new(model, len(probe), settings, known_prefix(model))
-        encoder.url, encoder.endpoint = address.url, endpoint
+        encoder.connect(url)
+        encoder.endpoint = endpoint  # which has counted the call
         return encoder
 
     def with_instructions(self, instructions: Sequence[str]) -> Self:

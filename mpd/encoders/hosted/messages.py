@@ -81,15 +81,9 @@ def logits(rows: list[int], names: Sequence[str], multi: bool, tokens: Any = Non
     given = np.isin(np.arange(len(names)), rows)
     if multi:
         return np.where(given, 1, -1) * math.log(1 / FLOOR - 1)
-    try:
+    try:  # hosts differ most in this part
         shares = _shares(tokens, names, rows[0])
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-    ):  # hosts differ most in this part
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         shares = given.astype(float)
     # Greedy decoding may miss the likeliest class. The answer is still the one that the model wrote.
     shares[given] = max(shares[rows[0]], 1.02 * shares[~given].max())

@@ -11,9 +11,8 @@ from mpd.texts import Text
 MAX_CHARACTERS = 2000  # of a text, from its start
 _STEM = 5  # a word's first letters, which its other forms mostly share
 _K1, _B = 1.2, 0.75  # BM25's usual constants
-_WORD = re.compile(
-    r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\u0e00-\u0eff\u3040-\u9fff]+|[^\w\s]"
-)  # Thai to Han: letters
+_UNSPACED = r"\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, kana and Han, in which each letter counts as a word
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[^\w\s]")
 
 
 class Index:

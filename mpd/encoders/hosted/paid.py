@@ -37,7 +37,7 @@ Answer = Future[np.ndarray]
 
 @dataclass(frozen=True)
 class Estimate:
-    """What it will take to answer the texts that are not in the cache."""
+    """What it will take to answer some texts."""
 
     calls: int
     tokens: int
@@ -57,7 +57,7 @@ class HostedEncoder(TextEncoder):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._use(consent.moved(url := Address.of(self.settings["url"]).url), named=False)
+        self.connect(consent.FolderUrl(consent.moved(url := Address.of(self.settings["url"]).url)))
         self._store = store_of(url, self.spec.model)
         self._pending: dict[bytes, Answer] = {}
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process
@@ -66,12 +66,14 @@ class HostedEncoder(TextEncoder):
     @property
     def calls(self) -> int:
         """The calls that have been answered, or are under way."""
-        return self.endpoint.calls
+        return self.endpoint.calls.count
 
     def connect(self, source: Any) -> None:
         if not isinstance(source, str):
             raise MPDError(f"This classifier's encoder is at a URL, such as {self.url}, not {source!r}.")
-        self._use(source, named=True)
+        address, model, named = Address.of(source), self.spec.model, consent.is_named(source)
+        self.url = address.url if named else consent.FolderUrl(address.url)
+        self.endpoint = Endpoint(address, lambda: consent.key_for(address, model, named))
 
     def limit_calls(self, max_calls: int | None = None, timeout: float | None = None) -> None:
         """Cap all its calls, including those made so far, and the seconds of each. None changes nothing."""
@@ -81,7 +83,7 @@ class HostedEncoder(TextEncoder):
             self.endpoint.timeout = timeout
 
     def summary(self) -> dict[str, Any]:
-        return {"api": self.url}
+        return {"api": str(self.url)}
 
     def show(self, rows: Dataset) -> None:
         """Give it its stage's labelled rows, which only an LLM needs."""
@@ -128,9 +130,9 @@ class HostedEncoder(TextEncoder):
         found = self._store.get(keys)
         return np.asarray(np.reshape([key in found for key in keys], (len(texts), -1)).all(axis=1))
 
-    def estimate(self, texts: Sequence[Text]) -> Estimate:
+    def estimate(self, texts: Sequence[Text], use_cache: bool = True) -> Estimate:
         questions = {self._key(question): question for question in self.questions(texts)}
-        found = self._store.get(list(questions))
+        found = self._store.get(list(questions)) if use_cache else {}
         new = [question for key, question in questions.items() if key not in found]
         sample = new[:: len(new) // 50 + 1]
         size = sum(map(self.size, sample)) * len(new) / max(len(sample), 1)
@@ -157,13 +159,6 @@ class HostedEncoder(TextEncoder):
         if not self._warned_of_length:
             self._warned_of_length = True
             log.warning("Some texts are too long for %s, which reads only their start.", self.spec.model)
-
-    def _use(self, url: str, named: bool) -> None:
-        address, model = Address.of(url), self.spec.model
-        self.url, self.endpoint = (
-            address.url,
-            Endpoint(address, lambda: consent.key_for(address, model, named)),
-        )
 
     def _work(self, batch: dict[bytes, Any], start_by: float) -> None:
         keys = list(batch)
