@@ -7,8 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from mpd.errors import MPDError
-from mpd.inference.scores import Limits, Scores, check_limits, check_top_k, flat_probability, needs_novelty
+from mpd.errors import MPDError, UnavailableError
+from mpd.inference.hosted import NO_ANSWER
+from mpd.inference.scores import (
+    UNREADABLE,
+    Limits,
+    Scores,
+    check_limits,
+    check_top_k,
+    flat_probability,
+    needs_novelty,
+)
 from mpd.network.calls import Address, ServerError, key_headers
 from mpd.network.kserve import GrpcModel, HttpModel
 from mpd.network.tensors import Tensors
@@ -32,6 +41,7 @@ class _ModelConfig:
     outputs: list[str]
     limits: Limits
     text_columns: list[str]
+    reason: str  # why a text with flat probabilities has no label
     fingerprint: str = field(compare=False)
     max_batch_size: int = field(compare=False)
 
@@ -66,12 +76,13 @@ class Client:
         """The labels; None where the confidence is below `threshold`, or the novelty above `max_novelty`.
 
         Both default to what the served folder stores. A text that the model cannot read gets None too.
+        If a cascade's hosted stage gives no answer, it raises `UnavailableError`, as a label has no mark.
         """
-        return self._score(texts, threshold, max_novelty).labels(threshold, max_novelty)
+        return _without_fallback(self._score(texts, threshold, max_novelty)).labels(threshold, max_novelty)
 
     def predict_proba(self, texts: Iterable[Any]) -> np.ndarray:
         """`[texts, classes]`."""
-        return self._score(texts, None, None).probabilities
+        return _without_fallback(self._score(texts, None, None)).probabilities
 
     def classify(
         self,
@@ -83,7 +94,7 @@ class Client:
         """For each text: `label`, `confidence`, `probabilities` (the `top_k` highest) and `cut`.
 
         Where a `max_novelty` applies there is also `novelty`, from a cascade `stage`, and for a text that
-        the model cannot read, `reason`.
+        the model cannot read, `reason`. `fallback` marks an answer that stands in for a hosted stage's.
         """
         check_top_k(top_k)
         return self._score(texts, threshold, max_novelty).records(threshold, top_k, max_novelty)
@@ -135,6 +146,7 @@ class Client:
             fused=np.full_like(found["probabilities"], np.nan),  # a server does not send them
             limits=config.limits,
             unreadable=unlabelled & flat,
+            reason=config.reason,
             **found,
         )
 
@@ -168,11 +180,21 @@ class Client:
                 outputs=[output["name"] for output in config["output"]],
                 limits=Limits.of(stored),
                 text_columns=stored.get("text_columns", []),
+                reason=NO_ANSWER if "llm" in values else UNREADABLE,
                 fingerprint=values["fingerprint"],
                 max_batch_size=config["max_batch_size"],
             )
         except (AttributeError, KeyError, TypeError, ValueError):
             raise MPDError(f"{self._name} is not an mpd classifier.") from None
+
+
+def _without_fallback(scores: Scores) -> Scores:
+    if scores.fallback is not None and scores.fallback.any():
+        raise UnavailableError(
+            f"The server's hosted model gave no answer for {scores.fallback.sum():,} of the texts. "
+            "Try again, or use classify, which gives an earlier stage's answers and marks them."
+        )
+    return scores
 
 
 def _split(texts: Sequence[Text], size: int) -> Iterator[slice]:

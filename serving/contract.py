@@ -11,6 +11,7 @@ import numpy as np
 
 from mpd.encoders import Encoder
 from mpd.errors import MPDError
+from mpd.inference.hosted import LLM
 from mpd.inference.model import Model
 from mpd.inference.scores import Limits, Scores
 from mpd.network.tensors import Tensors
@@ -72,12 +73,13 @@ def marks_of(model: Model) -> list[str]:
 
 
 def parameters(
-    space: LabelSpace, fingerprint: str, limits: Limits, text_columns: Sequence[str]
+    space: LabelSpace, fingerprint: str, limits: Limits, text_columns: Sequence[str], last_recipe: str
 ) -> dict[str, str]:
     """The parameters of the model's configuration, which a client needs to interpret the outputs."""
     stored: dict[str, Any] = {"threshold": limits.threshold, "max_novelty": limits.max_novelty}
     stored |= {"class_thresholds": limits.class_thresholds or None, "grades": space.grades or None}
     stored |= {"text_columns": list(text_columns) or None, "hierarchy": space.hierarchy or None}
+    stored |= {"llm": last_recipe == LLM or None}
     values = {
         "classes": json.dumps(space.classes),
         "kind": space.kind,
@@ -88,10 +90,11 @@ def parameters(
 
 @dataclass(frozen=True)
 class HostedOptions:
-    """What to do when a hosted stage is down or slow."""
+    """How much a hosted stage may be called, and what to do when it is down or slow."""
 
     timeout: float = 10  # seconds that a request waits for it
     fallback: bool = True  # whether the stage before then answers
+    max_calls: int | None = None  # to all hosts, by all workers, until the server stops
 
     def __post_init__(self) -> None:
         if not 0 < self.timeout <= 3600:

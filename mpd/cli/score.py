@@ -81,6 +81,7 @@ def run(args: argparse.Namespace) -> None:
     # Read when Arrow is imported. Its default allocator holds on to freed memory, so a long run grows.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from mpd.serving.batch.request import Request
+    from mpd.serving.contract import HostedOptions
     from mpd.storage.folder import listed_stages, reading
     from mpd.storage.hub import find_folder
 
@@ -96,6 +97,7 @@ def run(args: argparse.Namespace) -> None:
         prefix=args.prefix,
         overwrite=args.overwrite,
         fallback=not args.no_fallback,
+        api_timeout=HostedOptions(args.api_timeout).timeout,
     )
     with _progress_bar(args.quiet) as listener:
         summary = (_on_ray if args.engine == "ray" else _locally)(str(folder), args, request, listener)
@@ -111,14 +113,13 @@ def run(args: argparse.Namespace) -> None:
 
 def _locally(folder: str, args: argparse.Namespace, request: "Request", listener: "Listener") -> "Summary":
     from mpd.serving.batch.local import score_to_file, score_to_stream
-    from mpd.serving.contract import HostedOptions
     from mpd.serving.forking import worker_threads
     from mpd.storage.loading import load_classifier
 
     if (args.ray_address, args.gpus) != (None, None):
         raise MPDError("--ray-address and --gpus need --engine ray.")
     model = load_classifier(folder, device=args.device, threads=worker_threads(args.workers, args.threads))
-    model.limit_calls(args.max_calls, HostedOptions(args.api_timeout).timeout)
+    model.limit_calls(args.max_calls)
     if args.out != "-":
         return score_to_file(model, request, listener, args.workers)
     return score_to_stream(model, request, sys.stdout.buffer, listener, args.workers)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mpd.cli.common import add_command, add_device_options
+from mpd.cli.hosted_options import add_call_limit
 from mpd.errors import MPDError, require
 from mpd.serving.server.admission import ServerLimits
 from mpd.storage.rows import without_data_folders
@@ -74,6 +75,7 @@ def add_parser(commands: Any) -> None:
         help="how long a request waits for an LLM or a hosted encoder (default: %(default)s)",
     )
     add("--no-fallback", action="store_true", help="answer 503 if an LLM is down, not from an earlier stage")
+    add_call_limit(parser)
     add("--quiet", action="store_true", help="log only warnings and errors")
     add_device_options(parser)
     limits = parser.add_argument_group("limits")
@@ -126,7 +128,7 @@ def run(args: argparse.Namespace) -> None:
     def announce(url: str) -> None:
         print(f"Serving {', '.join(folders)} at {url}", flush=True)
 
-    hosted = HostedOptions(args.api_timeout, not args.no_fallback)
+    hosted = HostedOptions(args.api_timeout, not args.no_fallback, args.max_calls)
     loading = LoadOptions(args.device, threads, args.show_examples, audit, hosted)
     registry = ModelRegistry(folders, loading, limits)
     options = ServerOptions(args.host, args.port, key_in_environment(), args.watch, args.allow_origin)

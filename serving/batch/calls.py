@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpd.inference.embedder import Tokenized
+from mpd.inference.hosted import sent
 from mpd.inference.model import Model, Walk
 from mpd.inference.scores import Scores
 from mpd.texts import Text
@@ -22,11 +23,13 @@ def expected_calls(model: Model, texts: Sequence[Text | None], rows: int | None)
     walk = Walk(model, list(filter(None, sample)))
     for index, waiting in walk if any(sample) else ():
         if hosted := (stage := model.stages[index]).hosted:
-            estimate, scale = stage.estimate(waiting), (rows or len(sample)) / len(sample)
+            # An earlier run caches the first rows, which then say nothing of the others.
+            scale, is_whole = (rows or len(sample)) / len(sample), rows == len(sample)
+            estimate = hosted.estimate(sent(stage.embedder, waiting), use_cache=is_whole)
             return (
                 f"{f'These {rows:,}' if rows else f'The first {len(sample):,}'} rows will take about "
                 f"{estimate.calls * scale:,.0f} calls to {hosted.spec.model}, and "
-                f"{estimate.tokens * scale:,.0f} tokens."
+                f"{estimate.tokens * scale:,.0f} tokens{'' if is_whole else ', less what is cached'}."
             )
         walk.step()
     return None

@@ -27,6 +27,7 @@ from mpd.tables.writing import input_table, ipc_bytes
 
 PROBE_ROWS = 512
 PROBE_SECONDS = 2.0
+HOSTED_SPEED = 10.0  # rows a second, which is assumed of a hosted model
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Plan:
 def measure_speed(plan: Plan) -> float:
     """Measure one worker's speed, in rows a second, on the first rows of the input."""
     scorer, options = ShardScorer(plan).scorer, plan.request.options
+    if scorer.model.hosted:  # timing it would be paid for
+        return HOSTED_SPEED
     chunks = input_chunks(plan.sources, options, plan.pairs, plan.scores, PROBE_ROWS)
     for chunk in filter(len, chunks):
         began = time.perf_counter()

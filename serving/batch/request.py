@@ -29,6 +29,7 @@ class Request:
     prefix: str = ""
     overwrite: bool = False
     fallback: bool = True  # whether an earlier stage answers the rows that a hosted one fails on
+    api_timeout: float | None = None  # seconds for a call to a hosted model
 
     def __post_init__(self) -> None:
         if self.threshold is not None and not 0 <= self.threshold <= 1:

@@ -64,6 +64,7 @@ class ChunkScorer:
         model.check_limits(request.threshold)
         model.needs_novelty(novelty)
         model.check_hosted()
+        model.limit_calls(timeout=request.api_timeout)
         fallback = FallbackScorer(model, novelty) if request.fallback and model.can_fall_back else None
         schema = added_schema(model.space, request.prefix, novelty, model.is_cascade, fallback is not None)
         return cls(model, request, schema, novelty, fallback)

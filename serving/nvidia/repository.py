@@ -64,7 +64,11 @@ def _config(source: Path, options: TritonOptions) -> str:
     stages = folder.read_stages(source)
     first, device = stages[0], _device(source, stages, options.device)
     parameters = contract.parameters(
-        folder.label_space(first), first["hash"], Limits.of(first), first["text_columns"]
+        folder.label_space(first),
+        first["hash"],
+        Limits.of(first),
+        first["text_columns"],
+        stages[-1]["recipe"],
     )
     parameters |= {"threads": str(options.threads or ""), "max_characters": str(options.max_characters)}
     has_novelty = all(prefix + folder.NOVELTY in first["files"] for prefix in folder.STAGES[: len(stages)])

@@ -95,7 +95,9 @@ async def model_config(name: str, request: Request) -> dict[str, Any]:
     served, values = model_of(request, name), {}
     if not isinstance(served, ServedEncoder):
         model = served.model
-        values = contract.parameters(model.space, served.fingerprint, model.limits, model.text_columns)
+        values = contract.parameters(
+            model.space, served.fingerprint, model.limits, model.text_columns, model.stages[-1].recipe
+        )
     inputs, outputs = (
         [
             {"name": name, "data_type": contract.config_type(kind), "dims": dims}

@@ -14,13 +14,13 @@ from mpd.dataset import Features
 from mpd.encoders import Encoder
 from mpd.encoders.pieces import to_features
 from mpd.encoders.stored import StoredEncoder
-from mpd.errors import NonFiniteError
+from mpd.errors import NonFiniteError, UnavailableError
 from mpd.inference.model import Model, Walk
 from mpd.inference.reader import Reader
 from mpd.inference.scores import Scores
 from mpd.prompts import Prompts
 from mpd.serving.contract import HostedOptions, RequestOptions, warm_up_texts
-from mpd.serving.server.admission import CostEstimate, Reservation
+from mpd.serving.server.admission import CostEstimate, HttpError, Reservation
 from mpd.serving.server.audit import Audit
 from mpd.serving.server.metrics import DriftMetrics
 from mpd.serving.server.stage import Explanations, ServedStage
@@ -111,8 +111,12 @@ class ServedClassifier:
         if time.monotonic() > self._warned_at + WARNING_SECONDS:
             self._warned_at = time.monotonic()
             log.warning("Stage %d of %s is failing. %s", index + 1, self.name, failure)
+        # A host's own words may quote the prompt, which has training rows. So callers don't get them.
+        message = f"The hosted model of {self.name} gave no answer. The server's log says why."
+        if not isinstance(failure, UnavailableError):  # no waiting will fix it
+            raise HttpError(502, message)
         if not (index and self._hosted.fallback):
-            raise failure
+            raise UnavailableError(message)
         return answered, scores
 
     async def _explain(self, texts: Sequence[Text], scores: Scores, classes: int) -> Explanations:

@@ -13,6 +13,7 @@ from mpd.errors import MPDError
 from mpd.files import Scratch
 from mpd.inference.model import Model
 from mpd.manifest import value_hash
+from mpd.network.limits import CallCount
 from mpd.records import join_records
 from mpd.serving import contract
 from mpd.serving.server import metrics
@@ -93,6 +94,9 @@ class ModelRegistry:
         model: ServedModel
         if isinstance(loaded, Model):
             loaded.check_hosted()
+            loaded.limit_calls(self.options.hosted.max_calls)
+            for hosted in loaded.hosted:
+                hosted.endpoint.calls = CallCount(self.scratch.path / "calls")
             # An audit's findings belong to the folder's content, and so outlast a reload that changes none.
             state = self.scratch.path / f"audit-{value_hash([name, loaded.fingerprint])}"
             audit = Audit(name, loaded, self.options.audit, self._auditor, state)

@@ -22,7 +22,7 @@ from mpd.inference.scores import Limits, Scores
 from mpd.inference.stage import Stage
 from mpd.prompts.tokens import CHARACTERS_PER_TOKEN
 from mpd.serving.contract import characters, is_static
-from mpd.serving.server.admission import CostEstimate, HttpError, Reservation
+from mpd.serving.server.admission import CostEstimate, Reservation
 from mpd.serving.server.batcher import TURN_SIZE, InlineBatcher
 from mpd.serving.server.workers import INLINE_SIZE, WorkerPool
 from mpd.tasks.label_space import ClassThresholds
@@ -94,9 +94,7 @@ class ServedStage:
         order = [places[text] for text in texts]
         return Scores.concat(parts).take(order), [explanations[place] for place in order if explanations]
 
-    async def ask(
-        self, texts: Sequence[Text], timeout: float
-    ) -> tuple[np.ndarray, Scores, UnavailableError | None]:
+    async def ask(self, texts: Sequence[Text], timeout: float) -> tuple[np.ndarray, Scores, MPDError | None]:
         """Call a hosted stage. Returns which texts it answered in time, their scores, and why not the others.
 
         A call that is under way goes on after the timeout, or a disconnect, and its answer is cached.
@@ -108,11 +106,12 @@ class ServedStage:
             await asyncio.wait(calls, timeout=timeout)
         finally:
             errors = [call.exception() for call in calls if not call.cancel()]
-        failure = UnavailableError(f"{self.encoders[0].spec.model} gave no answer in {timeout:g} s.")
+        failure: MPDError = UnavailableError(f"{self.encoders[0].spec.model} took over {timeout:g} s.")
         for error in filter(None, errors):
-            if not isinstance(error, UnavailableError):  # such as a wrong key, which no waiting will fix
-                raise HttpError(502, str(error)) if isinstance(error, MPDError) else error
-            failure = error
+            if not isinstance(error, MPDError):
+                raise error
+            if isinstance(failure, UnavailableError):  # a lasting error, such as a wrong key, comes first
+                failure = error
 
         def from_cache() -> tuple[np.ndarray, Scores]:
             answered = stage.answered(texts)

@@ -4,13 +4,16 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 
+import httpx
 import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks.serving.servers import wait_until
+from benchmarks.serving.servers import mpd_server, wait_until
+from mpd import UnavailableError
 from mpd.cli import main
 from mpd.network import endpoint
+from mpd.serving.batch.calls import expected_calls
 from mpd.serving.client import Client
 from mpd.serving.contract import HostedOptions
 from mpd.serving.server.audit import AuditOptions
@@ -41,7 +44,7 @@ def llm():
 @pytest.fixture(autouse=True)
 def no_call_is_repeated(llm):
     yield
-    llm.down, llm.down_after, llm.delay, llm.key = False, None, 0, None
+    llm.down, llm.down_after, llm.delay, llm.key, llm.refuse = False, None, 0, None, None
     assert llm.repeats == []
 
 
@@ -87,7 +90,11 @@ def test_no_request_is_lost_and_no_answer_unmarked(folder, llm, new_texts):
             assert result["fallback"] == (text in hard and result["stage"] == 1)
             assert result["label"] == model.stages[result["stage"] - 1].score([text]).labels()[0]
 
-        marked = Client(str(server.http.base_url), "router").classify(hard)
+        marked = (client := Client(str(server.http.base_url), "router")).classify(hard)
+        assert client.predict(easy) == model.score(easy).labels()
+        for unmarked in client.predict, client.predict_proba:
+            with pytest.raises(UnavailableError, match="12 of the texts"):
+                unmarked(hard)
         batch = server.http.post("/predict", json={"inputs": [[text] for text in hard]}).json()
         explained = classify(server, hard, explain=True).json()["results"]
         for records in marked, explained, [classes[0] for classes in batch]:
@@ -121,6 +128,35 @@ def test_it_refuses_if_told_to_and_never_hides_a_wrong_key(folder, llm, new_text
     llm.down, llm.key = False, "sesame"
     with in_process({"router": folder}) as server:
         assert classify(server, hard).status_code == 502
+
+
+def test_a_caller_gets_no_words_of_the_host_and_the_right_reason(folder, llm, caplog):
+    example = load_classifier(folder).stages[-1].examples.texts[0]
+    llm.refuse = lambda request: (422, f"Invalid input: {request['messages'][1]}")
+    with in_process({"llm": folder.with_name("llm")}) as server:
+        reply = classify(server, ["a text that the host quotes"])
+        assert reply.status_code == 503 and example not in reply.text and "Invalid input" in caplog.text
+        llm.refuse = lambda request: (400, "content_filter")
+        [record] = Client(str(server.http.base_url), "llm").classify(["a text that is blocked"])
+        assert record["label"] is None and "LLM refused" in record["reason"]
+
+
+def test_the_cap_on_calls_covers_all_workers_and_reloads(folder, llm, new_texts):
+    (_, hard), before = new_texts(0, 8), len(llm.answered)
+    with mpd_server(folder, "--workers", "2", "--max-calls", "3") as server:
+        for texts in hard[:2], hard[2:]:
+            for text in texts:  # a new connection may reach either worker
+                httpx.post(f"{server.url}/v1/classify", json={"texts": [text]}, trust_env=False, timeout=60)
+            assert server.http.post("/v2/repository/models/router/load").is_success
+        marks = [one["fallback"] for one in classify(server, hard).json()["results"]]
+    assert marks == [False] * 3 + [True] * 5 and len(llm.answered) == before + 3
+
+
+def test_cached_first_rows_do_not_hide_the_cost_of_the_others(folder, new_texts):
+    (_, hard), model = new_texts(0, 2), load_classifier(folder)
+    model.score(hard)
+    assert "about 0 calls" in expected_calls(model, hard, 2)
+    assert "about 5,000 calls" in expected_calls(model, hard, 5000)
 
 
 def test_an_audit_asks_the_llm_and_a_broken_promise_still_falls_back(folder, llm, new_texts, tmp_path):

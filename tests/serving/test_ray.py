@@ -13,17 +13,23 @@ from pathlib import Path
 
 import pandas as pd
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.scoring import score_command
+from mpd import MPDClassifier
 from mpd.cli import main
 from mpd.errors import MPDError
 from mpd.serving.batch.ray_cluster import API_SERVER, ClusterOptions, ray_session
 from mpd.serving.batch.ray_engine import shard_rows
+from mpd.serving.batch.ray_workers import Plan, ShardScorer, measure_speed
+from mpd.serving.batch.request import Request
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
+from mpd.tables.sources import find_sources
 from tests import tiny
+from tests.hosted_support import FaultyProxy, chat_url
 from tests.stored_folders import joined, with_stage
 
 pytestmark = pytest.mark.slow
@@ -167,6 +173,17 @@ def test_a_ray_without_that_method_is_not_started(monkeypatch):
     monkeypatch.setattr("ray.init", lambda *args, **kwargs: pytest.fail("Ray was started"))
     with pytest.raises(MPDError, match="--ray-address"), ray_session():
         pass
+
+
+def test_a_hosted_model_is_not_timed_and_gets_the_timeout(tmp_path):
+    tiny.write_rows(source := tmp_path / "in.jsonl", *tiny.examples(2))
+    request = Request(source=str(source), out="scored", api_timeout=7)
+    with FaultyProxy(chat_url()) as proxy:
+        MPDClassifier(api=proxy.url, llm="m").fit(classes=["a", "b"]).save(folder := tmp_path / "llm")
+        fingerprint, sources = load_classifier(folder).fingerprint, find_sources(str(source), request.options)
+        plan = Plan(folder, 1, 0, fingerprint, False, request, sources, None, pa.schema([]), None, 0, None)
+        assert measure_speed(plan) > 0 and len(proxy.answered) == 1  # that of training
+    assert ShardScorer(plan).scorer.model.first.hosted.endpoint.timeout == 7
 
 
 def test_a_shard_is_about_a_minute_of_work():
