@@ -1,6 +1,6 @@
 """The head as an ONNX graph, for programs that have only ONNX Runtime and the tokenizer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -81,7 +81,7 @@ def lexical_scores(g: Graph, lexical: LexicalView, ngrams: str) -> str:
     """`[B, C]`, from the key of each n-gram `[B, N]`, with repeats, and with -1 for padding."""
     size, count = len(lexical.keys) + 1, g("Shape", ngrams, end=1)  # row 0 is for unknown keys, and is zeros
     rows = g("Unsqueeze", g("Range", 0, g("Squeeze", count), 1), [1])
-    cells = g("Reshape", g("Add", g("Mul", rows, size), find_keys(g, lexical.keys, ngrams)), [-1])
+    cells = g("Reshape", g("Add", g("Mul", rows, size), key_finder(g, lexical.keys)(ngrams)), [-1])
     cells, _, _, counts = g.several(4, "Unique", cells)
     texts, places = g("Unsqueeze", g("Div", cells, size), [1]), g("Mod", cells, size)
 
@@ -99,16 +99,28 @@ def lexical_scores(g: Graph, lexical: LexicalView, ngrams: str) -> str:
     return g("Div", sums, g("Max", g("Sqrt", by_text(g("Mul", values, values), 1)), MIN_NORM))
 
 
-def find_keys(g: Graph, known: np.ndarray, keys: str) -> str:
-    """Each key's place in the ascending `known`, counted from 1, or else 0. ONNX has no hash table."""
-    rounds = len(known).bit_length()
-    table = np.full(2**rounds, np.iinfo(np.int64).max)
-    table[1 : len(known) + 1] = known
-    at = g("Mul", keys, 0)
-    for step in reversed(range(rounds)):  # a binary search
-        further = g("Add", at, 2**step)
-        at = g("Where", g("Greater", g("Gather", table, further), keys), at, further)
-    return g("Where", g("Equal", g("Gather", table, at), keys), at, 0)
+def key_finder(g: Graph, known: np.ndarray) -> Callable[[str], str]:
+    """A hash table, which ONNX lacks. The function gives each key's place in `known` from 1, or else 0."""
+    count = 2 * len(known) + 1
+    buckets = known.astype(np.int64) % count
+    order, sizes = np.argsort(buckets, kind="stable"), np.bincount(buckets, minlength=count)
+    # Each bucket's keys lie together, so a look-up compares as many as the fullest bucket has.
+    starts, keys, places = (
+        g("Identity", np.pad(values, (0, sizes.max() + 1)))
+        for values in (
+            (sizes.cumsum() - sizes).astype(np.int32),
+            known[order].astype(np.int64),
+            (order + 1).astype(np.int32),
+        )
+    )
+
+    def find(wanted: str) -> str:
+        wanted = g("Unsqueeze", wanted, [-1])
+        at = g("Add", g("Gather", starts, g("Mod", wanted, count)), np.arange(sizes.max(), dtype=np.int32))
+        found = g("Where", g("Equal", g("Gather", keys, at), wanted), g("Gather", places, at), np.int32(0))
+        return g("Cast", g("ReduceMax", found, [-1], keepdims=0), to=INT64)
+
+    return find
 
 
 def _linear(g: Graph, linear: Linear, pooled: str) -> str:

@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from tokenizers import Tokenizer
 
-from mpd.export.graph import FLOAT, INT64
+from mpd.export.graph import FLOAT
 from mpd.inference import novelty, wording
 from mpd.inference.novelty import TrainingProfile
-from mpd.portable.operators import StandardGraph, hash_multipliers, sequence_hash
+from mpd.portable.first_word import first_word_spaced
+from mpd.portable.operators import StandardGraph
 from mpd.portable.prompts import Tokens
-from mpd.portable.vocabulary import spellings, within
+from mpd.portable.vocabulary import is_byte_level, within
 from mpd.prompts import PADDING, rarity
 from mpd.prompts.rarity import Rarity
 from mpd.tasks.label_space import LabelSpace
-
-_MAX_PIECES = 6  # of a first word that is looked up whole
 
 
 def distances(g: StandardGraph, profile: TrainingProfile, features: Mapping[str, str]) -> str:
@@ -45,8 +44,11 @@ def with_wording(
     table, parts = np.column_stack(columns).astype(np.float32), []
     for tokens, unspaced in texts:
         ids, examined = tokens.ids, within(g, tokenizer, tokens, wording.SAMPLE)
-        if unspaced:
-            ids, examined = _first_word_spaced(g, tokenizer, tokens, examined)
+        if unspaced and is_byte_level(tokenizer):
+            replaced, word = first_word_spaced(g, tokenizer, tokens)
+            used = g("Cast", g("GreaterOrEqual", word, 0), to=FLOAT)
+            ids = g("Concat", word, ids, axis=1)
+            examined = g("Concat", used, g("Where", replaced, 0.0, examined), axis=1)
         parts.append(g.total(g("Mul", g("Gather", table, ids), g("Unsqueeze", examined, [2]))))
     sums = g("Sum", *parts)
     cosines, weight, pieces, words = (g("Gather", sums, column, axis=1) for column in range(len(columns)))
@@ -60,38 +62,6 @@ def with_wording(
         for measure, (offset, factor) in zip(measures, profile.scaling.T.tolist(), strict=True)
     )
     return g("Sum", far, topic, g("Relu", broken))
-
-
-def _first_word_spaced(g: StandardGraph, tokenizer: Tokenizer, tokens: Tokens, used: str) -> tuple[str, str]:
-    """The ids and the mask `used`, as if a space came before the text, which is how `wording` reads it.
-
-    That is exact if the spaced word is one token. Otherwise only its first piece is replaced.
-    """
-    pieces = spellings(tokenizer)
-    by_spelling = {piece: token for token, piece in enumerate(pieces)}
-    words = {token: piece[1:].decode() for token, piece in enumerate(pieces) if _is_word(piece)}
-    rows = tokenizer.encode_batch_fast(list(words.values()), add_special_tokens=False)
-    multipliers = hash_multipliers(_MAX_PIECES + 1)
-    keys = {
-        sequence_hash((one + 1 for one in row.ids), multipliers): token
-        for token, row in zip(words, rows, strict=True)
-    }
-    ends_word = g("Gather", np.array([not piece.isalpha() for piece in pieces]), tokens.ids)
-    ended = g("CumSum", g("Cast", g("And", ends_word, tokens.present), to=INT64), 1)
-    in_word = g("And", g("Equal", ended, 0), tokens.present)
-    terms = g("Mul", g("Add", tokens.ids, 1), g("Gather", multipliers, g("Min", tokens.index, _MAX_PIECES)))
-    key = g("Gather", g("CumSum", g("Where", in_word, terms, 0), 1), [-1], axis=1)
-    whole = g.look_up(keys, key)
-
-    known, first = g("GreaterOrEqual", whole, 0), g("Equal", tokens.index, 0)
-    spaced = np.array([by_spelling.get(b" " + piece, token) for token, piece in enumerate(pieces)], np.int32)
-    opening = g("Where", known, whole, g.table(spaced, tokens.ids, INT64))
-    absorbed = g("And", g("And", known, in_word), g("Not", first))
-    return g("Where", first, opening, tokens.ids), g("Where", absorbed, 0.0, used)
-
-
-def _is_word(piece: bytes) -> bool:
-    return piece.startswith(b" ") and piece[1:].isalpha()
 
 
 def percentiles(g: StandardGraph, profile: TrainingProfile, distance: str) -> str:

@@ -1,7 +1,6 @@
 """A graph of standard operators only, which takes in the graphs of encoders with their weights."""
 
-from collections.abc import Iterable, Mapping
-from operator import mul
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,7 @@ from onnx import helper
 
 from mpd.encoders.stored import StoredEncoder
 from mpd.errors import MPDError
-from mpd.export.graph import FLOAT, INT64, IR_VERSION, Graph
-from mpd.export.head import find_keys
+from mpd.export.graph import FLOAT, IR_VERSION, Graph
 
 MAX_BYTES = 2**31 - 2**24  # of weights; protobuf, which is ONNX's format, stops at 2 GiB for the whole file
 
@@ -21,12 +19,6 @@ class StandardGraph(Graph):
     def table(self, values: np.ndarray, ids: str, kind: int = FLOAT) -> str:
         """`values[ids]` as that kind of number. The table is stored in its own type."""
         return self("Cast", self("Gather", values, ids), to=kind)
-
-    def look_up(self, values: Mapping[int, int], keys: str) -> str:
-        """The value for each key, or -1."""
-        known = sorted(values)
-        rows = find_keys(self, np.array(known), keys)
-        return self.table(np.array([-1, *map(values.get, known)], np.int32), rows, INT64)
 
     def total(self, values: str) -> str:
         """Sum over the second axis."""
@@ -77,16 +69,6 @@ class StandardGraph(Graph):
         graph.initializer.extend(weights)
         graph.initializer.extend(self._constants.values())
         onnx.save_model(model, path)
-
-
-def hash_multipliers(count: int) -> np.ndarray:
-    """For `sequence_hash`. A sum of their products with 100 code points, or with 6 ids, fits 63 bits."""
-    return np.random.default_rng(0).integers(2**38, size=count)
-
-
-def sequence_hash(values: Iterable[int], multipliers: np.ndarray) -> int:
-    """A hash that a graph computes with a product and a sum. Values past the last multiplier are ignored."""
-    return sum(map(mul, values, multipliers.tolist()))
 
 
 def _fused_matmul(g: Graph, query: str, key: str, *, transB: int, alpha: float) -> str:

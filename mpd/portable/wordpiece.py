@@ -12,12 +12,14 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mpd.export.graph import INT64
-from mpd.portable.operators import StandardGraph, hash_multipliers, sequence_hash
+from mpd.export.head import key_finder
+from mpd.portable.operators import StandardGraph
 from mpd.portable.prompts import Tokens
 from mpd.portable.vocabulary import spellings, within
 
 _SPACE = ord(" ")
 _CODE_POINTS = 0x34000  # those from here on are invisible, private or unassigned, and are dropped
+_MAX_MULTIPLIER = 2**38  # in the hash of a piece, a sum of products with code points, which fits 63 bits
 _SEPARATOR = "zqj"  # letters that no normalizer changes, and no character becomes
 
 
@@ -105,12 +107,13 @@ def _longest_matches(g: StandardGraph, tokenizer: Tokenizer, points: str, inside
         for piece, token in vocabulary.items()
     }
     longest = max(map(len, spelt.values())) - 1
-    multipliers = hash_multipliers(longest + 1)
+    multipliers = np.random.default_rng(0).integers(_MAX_MULTIPLIER, size=longest + 1)
     terms = g(
         "Mul", g("Concat", g("Unsqueeze", inside, [1]), _ahead(g, points, longest), axis=1), multipliers
     )
     keys = g("CumSum", terms, 1)  # of each length from 0
-    ids = g.look_up({sequence_hash(values, multipliers): token for token, values in spelt.items()}, keys)
+    known = np.array([multipliers[: len(values)] @ values for values in spelt.values()])
+    ids = g.table(np.array([-1, *spelt], np.int32), key_finder(g, known)(keys), INT64)
     lengths = g("ReduceMax", g("Where", g("Less", ids, 0), 0, np.arange(longest + 1)), [1])
     return g("Squeeze", g("GatherElements", ids, lengths, axis=1), [1]), g("Squeeze", lengths, [1])
 

@@ -85,7 +85,9 @@ def test_a_traced_decoder_with_no_special_tokens(tmp_path):
 def test_a_template_that_starts_with_the_text_keeps_the_novelty_of_its_first_word(tiny_model, tmp_path):
     model = fitted(tiny_model(), task=Task(templates=["{text} It was {mask}."]), sentence_model=None)
     assert len(model.first.novelty.profile.word_cosines)
-    assert_same_answers(model, tmp_path, [*TEXTS[:-1], "rain xq zv kj wq", "storm"])
+    assert_same_answers(
+        model, tmp_path, [*TEXTS, *TYPED, "storm", "rainsoup, rice", "Topicé wind", "cheeseeee goal"]
+    )
     assert len(config_of(tmp_path)["stages"][0]["inputs"]) == 1
 
 
