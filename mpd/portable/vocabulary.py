@@ -16,7 +16,9 @@ _CONTINUATIONS = bytes(range(0x80, 0xC0))
 
 
 def is_byte_level(tokenizer: Tokenizer) -> bool:
-    return all(tokenizer.token_to_id(character) is not None for character in "ĠĊ")
+    """By what it does to a space. A multilingual vocabulary may have Ġ as a letter of Maltese."""
+    splitter = tokenizer.pre_tokenizer
+    return splitter is not None and any("Ġ" in word for word, _ in splitter.pre_tokenize_str("a b"))
 
 
 @lru_cache(maxsize=2)

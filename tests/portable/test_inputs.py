@@ -6,10 +6,11 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mpd.characters import mostly_capitals, plain_spacing
 from mpd.portable.inputs import Input
+from mpd.portable.vocabulary import spellings
 from mpd.prompts.preparation import Preparation
 from mpd.storage.loading import load_classifier
 
@@ -36,3 +37,9 @@ def test_a_raw_text_gets_the_tokens_of_the_prepared_text(both, text, full_stop, 
     found = portable.encode(text).ids  # no text may make it fail
     if plain_spacing(text).strip() and not mostly_capitals(text):
         assert found == reader.encoder.tokenizer.encode(" " * space + reader.prepared([text])[0].strip()).ids
+
+
+def test_a_vocabulary_with_maltese_letters_is_not_read_as_bytes():
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in ("Ġ", "Ċ", "▁Это")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    assert [piece.decode() for piece in spellings(tokenizer)] == ["Ġ", "Ċ", " Это"]
