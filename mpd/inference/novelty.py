@@ -134,17 +134,13 @@ class TrainingProfile:
             end = max(end, min(FAR_RATIO * median, FAR_DISTANCE * STEPS**2))
         return float(start), float(end)
 
-    def discounted(
-        self, probabilities: np.ndarray, distances: np.ndarray, none: int | None = None
-    ) -> np.ndarray:
-        """Move the probabilities of unfamiliar texts towards equal ones, or to the class at index `none`."""
+    def discounted(self, probabilities: np.ndarray, distances: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """Move the probabilities of unfamiliar texts towards `target[C]`."""
         if not (span := self.discount_range):
             return probabilities
         start, end = np.array(span)
         shares = np.clip((distances - start) / (end - start), 0, MAX_DISCOUNT)[:, None]
-        count = probabilities.shape[1]
-        moved = shares / count if none is None else shares * (np.arange(count) == none)
-        return ((1 - shares) * probabilities + moved).astype(np.float32)
+        return ((1 - shares) * probabilities + shares * target).astype(np.float32)
 
     def anonymised(self) -> "TrainingProfile":
         """With each centroid of a single row, which has unit length, merged with its nearest neighbours."""

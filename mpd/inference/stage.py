@@ -119,7 +119,9 @@ class Stage:
             distances = profile.distances(tokenized.by_text(vectors), texts, self.embedder.first)
             percentiles = profile.percentiles(distances) if novelty else None
             if self.discounts_novel:
-                probabilities = profile.discounted(probabilities, distances, self.head.space.none_index)
+                probabilities = profile.discounted(
+                    probabilities, distances, self.head.space.stray_probabilities
+                )
         scores = Scores(
             self.head.space, fused, probabilities, self.cut(tokenized), percentiles, rare=excess > 0
         )

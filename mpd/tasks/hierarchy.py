@@ -64,6 +64,15 @@ class Tree:
         starts = np.flatnonzero(np.diff(nodes[order], prepend=-1))
         return np.add.reduceat(probabilities[:, order], starts, axis=1)[:, nodes]
 
+    def even_split(self) -> np.ndarray:
+        """`[C]`: the probabilities that favour no branch over its siblings, at any level."""
+        shares = np.ones(len(self._columns))
+        parents = np.zeros(len(shares), int)
+        for _, nodes in self.levels:
+            shares /= np.bincount(parents[np.unique(nodes, return_index=True)[1]])[parents]
+            parents = nodes
+        return shares
+
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         """`[N]`: the class that is reached by taking the likeliest branch at each level, from the top."""
         allowed = np.ones(probabilities.shape, bool)

@@ -79,6 +79,13 @@ class LabelSpace:
     def tree(self) -> Tree | None:
         return Tree(self.classes, self.exact) if self.hierarchy else None
 
+    @cached_property
+    def stray_probabilities(self) -> np.ndarray:
+        """`[C]`: those of a text unlike any training text. With no none class, they favour no answer."""
+        if self.none_index is not None:
+            return np.eye(1, len(self.classes), self.none_index)[0]
+        return self.tree.even_split() if self.tree else np.full(len(self.classes), 1 / len(self.classes))
+
     def distances(self, first: Sequence[Any], second: Sequence[Any]) -> np.ndarray:
         """`[N]`: how many grades lie between each two labels."""
         rank = {grade: index for index, grade in enumerate(self.grades)}

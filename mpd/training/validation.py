@@ -71,7 +71,7 @@ def deployed_scores(model: Model, rows: Dataset) -> Scores:
     distances[made] = profile.reference[
         distances[made].argsort().argsort() * len(profile.reference) // max(made.sum(), 1)
     ]
-    probabilities = profile.discounted(rows.probabilities, distances, rows.space.none_index)
+    probabilities = profile.discounted(rows.probabilities, distances, rows.space.stray_probabilities)
     return Scores.of(replace(rows, probabilities=probabilities))
 
 

@@ -20,7 +20,8 @@ def test_probabilities_keep_their_sum_and_order_and_most_familiar_ones_their_bit
     rng = np.random.default_rng(seed)
     profile = TrainingProfile(np.zeros((1, 1)), np.sort(rng.standard_normal(500)))
     before, distances = rng.dirichlet(np.ones(classes), 400).astype(np.float32), rng.standard_normal(400)
-    familiar, strange = profile.discounted(before, distances), profile.discounted(before, distances + 10)
+    equal = np.full(classes, 1 / classes)
+    familiar, strange = (profile.discounted(before, distances + far, equal) for far in (0, 10))
     assert (familiar == before).all(axis=1).mean() > 0.7
     assert strange == pytest.approx(0.2 * before + 0.8 / classes, abs=1e-6)
     assert familiar.sum(axis=1) == pytest.approx(1, abs=1e-5)
@@ -30,7 +31,9 @@ def test_probabilities_keep_their_sum_and_order_and_most_familiar_ones_their_bit
 @pytest.mark.parametrize("reference", [np.arange(15.0), np.ones(100)])
 def test_few_or_identical_training_texts_discount_nothing(reference):
     before = np.float32([[0.9, 0.1]])
-    assert TrainingProfile(np.zeros((1, 1)), reference).discounted(before, np.array([1e6])) is before
+    assert (
+        TrainingProfile(np.zeros((1, 1)), reference).discounted(before, np.array([1e6]), before[0]) is before
+    )
 
 
 def test_the_library_the_saved_folder_and_the_server_agree(tiny_model, tmp_path):

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpd import MPDClassifier, MPDError
+from mpd.inference.novelty import TrainingProfile
 from mpd.inference.scores import Scores
 from mpd.tasks.label_space import LabelSpace
 from mpd.training.calibration import _threshold
@@ -47,6 +48,16 @@ def test_each_level_takes_its_likeliest_branch_and_an_unsure_class_gives_way_to_
     [record] = scores.records(threshold)
     assert record["label"] == (sure[-1] if sure else None)
     assert record["confidence"] == pytest.approx(total[(sure or walked)[-1]], abs=1e-6)
+
+
+def test_the_discount_for_strange_texts_favours_no_large_branch():
+    space = LabelSpace(PATHS, hierarchy=True)
+    assert space.stray_probabilities == pytest.approx([1 / 12, 1 / 12, 1 / 6, 1 / 3, 1 / 3])
+    before = np.random.default_rng(0).dirichlet(np.ones(5), 200).astype(np.float32)
+    profile = TrainingProfile(np.zeros((1, 1)), np.arange(100.0))
+    after = profile.discounted(before, np.full(200, 1e6), space.stray_probabilities)
+    assert space.labels(after) == space.labels(before)
+    assert (space.confidence(after) < space.confidence(before)).all()
 
 
 def prefixes(path):
