@@ -20,6 +20,8 @@ WRAPPERS = [
     '["{}"]',
     "- {}",
     "Label: {}",
+    "The user wants: {}",
+    "Queue - {}",
     "**Intent:** {}",
     "The category is: '{}'.",
     "Sure! The intent of this message is {}.",
@@ -70,6 +72,7 @@ def test_api_responses_and_conversations_are_unpacked():
 
 def test_spellings_are_one_class_and_lookalikes_are_not():
     assert read(["top_up"] * 3 + ["Top Up", "TOP-UP", r"top\_up"] + ["x"] * 3)[1][:6] == ["top_up"] * 6
+    assert read(["TOP", "Label: TOP", "Answer: TOP", *["top", "x"] * 4])[0] == ["top", "x"]
     for labels in ["C", "C#", "C++"], ["1", "-1"], ["LOC:city", "LOC:other"], ["Billing", "Billing - Refund"]:
         assert read(labels * 3) == (sorted(labels), labels * 3)
     assert read([10, 2, "2", "Answer: 10"] * 3) == ([2, 10], [10, 2, 2, 10] * 3)

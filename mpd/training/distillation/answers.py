@@ -60,7 +60,8 @@ def read_answers(cells: Sequence[Any], classes: Sequence[Any] = ()) -> Answers:
         raise MPDError("These answers list several labels for a text. A log must give each text one class.")
     answers = [_answer(value) for value in values]
     distinct = list(dict.fromkeys(answers))
-    bare = dict(zip(distinct, as_classes(list(map(_bare, distinct))), strict=True))
+    bare = dict(zip(distinct, _without_lead_ins(list(map(_bare, distinct)), classes), strict=True))
+    bare = dict(zip(answers, as_classes([bare[answer] for answer in answers]), strict=True))
     given = list(classes) or _recurring(Counter(bare[answer] for answer in answers))
     if len(given) < 2:
         common = ", ".join(f"{answer!r:.60}" for answer, _ in Counter(answers).most_common(3))
@@ -200,6 +201,15 @@ def _bare(answer: str) -> str:
         answer = answer[found.end() :]
     label = _LABEL_END.split(re.sub(r"^(?:#+|[->]) ", "", answer.strip()), maxsplit=1)[0].strip()
     return re.sub(r"(?<=\w\w\w)[.!]$", "", label)
+
+
+def _without_lead_ins(labels: list[str], classes: Sequence[Any]) -> list[str]:
+    """Remove this log's own lead-ins, such as "Queue: ": those before several labels that also come alone."""
+    parts = [re.split(r":\s|\s[-\u2013\u2014]\s", label, maxsplit=1) for label in labels]
+    alone = {_key(label) for label in classes} or {_key(found[0]) for found in parts if len(found) == 1}
+    pairs = {(found[0], key) for found in parts if found[1:] and (key := _key(found[1])) in alone}
+    counts = Counter(lead_in for lead_in, _ in pairs if _key(lead_in) not in alone)
+    return [found[-1] if counts[found[0]] > 1 else label for label, found in zip(labels, parts, strict=True)]
 
 
 def _is_label(text: str) -> bool:
