@@ -72,11 +72,10 @@ def percentiles(g: StandardGraph, profile: TrainingProfile, distance: str) -> st
 def discounted(
     g: StandardGraph, profile: TrainingProfile, distance: str, given: str, space: LabelSpace
 ) -> str:
-    """`[B, C]`: the `given` probabilities, moved to equal ones or the none label for unfamiliar texts."""
+    """`[B, C]`: the `given` probabilities, moved towards those of a stray for unfamiliar texts."""
     if not profile.discount_range:
         return given
-    (start, end), count = profile.discount_range, len(space.classes)
-    target = np.full(count, 1 / count) if space.none_index is None else np.arange(count) == space.none_index
+    (start, end), target = profile.discount_range, space.stray_probabilities
     shares = g("Clip", g("Div", g("Sub", distance, start), end - start), 0.0, novelty.MAX_DISCOUNT)
     return g("Add", given, g("Mul", g("Unsqueeze", shares, [1]), g("Sub", target.astype(np.float32), given)))
 
