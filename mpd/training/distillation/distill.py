@@ -27,7 +27,7 @@ from mpd.training.distillation.rounds import read_in_rounds
 from mpd.training.distillation.savings import write_page
 from mpd.training.distillation.stages import Distilled, build_cascade, needs_static_stage, static_then_small
 from mpd.training.distillation.student import fidelity, fit_to_teacher, student_reader, student_stage
-from mpd.training.distillation.teacher import ModelTeacher, Teacher
+from mpd.training.distillation.teacher import ModelTeacher, Teacher, narrowed
 
 AUGMENTED_PER_TEXT, MAX_AUGMENTED = 4, 20_000  # for a static student
 
@@ -53,7 +53,7 @@ def distill(teacher: Model | Teacher, texts: Iterable[Any], options: DistillOpti
         check_provable(teacher, None if teacher.calibration else obstacle)
     teacher.limit_calls(options.max_calls)
     pool = _without(as_texts(texts, teacher.pairs), teacher.calibration.texts)  # those must stay unseen
-    distilled = _distill(ModelTeacher(teacher, options.progress, pool), pool, options)
+    distilled = _distill(narrowed(ModelTeacher(teacher, options.progress, pool), pool), pool, options)
     hashes = teacher.seen | distilled.model.hashes
     model = replace(distilled.model, hashes=hashes, text_columns=teacher.text_columns, matrix=teacher.matrix)
     model = model if options.drop_limits else carry_limits(teacher, model, options.progress)

@@ -22,6 +22,7 @@ from mpd.training.readability import language_of
 MULTILINGUAL_TOKENS = 100_000  # English models have up to 50,000 tokens, multilingual ones 120,000 or more
 LARGE_WORK = 12 * 768**2  # the `token_work` of a base-size model
 TIMED_SECONDS = 0.25  # a stage is timed on more and more texts, until they take this long
+SCALE_ROWS, NARROW = 1000, 0.05  # texts that show how much of its scale a regression uses; what is too little
 PAID_SECONDS = 1.0  # stands for the cost of a call to a hosted model, which is never timed
 
 
@@ -102,6 +103,33 @@ class ModelTeacher(Teacher):
 
     def cost(self, texts: Sequence[Text]) -> float:
         return PAID_SECONDS if self._stage.hosted else seconds_per_text(self._stage, texts, TIMED_SECONDS)
+
+
+class NarrowedTeacher(Teacher):
+    """A regression on a narrower scale. Its answers are the same numbers, clipped to the new ends."""
+
+    def __init__(self, teacher: Teacher, low: float, high: float) -> None:
+        self._teacher, self.space = teacher, LabelSpace.of("regression", [low, high])
+        self.pairs, self.hints = teacher.pairs, teacher.hints
+
+    def answer(self, texts: Sequence[Text]) -> np.ndarray:
+        numbers = self._teacher.space.labels(self._teacher.answer(texts))
+        return self.space.targets(np.clip(numbers, *self.space.classes).tolist()).clip(0, 1)
+
+    def cost(self, texts: Sequence[Text]) -> float:
+        return self._teacher.cost(texts)
+
+
+def narrowed(teacher: Teacher, texts: Sequence[Text]) -> Teacher:
+    """An imported regression uses a sliver of its scale, and a student's errors would grow with the scale."""
+    model = teacher.hints.model
+    if teacher.space.kind != "regression" or not (texts and model and model.first.examples is None):
+        return teacher
+    numbers = teacher.space.labels(teacher.answer(texts[:: -(-len(texts) // SCALE_ROWS)]))
+    low, high = min(numbers), max(numbers)
+    if not 0 < high - low < NARROW * np.ptp(teacher.space.classes):
+        return teacher
+    return NarrowedTeacher(teacher, low - (high - low) / 2, high + (high - low) / 2)
 
 
 def paid_stage(teacher: Teacher) -> Stage | None:
