@@ -66,6 +66,17 @@ def test_a_regression_gives_the_pipelines_number(tuned, problem_type):
 
 
 @pytest.mark.slow
+def test_a_regressions_student_errs_on_the_scale_of_its_outputs(tuned, tiny_model):
+    teacher = MPDClassifier.from_pretrained(
+        tuned(labels=["score"], problem_type="regression"), precision="fp32"
+    )
+    student = teacher.distill(tiny.examples(150)[0], "static", start_from=tiny_model("sentence"), epochs=0)
+    texts = tiny.examples(30, seed=7)[0]
+    expected = teacher.predict(texts)
+    assert np.abs(student.predict(texts) - expected).mean() < 0.7 * expected.std()
+
+
+@pytest.mark.slow
 def test_the_folder_is_scored_calibrated_compared_distilled_and_exported(mpd, tuned, tiny_model):
     source = tuned(labels=["LABEL_0", "LABEL_1", "LABEL_2"])
     assert '["a", "b", "c"]' in mpd("export", source, "--classes", "a,b,c", "--out", "ours")
