@@ -494,7 +494,7 @@ class MPDClassifier:
         vars(self).update(MPDClassifier().get_params() | state)
         if self.__sklearn_is_fitted__():  # a folder holds neither the cap nor a function
             self._fitted.limit_calls(self.max_calls)
-            encoder = self._fitted.first.embedder.first.encoder
+            encoder = self._fitted.stages[-1].embedder.first.encoder  # in a cascade, the teacher's
             if isinstance(encoder, FunctionEncoder) and callable(self.model):
                 encoder.connect(self.model)
 

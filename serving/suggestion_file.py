@@ -46,7 +46,9 @@ def write_suggestions(
 
     with staged(out, [one.path for one in sources]) as new:
         rows = _rows_at(chunks(), suggest(model, texts(chunks()), count, True, sample))
-        cached = model.map_stages(lambda stage: replace(stage, embedder=stage.embedder.cached()))
+        # These are the very texts that a cascade hands on, and a hint is not worth a paid call.
+        stages = [model.first, *(stage for stage in model.stages[1:] if not stage.hosted)]
+        cached = replace(model, stages=[replace(one, embedder=one.embedder.cached()) for one in stages])
         scores = cached.score([text for text in texts(rows) if text])
         answers = added_schema(model.space, "").types[:2]
         schema = pa.schema(zip(ADDED, [pa.string(), *answers], strict=True))

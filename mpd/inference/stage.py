@@ -64,8 +64,8 @@ class Stage:
 
     def score(self, texts: Sequence[Text], progress: bool = False, novelty: bool = False) -> Scores:
         """Score any number of texts, and with `novelty` measure that too."""
-        if progress and self.hosted and (estimate := self.estimate(texts)).calls:
-            log.info("Asking %s at %s takes %s.", self.hosted.spec.model, self.hosted.url, estimate)
+        if progress:
+            self.announce_calls(texts)
         if len(texts) >= _MIN_SHORT_CUT_TEXTS and not self.needs_topic_vectors(novelty) and self.short_cut:
             fused, probabilities, cut, rare = self.short_cut.score(texts)
             scores = Scores(self.head.space, fused, probabilities, cut, rare=rare)
@@ -182,6 +182,11 @@ class Stage:
         """The calls and tokens that a hosted stage needs for these texts. It makes no call."""
         assert self.hosted
         return self.hosted.estimate(sent(self.embedder, texts))
+
+    def announce_calls(self, texts: Sequence[Text]) -> None:
+        """Log what these texts will cost, if anything."""
+        if self.hosted and (estimate := self.estimate(texts)).calls:
+            log.info("Asking %s at %s takes %s.", self.hosted.spec.model, self.hosted.url, estimate)
 
     def submit(self, texts: Sequence[Text], within: float = math.inf) -> list["Answer"]:
         """Have a hosted stage start on the texts. Calls that don't start `within` seconds are dropped."""

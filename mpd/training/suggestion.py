@@ -47,6 +47,8 @@ def suggest(
         raise MPDError("There is no text to suggest: each is empty, or is a training row already.")
     if len(pool) < count:
         log.warning("Only %d texts are left, without training rows and repeats.", len(pool))
+    if progress:
+        model.first.announce_calls(list(pool.values()))
     indices, features = list(pool), model.first.embedder.cached().embed(list(pool.values()), progress)
     return [
         indices[row]

@@ -66,6 +66,7 @@ class ActiveLearner:
 
     def start(self) -> None:
         if self.texts:
+            self._base.first.announce_calls(self.texts[: self._pool])
             self._read_slice()
             self._rank()
         log.addFilter(self._is_from_another_thread)
