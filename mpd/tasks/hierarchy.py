@@ -17,6 +17,11 @@ def levels_of(label: Any) -> list[str]:
     return str(label).split(SEPARATOR)
 
 
+def with_spaces(label: Any) -> Any:
+    """The label with each `>` spelt as the separator."""
+    return SEPARATOR.join(map(str.strip, label.split(">"))) if isinstance(label, str) else label
+
+
 def as_path(levels: Any, place: str) -> str:
     """Join one row's levels, the widest first. The last may be empty, and a path may come joined already."""
     cells = list(levels) if isinstance(levels, list | tuple | np.ndarray) else [levels]

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mpd.errors import MPDError
-from mpd.tasks.hierarchy import Tree
-from mpd.tasks.labels import as_classes, as_numbers
+from mpd.tasks.hierarchy import Tree, with_spaces
+from mpd.tasks.labels import as_classes, as_numbers, label_sets, map_labels
 
 ClassThresholds = Sequence[tuple[int, float]]  # a class's index, and the probability from which it is given
 
@@ -93,7 +93,13 @@ class LabelSpace:
 
     def match(self, labels: Sequence[Any]) -> list[Any]:
         """The labels as the classes are spelt. A label that is no class is left for the caller to handle."""
-        return as_classes(labels, self.known, self.exact)
+        found = as_classes(labels, self.known, self.exact)
+        if not self.hierarchy:
+            return found
+        known, typed = set(self.known), list({one for row in label_sets(found) for one in row})
+        spaced = as_classes(list(map(with_spaces, typed)), self.known, self.exact)  # people type a>b
+        paths = {label: path for label, path in zip(typed, spaced, strict=True) if path in known}
+        return map_labels(lambda label: label if label in known else paths.get(label, label), found)
 
     def targets(self, labels: Sequence[Any]) -> np.ndarray:
         """True where a text has a label."""

@@ -60,6 +60,11 @@ def test_the_discount_for_strange_texts_favours_no_large_branch():
     assert (space.confidence(after) < space.confidence(before)).all()
 
 
+def test_a_path_that_is_typed_without_spaces_is_no_new_class():
+    space = LabelSpace([*PATHS, "pay > >50K"], hierarchy=True)
+    assert space.match(["A>y", "b >x> 1", "pay > >50K", "p>q"]) == ["a > y", "b > x > 1", "pay > >50K", "p>q"]
+
+
 def prefixes(path):
     return [" > ".join(path.split(" > ")[:depth]) for depth in range(1, path.count(">") + 2)]
 
