@@ -16,9 +16,11 @@ from mpd import MPDClassifier, MPDError, Task, demo
 from mpd.encoders.hosted import PROBE
 from mpd.encoders.hosted.embeddings import HostedEmbeddings
 from mpd.encoders.hosted.store import Store
+from mpd.storage.loading import load_classifier
 from tests import tiny
 from tests.hosted_support import FaultyProxy, chat_url, embeddings_url
 from tests.storage.test_hub import hub, load_each  # noqa: F401 (a fixture)
+from tests.stored_folders import joined
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FEW = ["pizza and pasta", "hot soup", "a football match", "tennis"], ["food", "food", "sport", "sport"]
@@ -236,6 +238,12 @@ def test_a_function_is_an_encoder(tmp_path):
         MPDClassifier.load(folder, encoder=lambda texts: np.flip(word_counts(texts), axis=1))
     with pytest.raises(MPDError, match="must return the shape"):
         MPDClassifier(model=lambda texts: np.ones((1, 4))).fit(*FEW)
+
+
+def test_a_pickled_cascade_keeps_its_teachers_function(tiny_folder):
+    teacher, texts = MPDClassifier(model=word_counts).fit(*tiny.examples()), tiny.examples(2, seed=5)[0]
+    cascade = teacher._copy_with(joined(load_classifier(tiny_folder), 1.0, teacher._model))
+    assert pickle.loads(pickle.dumps(cascade)).predict(texts).tolist() == teacher.predict(texts).tolist()
 
 
 def test_a_function_serves_every_kind_of_task(tiny_defaults):
