@@ -76,6 +76,8 @@ def _trace(module: Generic, checkpoint: Checkpoint) -> onnx.GraphProto:
     """It traces a batch with padding, as a model may take a short cut where there is none."""
     batch, file = check_prompts(checkpoint).take(slice(1, 4)), io.BytesIO()
     arrays = batch.input_ids, (batch.owners != PADDING).astype(np.int64), batch.mask_positions
+    # The exporter turns its log on even when it is not verbose, and a failure would print the whole graph.
+    module.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
     try:
         with quietly(), warnings.catch_warnings(action="ignore"), torch.no_grad():
             torch.onnx.export(

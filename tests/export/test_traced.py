@@ -21,7 +21,7 @@ from mpd.encoders.opening import open_encoder
 from mpd.encoders.source import find_model
 from mpd.export.cache import locate_encoder
 from mpd.export.check import centred_cosine
-from mpd.export.encoder import read_model
+from mpd.export.encoder import read_model, write_encoder
 from tests import tiny
 from tests.export.test_export import TEXTS, encode, exported
 
@@ -110,6 +110,14 @@ def test_a_classifier_is_trained_and_saved_on_a_traced_model(tmp_path):
     MPDClassifier(model=model).fit(texts, labels).save(tmp_path / "topics")
     loaded = MPDClassifier.load(tmp_path / "topics")
     assert loaded.precision == "int8" and loaded.score(texts, labels) > 0.8
+
+
+def test_a_failed_trace_is_one_error_and_prints_nothing(tmp_path, capfd):
+    model = read_model(find_model(str(tiny.write_other_model("deberta-v2", AutoModel, tmp_path, **DEBERTA))))
+    model.model.embeddings.register_forward_hook(lambda _, inputs, x: torch.special.i0(x))  # not in ONNX
+    with pytest.raises(MPDError, match=r"torch can't export .*aten::i0"):
+        write_encoder(model, "fp32", tmp_path)
+    assert capfd.readouterr().out == ""
 
 
 def test_a_repositorys_code_is_never_run(tmp_path, caplog):
