@@ -4,7 +4,7 @@ Converted models are kept in `work`, so only a first run builds them.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ def transformers(
 def onnx_runtime(model: str, work: Path, threads: int, int8: bool = False) -> Engine:
     import onnxruntime
 
-    path = _stock_export(model, work)
+    path = stock_export(model, work)
     if int8 and not (path := work / "onnx" / "int8.onnx").exists():
         from onnxruntime.quantization import QuantType, quantize_dynamic
 
@@ -56,7 +56,7 @@ def onnx_runtime(model: str, work: Path, threads: int, int8: bool = False) -> En
             "reduce_range": "vnni" not in cpu_name(),
             "weight_type": QuantType.QInt8,
         }
-        quantize_dynamic(_stock_export(model, work), path, op_types_to_quantize=["MatMul"], **options)
+        quantize_dynamic(stock_export(model, work), path, op_types_to_quantize=["MatMul"], **options)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
@@ -64,25 +64,30 @@ def onnx_runtime(model: str, work: Path, threads: int, int8: bool = False) -> En
 
 
 def openvino(model: str, work: Path, threads: int) -> Engine:
-    """Static int8 from NNCF, with its settings for transformers."""
     import openvino as ov
 
+    compiled = ov.Core().compile_model(openvino_int8(model, work), "CPU", {"INFERENCE_NUM_THREADS": threads})
+    return lambda ids, mask: compiled({"input_ids": ids, "attention_mask": mask})[0]
+
+
+def openvino_int8(model: str, work: Path, texts: Sequence[str] = ()) -> Path:
+    """Static int8 from NNCF, with its settings for transformers. By default it calibrates on prompts."""
     if not (path := work / "openvino" / "int8.xml").exists():
         import nncf
+        import openvino as ov
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(model)
-        texts = (files("mpd.export") / "calibration.txt").read_text(encoding="utf-8").splitlines()
-        inputs = {"return_tensors": "np", "return_token_type_ids": False}
-        samples = [dict(tokenizer(f"{text} It was {tokenizer.mask_token}.", **inputs)) for text in texts]
+        lines = (files("mpd.export") / "calibration.txt").read_text(encoding="utf-8").splitlines()
+        texts = texts or [f"{line} It was {tokenizer.mask_token}." for line in lines]
+        samples = [dict(tokenizer(text, return_tensors="np", return_token_type_ids=False)) for text in texts]
         traceable, sample = _traceable(model)
         network = ov.convert_model(traceable, example_input=sample)
         kind = nncf.ModelType.TRANSFORMER
         ov.save_model(
             nncf.quantize(network, nncf.Dataset(samples), model_type=kind, subset_size=len(samples)), path
         )
-    compiled = ov.Core().compile_model(path, "CPU", {"INFERENCE_NUM_THREADS": threads})
-    return lambda ids, mask: compiled({"input_ids": ids, "attention_mask": mask})[0]
+    return path
 
 
 def ctranslate2(model: str, work: Path, threads: int) -> Engine:
@@ -130,7 +135,7 @@ def _traceable(model: str) -> tuple[Any, tuple[Any, Any]]:
     return Plain().eval(), (torch.full((2, 9), 5), torch.ones(2, 9, dtype=torch.long).tril(7))
 
 
-def _stock_export(model: str, work: Path) -> Path:
+def stock_export(model: str, work: Path) -> Path:
     if not (path := work / "onnx" / "fp32.onnx").exists():
         import torch
 
