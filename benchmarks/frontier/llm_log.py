@@ -27,7 +27,7 @@ from mpd.training.distillation.frozen import frozen_vectors, open_frozen
 from mpd.training.settings import SENTENCE_MODEL, SMALL_SENTENCE_MODEL
 
 AGREEMENTS = 0.95, 0.98
-SPLITS, LOG_SIZES = 200, (1000, 3000)
+SPLITS, LOG_ROWS = 200, 1000  # a small log leaves many rows on which to measure the true agreement
 RESULTS = Path(__file__).parents[1] / "results" / "llm_log.jsonl"
 
 
@@ -72,34 +72,31 @@ def promise(logged: Log, test: Log, work: Path) -> Iterator[dict[str, Any]]:
     every = logged_rows(Log(logged.texts + test.texts, logged.answers + test.answers), (), options)
     student = open_frozen(every, SMALL_SENTENCE_MODEL, options)
     vectors, names = frozen_vectors(student, every.rows.texts), name_vectors(student, every, {})
-    for size in LOG_SIZES:
-        found: dict[float, list[tuple[int, int]]] = {agreement: [] for agreement in AGREEMENTS}
-        for seed in range(SPLITS):
-            rows, rest = np.split(np.random.default_rng(seed).permutation(len(vectors)), [size])
-            folds = Folds.of(every.folds.groups[rows], np.ones(size, bool), seed)
-            known = replace(every, answers=every.answers[rows], folds=folds)
-            fitted = cross_validate(vectors[rows], every.rows.probabilities[rows], names, folds)
-            guesses, margins = fitted.probabilities.argmax(axis=1), every.space.margin(fitted.probabilities)
-            new = every.space.probabilities(vectors[rest] @ fitted.weights.T + fitted.biases)
-            for agreement, counts in found.items():
-                (threshold,), _ = prove([Candidate(student, guesses, margins)], known, agreement)
-                answered = every.space.margin(new) >= threshold
-                counts.append(
-                    (answered.sum(), (answered & (new.argmax(axis=1) != every.answers[rest])).sum())
-                )
+    found: dict[float, list[tuple[int, int]]] = {agreement: [] for agreement in AGREEMENTS}
+    for seed in range(SPLITS):
+        rows, rest = np.split(np.random.default_rng(seed).permutation(len(vectors)), [LOG_ROWS])
+        folds = Folds.of(every.folds.groups[rows], np.ones(LOG_ROWS, bool), seed)
+        known = replace(every, answers=every.answers[rows], folds=folds)
+        fitted = cross_validate(vectors[rows], every.rows.probabilities[rows], names, folds)
+        guesses, margins = fitted.probabilities.argmax(axis=1), every.space.margin(fitted.probabilities)
+        new = every.space.probabilities(vectors[rest] @ fitted.weights.T + fitted.biases)
         for agreement, counts in found.items():
-            answered, hits = np.array(counts)[:, 0], len(rest) - np.array(counts)[:, 1]
-            yield {
-                "promised": agreement,
-                "log_rows": size,
-                "held_out_rows": len(rest),
-                "splits": SPLITS,
-                "local": answered.mean() / len(rest),
-                "mean_agreement": hits.mean() / len(rest),
-                "sd_agreement": hits.std() / len(rest),
-                "below": int((hits < agreement * len(rest)).sum()),
-                "refuted": sum(interval(int(one), len(rest), 0.9)[1] < agreement for one in hits),
-            }
+            (threshold,), _ = prove([Candidate(student, guesses, margins)], known, agreement)
+            answered = every.space.margin(new) >= threshold
+            counts.append((answered.sum(), (answered & (new.argmax(axis=1) != every.answers[rest])).sum()))
+    for agreement, counts in found.items():
+        answered, hits = np.array(counts)[:, 0], len(rest) - np.array(counts)[:, 1]
+        yield {
+            "promised": agreement,
+            "log_rows": LOG_ROWS,
+            "held_out_rows": len(rest),
+            "splits": SPLITS,
+            "local": answered.mean() / len(rest),
+            "mean_agreement": hits.mean() / len(rest),
+            "sd_agreement": hits.std() / len(rest),
+            "below": int((hits < agreement * len(rest)).sum()),
+            "refuted": sum(interval(int(one), len(rest), 0.9)[1] < agreement for one in hits),
+        }
 
 
 def main() -> None:
