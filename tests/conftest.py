@@ -3,6 +3,9 @@
 import os
 import signal
 
+# Two test workers share the cores, and OpenMP's threads would spend nearly all their time spinning.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 

@@ -97,12 +97,15 @@ class ModelSelection:
         )
 
     def _sentence_model_alone(self) -> Trainer | None:
-        """Prompts separate many fine classes no better than a sentence model does, and cost far more."""
+        """Prompts separate many fine classes no better than a sentence model does, and cost far more.
+
+        On long texts they cost more still, and what the sentence model misses is left to the lexical view.
+        """
         classes = len(self.rows.space.classes)
         if not self.settings.chooses_sentence_model or self.pairs or classes < SENTENCE_FIRST_CLASSES:
             return None
         alone = self._try_sentence_model()
-        if alone is None or (self.can_validate and not _is_good(alone)):
+        if alone is None or (self.can_validate and not self._shortens and not _is_good(alone)):
             return None
         log.debug("With %d classes the sentence model works alone. --model names another.", classes)
         return alone

@@ -175,8 +175,7 @@ def first_or_last(count, seed):
 def test_a_sentence_model_that_gains_from_tuning_is_kept_and_knows_its_texts(mpd, tiny_model):
     (texts, labels), new = first_or_last(48, 0), first_or_last(100, 1)
     tiny.write_rows("train.jsonl", texts, labels)
-    schedule = "--rate", 1e-3, "--steps", 250  # at 100 steps it has only begun to learn
-    mpd("finetune", "train.jsonl", "--model", tiny_model("sentence"), *schedule, "--out", "m")
+    mpd("finetune", "train.jsonl", "--model", tiny_model("sentence"), "--rate", 1e-3, "--out", "m")
     tuned, frozen = MPDClassifier.load("m"), MPDClassifier(model=tiny_model("sentence")).fit(texts, labels)
     assert tuned.score(*new) > max(frozen.score(*new) + 0.1, 0.9)
     assert tuned.choices_["held_out_accuracy"] > tuned.choices_["frozen_accuracy"]
