@@ -26,6 +26,7 @@ from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
 from mpd.tables.logs import Log
 from mpd.tasks.hierarchy import as_paths
+from mpd.tasks.label_space import LabelSpace
 from mpd.tasks.labels import as_labels, matrix_classes, refuse_missing
 from mpd.tasks.task import Task, load_task
 from mpd.texts import Text, as_texts, select_texts
@@ -221,6 +222,8 @@ class MPDClassifier:
         shared = {name: getattr(self, name) for name in names + ["api", "llm"] * (answers is not None)}
         chosen = DistillOptions(model, agreement, drop_limits=drop_limits, **shared | options)
         if answers is not None:
+            if (task := load_task(self._settings.task)) != task.of(LabelSpace([], task.exact_labels)):
+                raise MPDError("A log has plain classes, so leave out ordered, hierarchy and none_label.")
             logged, classes = Log.of(X, answers, labels), self._settings.valid_labels or ()
             student = distill_log(logged, chosen, classes, descriptions)
         elif labels is not None or descriptions:

@@ -9,8 +9,7 @@ from mpd.cli.common import add_command, add_device_options, add_folder_options
 from mpd.cli.hosted_options import add_api_options, add_call_limit
 from mpd.cli.summary import print_saved
 from mpd.cli.table_options import add_table_options, table_options
-from mpd.cli.training_options import _valid_labels as valid_labels
-from mpd.cli.training_options import from_flags
+from mpd.cli.training_options import from_flags, valid_labels
 from mpd.encoders.opening import PRECISIONS
 from mpd.errors import MPDError
 from mpd.storage.loading import load_classifier

@@ -35,7 +35,7 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
     add("--exact-labels", action="store_true", help="keep apart labels that differ in case, as IT and it")
     add(
         "--valid-labels",
-        type=_valid_labels,
+        type=valid_labels,
         metavar="A,B,...|FILE",
         help="leave out the rows that have any other label",
     )
@@ -115,7 +115,7 @@ def read_training_sets(args: argparse.Namespace) -> tuple[Task, Dataset, Dataset
     return training_sets(task, rows, dev, args.valid_labels, args.shots)
 
 
-def _valid_labels(text: str) -> list[str]:
+def valid_labels(text: str) -> list[str]:
     """The labels in a list with commas, or in the lines of the file that `text` names."""
     try:
         names = Path(text).read_text("utf-8-sig").splitlines() if os.path.isfile(text) else comma_list(text)

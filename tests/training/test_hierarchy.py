@@ -115,6 +115,11 @@ def test_a_promise_counts_the_answers_that_name_a_parent():
     assert 0.8 < _threshold(labels, scores, np.ones(500, bool), 0.95, 0.95) < 0.81
 
 
+def test_a_log_refuses_a_hierarchy():
+    with pytest.raises(MPDError, match="plain classes"):
+        MPDClassifier(hierarchy=True).distill(["soup"], answers=["shop > food"])
+
+
 def test_bad_levels_are_refused(tiny_model):
     model = MPDClassifier(model=tiny_model(), hierarchy=True)
     with pytest.raises(MPDError, match="index 1: a level of the label is empty"):
