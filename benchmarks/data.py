@@ -37,6 +37,13 @@ def read_rows(folder: Path, *names: str, limit: int | None = None) -> Rows:
     return Rows([text for text, _ in kept], [label for _, label in kept])
 
 
+def read_recalls(data: Path, name: str, *levels: str) -> Rows:
+    """Food recall notices, each with its title. A label is the path through these levels."""
+    rows = [json.loads(line) for line in (data / "recalls" / f"{name}.jsonl").open(encoding="utf-8")]
+    labels = [" > ".join(row[level] for level in levels) for row in rows]
+    return Rows([f"{row['title']}\n{row['text']}" for row in rows], labels)
+
+
 def read_results(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.open()] if path.exists() else []
 

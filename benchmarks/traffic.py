@@ -4,7 +4,6 @@ Plain `mpd train` on tasks that are like production work, beside TF-IDF and SetF
 """
 
 import argparse
-import json
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
-from benchmarks.data import RESULTS, SEEDS, Rows, add_results, read_results, read_rows
+from benchmarks.data import RESULTS, SEEDS, Rows, add_results, read_recalls, read_results, read_rows
 from mpd import MPDClassifier
 from mpd.dataset import Dataset
 from mpd.inference.embedder import Embedder
@@ -86,11 +85,11 @@ def chatbot(task: str, data: Path, contender: str) -> Figures:
 def recalls(data: Path, contender: str) -> Figures:
     """Long notices, with 10 categories over 110 hazards."""
     for level in "category", "hazard":
-        rows, test = (_notices(data, name, level) for name in ("train-all", "test"))
+        rows, test = (read_recalls(data, name, level) for name in ("train-all", "test"))
         answers = np.unique(rows.labels)[CONTENDERS[contender](rows)(test.texts).argmax(axis=1)]
         yield {level: (answers == test.labels).mean()}
     if contender == "mpd":
-        rows, test = (_notices(data, name, "category", "hazard") for name in ("train-all", "test"))
+        rows, test = (read_recalls(data, name, "category", "hazard") for name in ("train-all", "test"))
         tree = MPDClassifier(hierarchy=True).fit(rows.texts, rows.labels)
         pairs = [list(map(levels_of, paths)) for paths in (tree.predict(test.texts), test.labels)]
         right = (np.array(pairs[0]) == np.array(pairs[1])).mean(axis=0)
@@ -99,9 +98,9 @@ def recalls(data: Path, contender: str) -> Figures:
 
 def reading_speed(data: Path, contender: str) -> Figures:
     """CPU time on recalls, beside the same models when they read all that fits and have no lexical view."""
-    texts = _notices(data, "test", "category").texts[:TIMED_TEXTS]
+    texts = read_recalls(data, "test", "category").texts[:TIMED_TEXTS]
     for level in ("category", "hazard") * (contender == "mpd"):
-        rows = _notices(data, "train-all", level)
+        rows = read_recalls(data, "train-all", level)
         classifier = MPDClassifier(threads=1).fit(rows.texts, rows.labels)
         stage = classifier._model.first
         readers = [
@@ -151,12 +150,6 @@ def fitting(data: Path, contender: str) -> Figures:
 
 TASKS = {name: partial(chatbot, name) for name in ("sofmattress", "curekart")}
 TASKS |= {task.__name__: task for task in (recalls, reading_speed, spam, cefr, fitting)}
-
-
-def _notices(data: Path, name: str, *levels: str) -> Rows:
-    rows = [json.loads(line) for line in (data / "recalls" / f"{name}.jsonl").open(encoding="utf-8")]
-    labels = [" > ".join(row[level] for level in levels) for row in rows]
-    return Rows([f"{row['title']}\n{row['text']}" for row in rows], labels)
 
 
 def _by_class(scores: np.ndarray) -> np.ndarray:

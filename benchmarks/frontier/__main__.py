@@ -1,7 +1,7 @@
 """python -m benchmarks.frontier DATA WORK [--steps STEP...] [--tasks TASK...]
 
-The steps are ours, peers, promise, time and plot. Trained classifiers are kept in WORK, so a run that is
-stopped goes on from there. Only the timing needs a quiet machine. The peers come with the `peers` extra.
+The steps are ours, peers, promise, time, budget and plot. Trained classifiers are kept in WORK, so a stopped
+run goes on from there. Only time and budget need a quiet machine. The peers come with the `peers` extra.
 """
 
 import argparse
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.data import RESULTS, add_results, read_results
+from benchmarks.frontier.budget import check_budgets
 from benchmarks.frontier.ours import train_ours
 from benchmarks.frontier.peers import train_peers
 from benchmarks.frontier.plot import plot
@@ -20,8 +21,8 @@ from benchmarks.frontier.timing import time_task
 from mpd.files import staged
 from mpd.machine import allowed_cpus
 
-STEPS = "ours", "peers", "promise", "time", "plot"
-FRONTIER, PROMISE = RESULTS / "frontier.jsonl", RESULTS / "promise.jsonl"
+STEPS = "ours", "peers", "promise", "time", "budget", "plot"
+FRONTIER, PROMISE, BUDGET = (RESULTS / f"{name}.jsonl" for name in ("frontier", "promise", "budget"))
 PLOT = RESULTS.parents[1] / "docs" / "plots" / "frontier.png"
 
 
@@ -45,6 +46,8 @@ def main() -> None:
             _record(PROMISE, task, check_promise(task))
         if "time" in args.steps:
             _record(FRONTIER, task, time_task(task))
+        if "budget" in args.steps:
+            _record(BUDGET, task, check_budgets(task))
     if "plot" in args.steps:
         plot(read_results(FRONTIER), PLOT)
 

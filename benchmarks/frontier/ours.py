@@ -36,9 +36,7 @@ def train_ours(task: FrontierTask) -> None:
             )
             if distilled.curve:
                 print(*curve_lines(distilled.curve), sep="\n")
-            _keep(
-                task, name, distilled.model, **({"costs": distilled.curve.costs} if distilled.curve else {})
-            )
+            keep(task, name, distilled.model, **({"costs": distilled.curve.costs} if distilled.curve else {}))
 
 
 def train_teacher(task: FrontierTask) -> Model:
@@ -46,7 +44,7 @@ def train_teacher(task: FrontierTask) -> Model:
     if not task.results("teacher"):
         rows, settings = task.rows("train-{}"), Settings(device="cpu", threads=task.threads)
         model = train(Dataset(rows.texts, rows.labels), settings)
-        _keep(task, "teacher", model, pool_labels=cached(model.first).score(task.pool).labels())
+        keep(task, "teacher", model, pool_labels=cached(model.first).score(task.pool).labels())
     return load_classifier(task.folder("teacher"), "cpu", task.threads)
 
 
@@ -55,7 +53,7 @@ def cached(stage: Stage) -> Stage:
     return replace(stage, embedder=stage.embedder.cached())
 
 
-def _keep(task: FrontierTask, name: str, model: Model, **facts: object) -> None:
+def keep(task: FrontierTask, name: str, model: Model, **facts: object) -> None:
     save_classifier(model, task.folder(name), overwrite=True)
     scores = model.map_stages(cached).score(task.rows("test").texts)
     stages = np.ones(len(scores.cut), int) if scores.stage is None else scores.stage

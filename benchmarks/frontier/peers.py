@@ -17,12 +17,14 @@ from sklearn.linear_model import LogisticRegression
 from benchmarks.data import Rows
 from benchmarks.frontier.tasks import FrontierTask
 from benchmarks.speed import peers as engines
-from mpd.training.settings import SMALL_SENTENCE_MODEL
+from mpd.training.settings import SENTENCE_MODEL, SMALL_SENTENCE_MODEL
 
 Predict = Callable[[list[str]], Any]
 
 PENALTIES = 1, 10, 100  # scikit-learn's C
-SETFIT_STEPS = {"banking77": 300}  # a cap: its default of one epoch has about 94,000 steps there
+SETFIT_MODELS = {"SetFit": SMALL_SENTENCE_MODEL, "SetFit on mpnet": SENTENCE_MODEL}
+SETFIT_STEPS = {"banking77": 300, "recalls": 300}  # a cap: its default epoch has up to 94,000 steps there
+SETFIT_TOKENS = 128  # that it reads of a text while it is tuned
 SETFIT_BATCH = 32  # its default in prediction
 _MARKS = re.compile(r"[^\w\s]")
 
@@ -65,30 +67,36 @@ def fasttext(task: FrontierTask, rows: Rows) -> Predict:
         return _best(task, (partial(predict, model) for model in models))
 
 
-def setfit(task: FrontierTask, rows: Rows) -> Predict:
+def setfit(task: FrontierTask, rows: Rows, body: str) -> Predict:
     """Its body is tuned on the labelled rows with its default arguments, and its head is fitted to `rows`."""
+    import torch
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    if not (folder := task.folder("setfit-body")).exists():
-        model, labelled = SetFitModel.from_pretrained(SMALL_SENTENCE_MODEL), task.rows("train-{}")
+    from mpd.encoders.reference import fast_products
+
+    if not (folder := task.folder(f"setfit-{Path(body).name}")).exists():
+        model, labelled = SetFitModel.from_pretrained(body), task.rows("train-{}")
         with tempfile.TemporaryDirectory() as logs:
             quiet = {"save_strategy": "no", "report_to": "none", "show_progress_bar": False}
-            arguments = TrainingArguments(logs, max_steps=SETFIT_STEPS.get(task.name, -1), **quiet)
-            Trainer(
-                model, arguments, Dataset.from_dict({"text": labelled.texts, "label": labelled.labels})
-            ).train()
+            steps = SETFIT_STEPS.get(task.name, -1)
+            arguments = TrainingArguments(logs, max_steps=steps, max_length=SETFIT_TOKENS, **quiet)
+            table = Dataset.from_dict({"text": labelled.texts, "label": labelled.labels})
+            with fast_products(torch.device("cpu")):
+                Trainer(model, arguments, table).train()
         model.save_pretrained(folder)
     return _logistic(task, SetFitModel.from_pretrained(str(folder)).encode, rows)
 
 
-def setfit_back_ends(task: FrontierTask) -> dict[str, Predict]:
+def setfit_back_ends(task: FrontierTask, body: str) -> dict[str, Predict]:
     """For timing alone: the untuned body stands in for the tuned one, whose shape it has."""
     import joblib
     from transformers import AutoTokenizer
 
-    head = joblib.load(task.folder("setfit-body") / "model_head.pkl")  # written by `setfit` above
-    tokenizer = AutoTokenizer.from_pretrained(SMALL_SENTENCE_MODEL).backend_tokenizer
+    head = joblib.load(
+        task.folder(f"setfit-{Path(body).name}") / "model_head.pkl"
+    )  # written by `setfit` above
+    tokenizer = AutoTokenizer.from_pretrained(body).backend_tokenizer
     tokenizer.enable_padding()
     tokenizer.enable_truncation(256)
 
@@ -102,18 +110,21 @@ def setfit_back_ends(task: FrontierTask) -> dict[str, Predict]:
         return head.predict(sums / np.linalg.norm(sums, axis=1, keepdims=True))
 
     return {
-        name: partial(predict, engine) for name, engine in setfit_engines(task.work, task.threads).items()
+        name: partial(predict, engine)
+        for name, engine in setfit_engines(body, task.work, task.threads).items()
     }
 
 
 @cache
-def setfit_engines(work: Path, threads: int) -> dict[str, engines.Engine]:
+def setfit_engines(body: str, work: Path, threads: int) -> dict[str, engines.Engine]:
     builders = {
         "torch": engines.transformers,
         "ONNX Runtime int8": partial(engines.onnx_runtime, int8=True),
         "OpenVINO int8": engines.openvino,
     }
-    return {name: build(SMALL_SENTENCE_MODEL, work / "engines", threads) for name, build in builders.items()}
+    return {
+        name: build(body, work / "engines" / Path(body).name, threads) for name, build in builders.items()
+    }
 
 
 def _logistic(task: FrontierTask, encode: Callable[[list[str]], Any], rows: Rows) -> Predict:
@@ -129,7 +140,8 @@ def _best(task: FrontierTask, candidates: Iterable[Predict]) -> Predict:
     return max(candidates, key=lambda predict: np.mean(np.asarray(predict(dev.texts)) == dev.labels))
 
 
-PEERS = {"TF-IDF": tf_idf, "fastText": fasttext, "model2vec": model2vec, "SetFit": setfit}
+PEERS = {"TF-IDF": tf_idf, "fastText": fasttext, "model2vec": model2vec}
+PEERS |= {name: partial(setfit, body=body) for name, body in SETFIT_MODELS.items()}
 TAUGHT = ", taught"  # ends the name of a peer that also has our teacher's labels for the pool
 
 

@@ -12,11 +12,11 @@ from benchmarks.frontier.tasks import TASKS
 
 OUR_COLOUR = "#0b5cad"
 OUR_MARKERS = dict(zip(OURS, "*osDv^", strict=True))
-PEER_COLOURS = dict(zip(PEERS, ("#7f7f7f", "#8c564b", "#2ca02c", "#e0701a"), strict=True))
+PEER_COLOURS = dict(zip(PEERS, ("#7f7f7f", "#8c564b", "#2ca02c", "#e0701a", "#c2185b"), strict=True))
 
 
 def plot(results: list[dict[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(12, 4.3), layout="constrained")
+    figure = Figure(figsize=(14, 4.3), layout="constrained")
     for axes, (task, (title, *_)) in zip(figure.subplots(1, len(TASKS)), TASKS.items(), strict=True):
         rows = sorted(
             (row for row in results if row["task"] == task), key=lambda row: row["texts_per_second"]

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.data import read_rows
 from benchmarks.frontier.ours import OURS
-from benchmarks.frontier.peers import PEERS, TAUGHT, Predict, setfit_back_ends
+from benchmarks.frontier.peers import PEERS, SETFIT_MODELS, TAUGHT, Predict, setfit_back_ends
 from benchmarks.frontier.tasks import FrontierTask
 from mpd.inference.model import Model
 from mpd.machine import cpu_name
@@ -24,15 +23,13 @@ _NOT_RESULTS = "predictions", "stages", "pool_labels", "costs"
 def time_task(task: FrontierTask) -> Iterator[dict[str, Any]]:
     """A taught peer is the same program with other weights, so it is given the untaught one's speed."""
     for name in OURS:
-        if results := task.results(name):
-            model = load_classifier(task.folder(name), "cpu", task.threads)
-            timing = speed(task, _from_cold(model), results["stages"])
-            yield _result(task, name, results | timing)
+        if task.results(name):
+            yield time_ours(task, name)
     for name, fit in PEERS.items():
         if not task.results(name):
             continue
-        if name == "SetFit":
-            timings = {back_end: speed(task, run) for back_end, run in setfit_back_ends(task).items()}
+        if model := SETFIT_MODELS.get(name):
+            timings = {back_end: speed(task, run) for back_end, run in setfit_back_ends(task, model).items()}
             rates = {back_end: timing["texts_per_second"] for back_end, timing in timings.items()}
             timing = timings[max(rates, key=rates.__getitem__)] | {"back_ends": rates}
         else:
@@ -40,6 +37,11 @@ def time_task(task: FrontierTask) -> Iterator[dict[str, Any]]:
         for contender in name, name + TAUGHT:
             if results := task.results(contender):
                 yield _result(task, contender, results | timing)
+
+
+def time_ours(task: FrontierTask, name: str) -> dict[str, Any]:
+    results, model = task.results(name), load_classifier(task.folder(name), "cpu", task.threads)
+    return _result(task, name, results | speed(task, _from_cold(model), results["stages"]))
 
 
 def speed(task: FrontierTask, predict: Predict, stages: list[int] | None = None) -> dict[str, Any]:
@@ -54,7 +56,7 @@ def speed(task: FrontierTask, predict: Predict, stages: list[int] | None = None)
             break
         count = min(len(texts), max(2 * count, int(1.5 * count * SECONDS / seconds)))
     if count / seconds > QUICK and len(set(stages or [1])) == 1:
-        texts = list(dict.fromkeys(read_rows(task.data / task.name, "pool", "test").texts))
+        texts = task.many_texts
     if seconds < SECONDS / 2:
         count, seconds = len(texts), float(np.median([_seconds(predict, texts) for _ in range(PASSES)]))
     return {"texts_per_second": round(count / seconds, 2), "timed_texts": count}
