@@ -54,7 +54,10 @@ def add_task_options(parser: argparse.ArgumentParser) -> None:
         help="what a sentence model reads before every text (default: its own, such as 'query: ' for e5)",
     )
     add(
-        "--max-length", type=int, metavar="N", help="tokens read at once (default: 512, or the model's limit)"
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="tokens read at once, or bytes with --api (default: 512 tokens, or the model's limit)",
     )
 
 

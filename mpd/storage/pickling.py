@@ -7,7 +7,9 @@ import copyreg
 from dataclasses import replace
 from typing import Any
 
+from mpd.errors import MPDError
 from mpd.files import Scratch
+from mpd.inference.hosted import LLM
 from mpd.inference.model import Model
 from mpd.machine import allowed_cpus
 from mpd.storage.loading import load_classifier
@@ -16,6 +18,8 @@ from mpd.storage.saving import write_classifier
 
 def pack(model: Model) -> tuple[Any, ...]:
     """What `__reduce__` would return. A number of threads is kept only if it was not the default."""
+    if any(stage.recipe == LLM and stage.examples for stage in model.stages):
+        raise MPDError("The LLM is shown training rows, and a pickle holds none. Use save and load.")
     scratch = Scratch()
     write_classifier(model, scratch.path)
     paths = filter(lambda path: path.is_file(), scratch.path.rglob("*"))

@@ -1,6 +1,7 @@
 """An LLM as a classifier, against llama.cpp's server."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -92,6 +93,8 @@ def test_the_nearest_rows_are_shown_and_stay_out_of_the_folder(proxy, tmp_path):
 
     with pytest.raises(MPDError, match="without them"):
         classifier.save(tmp_path / "bare", keep_examples=False)
+    with pytest.raises(MPDError, match="a pickle holds none"):
+        pickle.dumps(classifier)
     shutil.rmtree(tmp_path / "llm.data")
     with pytest.raises(MPDError, match="missing"):
         MPDClassifier.load(tmp_path / "llm").predict(["Another zebra?"])

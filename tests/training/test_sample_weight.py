@@ -38,6 +38,11 @@ def test_equal_weights_change_nothing_and_zero_leaves_a_row_out(tiny_model):
     np.testing.assert_array_equal(weighted.predict_proba(NEW), plain.predict_proba(NEW))
 
 
+def test_a_recipe_that_would_ignore_the_weights_refuses_them(tiny_model):
+    with pytest.raises(MPDError, match="sample_weight"):
+        MPDClassifier(model=tiny_model(), recipe="paper").fit(TEXTS, LABELS, sample_weight=range(1, 25))
+
+
 def test_weights_are_kept_for_added_rows(tiny_model, tmp_path):
     weights = np.repeat([1, 9], len(TEXTS))
     names = {"food": "a1", "sport": "a2", "weather": "a3"}

@@ -29,7 +29,7 @@ from mpd.training.search import SearchOptions
 from mpd.training.search.generator import PAIR_FORMS, SINGLE_FORMS, TemplateGenerator
 from mpd.training.search.scorer import ScoredTask, SearchResult, TaskScorer
 from mpd.training.search.words import WholeWords, rank_assignments, word_groups
-from mpd.training.settings import Settings
+from mpd.training.settings import Settings, default_model
 from mpd.training.trainer import Trainer
 
 # These bound the cost, so that a search with a large model fits its default budget on a CPU.
@@ -52,7 +52,7 @@ def search(
     """Yield the best task so far whenever it changes. There is at least one, however short the budget."""
     deadline, classes = time.monotonic() + 60 * options.minutes, train.space.classes
     require_one_label(train, "A search")
-    source = None if options.generator == "none" else find_model(options.generator)
+    source = None if options.generator == "none" else find_model(default_model(options.generator))
     starts = [templates[: options.templates] for templates in template_sets(task, classes, train.pairs)]
     scorer = _scorer(replace(task, templates=starts[0]), train, dev or Dataset(), settings)
     vocabulary = WholeWords(scorer.encoder)
