@@ -15,6 +15,7 @@ from mpd.errors import MPDError
 from mpd.machine import allowed_cpus
 
 CAN_FORK = sys.platform == "linux"  # Windows has no fork, and macOS's system libraries crash after one
+MAX_WORKERS_PER_CPU = 4  # more gain nothing, and a mistyped number would use up the machine's memory
 _PR_SET_PDEATHSIG = 1
 
 
@@ -23,6 +24,8 @@ def check_workers(count: int | None) -> None:
         raise MPDError(f"--workers must be at least 1, not {count}.")
     if count is not None and count > 1 and not CAN_FORK:
         raise MPDError("--workers needs Linux. Leave it out, or use a container.")
+    if count is not None and count > (most := MAX_WORKERS_PER_CPU * allowed_cpus()):
+        raise MPDError(f"--workers can be {most} at most here, not {count:,}. One for each CPU is enough.")
 
 
 def worker_threads(workers: int | None, threads: int | None) -> int | None:

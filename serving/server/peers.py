@@ -79,7 +79,7 @@ class Peers:
         families = [
             family
             for path in sorted(self._folder.glob("metrics-*"))
-            for family in text_string_to_metric_families(path.read_text())
+            for family in text_string_to_metric_families(path.read_bytes().decode())
             if path.name in alive or family.type != "gauge"
         ]
         return generate_latest(_Merged(families))

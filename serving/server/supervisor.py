@@ -31,6 +31,7 @@ from mpd.serving.server.registry import ModelRegistry
 from mpd.serving.server.running import ServerOptions, listen, public_url, web_server
 
 _TICK = 0.1  # seconds between looks at the signal to stop
+_ATTEMPTS = 3  # at starting a dead worker's replacement, before the server stops
 
 log = logging.getLogger("mpd")
 
@@ -74,13 +75,22 @@ class Supervisor:
             for number, process in list(self._processes.items()):
                 if not process.is_alive() and not self._stopping:
                     log.error("A worker ended with status %s. Starting another.", process.exitcode)
-                    self._start(number)
+                    self._replace(number)
             if interval and time.monotonic() - looked >= interval:
                 self._watcher.look()
                 self._publish_metrics()
                 looked = time.monotonic()
             if wait([self._inbox.fileno()], _TICK):
                 self._inbox.handle_request()
+
+    def _replace(self, number: int) -> None:
+        """What killed a worker, such as a lack of memory, may kill the next one as it starts."""
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return self._start(number)
+            except MPDError as error:
+                log.error("%s Starting another.", error)
+        self._start(number)
 
     def _start(self, *numbers: int) -> None:
         """Fork these workers, and wait until they have warmed up."""
