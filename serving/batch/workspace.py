@@ -188,7 +188,7 @@ def check_unchanged(work: Workspace, sources: list[Source], stamps: list[list[in
         if stamp(source.path) != before:
             raise MPDError(
                 f"{source.name} was changed while it was being scored, so {work.target} was not written.\n"
-                "Run the same command again when the file is complete."
+                "When the file is complete, run the same command with --overwrite."
             )
 
 

@@ -120,9 +120,10 @@ def test_the_unfinished_work_of_another_version_is_refused_by_name(model, reques
 
 
 def test_an_input_that_changes_during_the_run(model, request_):
-    with pytest.raises(MPDError, match="changed while"):
+    with pytest.raises(MPDError, match=r"(?s)changed while.*--overwrite"):
         score_to_file(model, request_, at_row(36, lambda: Path("in.csv").write_text("text\nsoup\n")))
     assert not Path("out.csv").exists()
+    assert score_to_file(model, replace(request_, overwrite=True)).rows == 1
 
 
 def test_a_target_that_appears_during_the_run_is_kept(model, request_):
