@@ -20,7 +20,7 @@ from mpd.evaluation.shares import bin_counts, estimate_shares
 from mpd.inference import explain
 from mpd.inference.model import Model
 from mpd.inference.scores import Scores, check_top_k
-from mpd.records import field_names, join_records, refuse_label_field
+from mpd.records import join_records, refuse_label_field, with_fields
 from mpd.storage import pickling  # noqa: F401 (it registers how a model is pickled)
 from mpd.storage.loading import load_classifier
 from mpd.storage.saving import save_classifier
@@ -119,8 +119,8 @@ class MPDClassifier:
         )
         if self.model == PRECOMPUTED:
             X, unlabelled = as_names(X), as_names(() if unlabelled is None else unlabelled)
-        X, fields = _with_fields(X)
-        unlabelled, pool_fields = _with_fields(() if unlabelled is None else unlabelled)
+        X, fields = with_fields(X)
+        unlabelled, pool_fields = with_fields(() if unlabelled is None else unlabelled)
         fields = fields or pool_fields
         texts, kept = select_texts(join_records(X, fields), None, skip_blank)
         pool, in_pool = select_texts(join_records(unlabelled, fields), None, skip_blank)
@@ -148,7 +148,7 @@ class MPDClassifier:
         require("train", "torch", "transformers", "peft")
         from mpd.training.tuning.finetune import finetune
 
-        X, fields = _with_fields(X)
+        X, fields = with_fields(X)
         model = finetune(*self._training_sets(X, y, dev), self._settings, FinetuneOptions(**options))
         self._fitted = replace(model, text_columns=fields)
         return self
@@ -549,7 +549,7 @@ class MPDClassifier:
         refuse_missing(labels := as_labels(y))
         if settings.has_outside_model:
             raise MPDError("Tuning and search need a model's weights, so they take no api or vectors.")
-        X, fields = _with_fields(X)
+        X, fields = with_fields(X)
         if fields:
             refuse_label_field(list(X), labels)
         rows = Dataset.labelled(as_texts(join_records(X, fields)), labels)
@@ -586,12 +586,6 @@ class MPDClassifier:
         novelty = model.check_limits(threshold, max_novelty)
         texts, kept = select_texts(self._joined(X), model.pairs, skip_blank)
         return model.score(texts, self.progress, novelty, fallback), kept
-
-
-def _with_fields(X: Iterable[Any]) -> tuple[Iterable[Any], tuple[str, ...]]:
-    """The rows, which can then be read again, and their fields if they are a list of records."""
-    X = list(X) if isinstance(X, Iterator) else X
-    return X, field_names(X) if isinstance(X, list | tuple) else ()
 
 
 def _with_gaps(answers: list[Any], kept: list[bool]) -> list[Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mpd.errors import MPDError
 from mpd.texts import as_python, column_names, is_blank
 
@@ -14,6 +16,16 @@ def join_fields(fields: Sequence[Any]) -> Any:
         if not isinstance(cell, str):
             return cell  # so that the row is reported as having a text of the wrong type
     return "\n".join(cell for cell in present if cell.strip())
+
+
+def with_fields(rows: Any) -> tuple[Any, tuple[str, ...]]:
+    """The rows, which can then be read again, and their fields if they are a list or a column of records."""
+    if column_names(rows):
+        return rows, ()
+    rows = as_python(rows)
+    if isinstance(rows, Iterator) or (isinstance(rows, np.ndarray) and rows.ndim == 1):
+        rows = list(rows)
+    return rows, field_names(rows) if isinstance(rows, list | tuple) else ()
 
 
 def field_names(rows: Sequence[Any]) -> tuple[str, ...]:
@@ -28,7 +40,9 @@ def refuse_label_field(rows: Sequence[Any], labels: Sequence[Any]) -> None:
     """A classifier would learn to read its answer from a field that holds the label."""
     for name in field_names(rows):
         pairs = zip(rows, labels, strict=False)
-        if labels and all(isinstance(row, Mapping) and row.get(name) == label for row, label in pairs):
+        # As strings, since pandas' NA is neither equal nor unequal to anything.
+        same = (isinstance(row, Mapping) and str(row.get(name)) == str(label) for row, label in pairs)
+        if labels and all(same):
             raise MPDError(f"The field {name!r} holds each record's label. Give only the fields of the text.")
 
 

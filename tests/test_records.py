@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
@@ -75,3 +76,16 @@ def test_a_field_that_holds_the_label_is_refused(tiny_model):
     whole = [{**record, "team": label} for record, label in zip(records, labels, strict=True)]
     with pytest.raises(MPDError, match="'team' holds each record's label"):
         MPDClassifier(model=tiny_model("sentence")).fit(whole, labels)
+
+
+@pytest.mark.parametrize("form", [pd.Series, pl.Series, np.array])
+def test_a_column_of_records_trains_as_a_list_does(tiny_model, folder, form):
+    records, labels = tickets()
+    fitted = MPDClassifier(model=tiny_model("sentence")).fit(form(records), labels)
+    assert fitted.classify(RECORDS) == MPDClassifier.load(folder).classify(RECORDS)
+
+
+def test_pandas_missing_value_is_an_empty_field(tiny_model):
+    (first, *others), labels = tickets()
+    fitted = MPDClassifier(model=tiny_model("sentence")).fit([first | {"title": pd.NA}, *others], labels)
+    assert fitted._model.kept_texts[0] == first["body"]
