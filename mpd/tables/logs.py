@@ -6,11 +6,14 @@ import os
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mpd.errors import MPDError
-from mpd.records import field_names, join_records
+from mpd.records import join_records, refuse_label_field, with_fields
 from mpd.tables.chunks import Chunk, cell_text
 from mpd.tables.nested import follow, parsed
 from mpd.tables.options import TableOptions, plain
@@ -44,13 +47,13 @@ class Log:
     @classmethod
     def of(cls, texts: Iterable[Any], answers: Iterable[Any], labels: Iterable[Any] | None = None) -> "Log":
         """From a program's texts, records or conversations, and the answer to each."""
-        texts = list(texts) if isinstance(texts, Iterator) else texts
-        rows = texts if isinstance(texts, list | tuple) else ()
-        if in_chat := bool(rows) and all(map(chat_messages, rows)):
-            texts = [last_message(row, USER) for row in rows]
-        fields = () if in_chat else field_names(rows)
-        checked = as_texts(join_records(texts, fields))
+        rows, fields = with_fields(texts)
+        if in_chat := isinstance(rows, list | tuple) and all(map(chat_messages, rows)):
+            rows, fields = [last_message(row, USER) for row in rows], ()
+        checked = as_texts(join_records(rows, fields))
         answers = _column("answers", answers, len(checked))
+        if fields:
+            refuse_label_field(rows, answers)
         truth = [] if labels is None else _column("labels", labels, len(checked))
         return cls(without_prompt(checked) if in_chat else checked, answers, truth, text_columns=fields)
 
@@ -71,6 +74,8 @@ def read_log(
     `answers` is a column or a dotted path. If it holds chat messages, they may give the texts too.
     """
     left_out, name = LeftOut(), os.fspath(source)
+    joined = options.text_columns if len(options.text_columns) > 1 else ()
+    options = replace(options, accept_joined_text=bool(joined))  # as `mpd serve` logs them
 
     def good_rows() -> Iterator[_Row]:
         pairs = None
@@ -93,21 +98,22 @@ def read_log(
     texts, given, labels, in_sample, in_chat = map(list, zip(*rows, strict=True))
     # Beside a server's log, an older one that has no marks shows the traffic as it was, and so only teaches.
     in_sample = [] if set(in_sample) == {None} else list(map(bool, in_sample))
-    joined = options.text_columns if len(options.text_columns) > 1 else ()
-    return Log(without_prompt(texts) if all(in_chat) else texts, given, labels, in_sample, joined)
+    bare = iter(without_prompt(list(compress(texts, in_chat))))
+    texts = [next(bare) if is_chat else text for text, is_chat in zip(texts, in_chat, strict=True)]
+    return Log(texts, given, labels, in_sample, joined)
 
 
 def last_message(cell: Any, roles: Sequence[str]) -> Any:
     """Of a list of chat messages, what one of `roles` said last. Returns None if there is no such message."""
     for message in reversed(chat_messages(cell)):
-        if str(message.get("role", message.get("from"))).lower() in roles:
+        if str(message.get("role") or message.get("from")).lower() in roles:
             return message_content(message)
     return None
 
 
 def chat_messages(cell: Any) -> list[dict[str, Any]]:
     """The messages of a conversation or a request, in OpenAI's or ShareGPT's form. Other cells have none."""
-    cell = parsed(cell)
+    cell = cell.tolist() if isinstance(cell, np.ndarray) else parsed(cell)  # pandas' form of Parquet's lists
     cell = cell.get("messages") if isinstance(cell, dict) else cell
     is_chat = isinstance(cell, list) and all(
         isinstance(m, dict) and m.keys() & {"role", "from"} for m in cell
@@ -120,7 +126,7 @@ def message_content(message: dict[str, Any]) -> Any:
     content = follow(message, ["tool_calls", "0", "function", "arguments"]) or message.get("content")
     content = message.get("value") if content is None else content
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        inputs = [part["input"] for part in content if "input" in part]
+        inputs = [part["input"] for part in content if part.get("input") is not None]  # Parquet adds nulls
         return inputs[0] if inputs else "\n".join(cell_text(part.get("text")) for part in content).strip()
     return message.get("refusal") or content
 
@@ -169,22 +175,35 @@ def _common_start(texts: list[str]) -> str:
 def _rows(chunk: Chunk, column: str, options: TableOptions, pairs: bool, is_first: bool) -> Iterator[_Row]:
     if is_first:
         chunk.require(column, "--answers")
-    answers, (name, *joined) = chunk.values(column, "--answers"), options.text_columns
-    cells = chunk.values(name, "--text-column")
-    if name == "text" and not chunk.find(name):
-        cells = answers if any(map(chat_messages, answers)) else chunk.values("messages", "--text-column")
-    if in_chat := not (pairs or joined) and any(map(chat_messages, cells)):
-        texts = [last_message(cell, USER) for cell in cells]
-    else:
-        if is_first:
-            chunk.require_texts(options, pairs)
-        texts = chunk.texts(options, pairs)
+    answers = chunk.values(column, "--answers")
+    chats = _conversations(chunk, answers, options, pairs)
+    if is_first and not any(chats):
+        chunk.require_texts(options, pairs)
+    texts = chunk.texts(options, pairs)
     label = options.label_columns[0]
     if is_first and label != "label":
         chunk.require(label, "--label-column")
     labels = [None] * len(chunk) if plain(label) == plain(column) else chunk.values(label, "--label-column")
     marked = RANDOM_SAMPLE if chunk.find(RANDOM_SAMPLE) else RANDOM_SAMPLE.replace("_", " ")
     for index, mark in enumerate(chunk.values(marked, "--answers")):
-        if (in_sample := _MARKS.get(spelt := plain(cell_text(mark)))) is None and spelt:
+        in_sample = _MARKS.get(spelt := plain(cell_text(mark)))
+        if in_sample is None and spelt and index not in chunk.problems:
             raise MPDError(f"{chunk.place(index)}: {RANDOM_SAMPLE} is true or false, not {mark!r:.50}.")
-        yield _Row(texts[index], answers[index], labels[index], in_sample, in_chat)
+        text = last_message(chats[index], USER) if chats[index] else texts[index]
+        yield _Row(text, answers[index], labels[index], in_sample, bool(chats[index]))
+
+
+def _conversations(chunk: Chunk, answers: list[Any], options: TableOptions, pairs: bool) -> list[list[Any]]:
+    """The chat messages that hold each row's text. A row with a plain text has none."""
+    name, *joined = options.text_columns
+    if pairs or joined:
+        return [[]] * len(chunk)
+    cells = chunk.values(name, "--text-column")
+    if name != "text":
+        return list(map(chat_messages, cells))
+    return [
+        chat_messages(answer) or chat_messages(messages) if cell is None else chat_messages(cell)
+        for cell, answer, messages in zip(
+            cells, answers, chunk.values("messages", "--text-column"), strict=True
+        )
+    ]

@@ -46,7 +46,8 @@ def follow(value: Any, steps: Sequence[str]) -> Any:
         return value
     value, step = parsed(value), steps[0]
     if isinstance(value, dict):
-        return None if is_rejected(value) else follow(value.get(step), steps[1:])
+        # A path that asks for the answer itself gets it, as "reject" is then a class like any other.
+        return None if step != "answer" and is_rejected(value) else follow(value.get(step), steps[1:])
     if not isinstance(value, list):
         return None
     if step.removeprefix("-").isdecimal():

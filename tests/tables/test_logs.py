@@ -3,6 +3,7 @@
 import csv
 import json
 
+import pandas as pd
 import pytest
 
 from mpd import MPDError
@@ -70,3 +71,54 @@ def test_a_missing_column_or_a_wrong_length_is_named(tmp_path):
             read(path, **options)
     with pytest.raises(MPDError, match="2 texts and 1 answers"):
         Log.of(["a", "b"], ["x"])
+
+
+def test_a_text_that_looks_like_a_conversation_costs_no_other_row(tmp_path):
+    rows = [{"text": text, "answer": "a"} for text in ('[{"role": "admin"}]', *TEXTS)]
+    assert read(written(tmp_path / "log.jsonl", rows)).texts == TEXTS
+
+
+def test_conversations_lose_their_prompt_beside_plain_texts(tmp_path):
+    old = [{"messages": chat(text, "a", "Name the topic.\nText: {}"), "answer": "a"} for text in TEXTS]
+    new = [{"text": "new", "answer": "a", "random_sample": True}]
+    written(tmp_path / "1.jsonl", old), written(tmp_path / "2.jsonl", new)
+    assert read(tmp_path / "*.jsonl").texts == [*TEXTS, "new"]
+    assert read(written(tmp_path / "both.jsonl", old + new)).texts == [*TEXTS, "new"]
+
+
+def test_a_servers_joined_texts_stand_in_for_several_columns(tmp_path):
+    written(tmp_path / "1.jsonl", [{"title": "Late", "body": "parcel", "answer": "a"}])
+    written(tmp_path / "2.jsonl", [{"text": "Lost\ncard", "answer": "b", "random_sample": True}])
+    logged = read(tmp_path / "*.jsonl", text_column=("title", "body"))
+    assert (logged.texts, logged.text_columns) == (["Late\nparcel", "Lost\ncard"], ("title", "body"))
+
+
+def test_a_nested_answer_may_be_reject_or_ignore(tmp_path):
+    answers = ["approve", "reject", "ignore"]
+    path = written(tmp_path / "log.jsonl", [{"text": "a", "reply": {"answer": one}} for one in answers])
+    assert read(path, "reply.answer").answers == answers
+
+
+def test_a_malformed_rows_shifted_mark_does_not_stop_the_reading(tmp_path):
+    (tmp_path / "log.csv").write_text("text,answer,random_sample\nrain,a,true\nsoup, hot,b,true\n")
+    assert read(tmp_path / "log.csv").texts == ["rain"]
+
+
+def test_parquets_null_fields_hide_no_message(tmp_path):
+    asked = {"role": "user", "content": [{"type": "text", "text": "rain"}]}
+    called = {"role": "assistant", "content": [{"type": "tool_use", "input": {"label": "weather"}}]}
+    pd.DataFrame({"messages": [[asked, called]]}).to_parquet(tmp_path / "log.parquet")
+    assert read(tmp_path / "log.parquet", "messages").texts == ["rain"]
+
+
+def test_a_column_of_conversations_or_records_is_read_as_a_list_is(tmp_path):
+    pd.DataFrame({"messages": list(map(chat, TEXTS, LABELS))}).to_parquet(tmp_path / "log.parquet")
+    assert Log.of(pd.read_parquet(tmp_path / "log.parquet")["messages"], LABELS).texts == TEXTS
+    records = pd.Series([{"body": text} for text in TEXTS])
+    assert Log.of(records, LABELS) == Log(TEXTS, LABELS, [], text_columns=("body",))
+
+
+def test_a_field_that_holds_the_answer_is_refused():
+    records = [{"body": text, "answer": label} for text, label in zip(TEXTS, LABELS, strict=True)]
+    with pytest.raises(MPDError, match="'answer' holds each record's label"):
+        Log.of(records, LABELS)
