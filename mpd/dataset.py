@@ -28,7 +28,7 @@ class Dataset:
     probabilities: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), np.float32))  # by some model
     places: list[str] = field(default_factory=list)  # where each row came from, for error messages
     space: LabelSpace = field(default_factory=lambda: LabelSpace([]))  # set once the classes are known
-    weights: list[float] = field(default_factory=list)  # of the labelled rows in training, about 1 on average
+    weights: list[float] = field(default_factory=list)  # of the labelled rows in training, beside each other
 
     @classmethod
     def labelled(cls, texts: list[Text], labels: list[Any]) -> "Dataset":
@@ -53,8 +53,10 @@ class Dataset:
 
     @cached_property
     def row_weights(self) -> np.ndarray:
-        """`[N]`: the weights, or 1 for each row if there are none."""
-        return np.array(self.weights, np.float32) if self.weights else np.ones(len(self), np.float32)
+        """`[N]`: the weights at a mean of 1, whichever rows have been left out since they were given."""
+        if not self.weights:
+            return np.ones(len(self), np.float32)
+        return (np.array(self.weights) / np.mean(self.weights)).astype(np.float32)
 
     def losses(self, logits: np.ndarray) -> np.ndarray:
         """`[N]`: each row's weighted cross-entropy."""
@@ -83,6 +85,9 @@ class Dataset:
             return first + second if first and second else []
 
         answers = self.probabilities, other.probabilities
+        weights = self.weights + other.weights
+        if bool(self.weights) != bool(other.weights):  # the rows that have none get the mean
+            weights = np.append(self.row_weights, other.row_weights).tolist()
         return Dataset(
             self.texts + other.texts,
             both(self.labels, other.labels),
@@ -90,7 +95,7 @@ class Dataset:
             np.vstack(answers) if all(map(len, answers)) else self.probabilities[:0],
             both(self.places, other.places),
             self.space,
-            np.append(self.row_weights, other.row_weights).tolist() if self.weights or other.weights else [],
+            weights,
         )
 
     def weighted(self, weights: Any, kept: Sequence[bool]) -> "Dataset":

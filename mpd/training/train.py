@@ -57,6 +57,8 @@ def train(
         raise MPDError("Descriptions are for classes of single texts, not for pairs or a regression.")
     if settings.recipe == "paper" and rows.labels and (pool or described):
         raise MPDError("The paper's recipe learns from labelled rows alone. Use --recipe auto.")
+    if rows.weights and (settings.recipe == "paper" or settings.llm):
+        raise MPDError("The paper's recipe and an LLM count every row alike. Leave out sample_weight.")
     if settings.llm:
         from mpd.training.llm import train_llm
 

@@ -236,7 +236,9 @@ def _with_stray_prior(stage: Stage) -> Stage:
     head, none = stage.head, stage.head.space.none_index
     if none is None or not stage.examples or not (strays := pool_strays(stage)):
         return stage
-    labelled = np.clip(stage.examples.targets[:, none].mean(), 0.01, 0.99)
+    labelled = np.clip(
+        np.average(stage.examples.targets[:, none], weights=stage.examples.row_weights), 0.01, 0.99
+    )
     factor = np.sqrt(strays * (1 - labelled) / (labelled * max(1 - strays, 0.01)))
     shift = np.log(np.clip(factor, 1, MAX_STRAY_FACTOR)) * (np.arange(len(head.biases)) == none)
     head, validation = (

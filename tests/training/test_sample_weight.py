@@ -51,3 +51,19 @@ def test_weights_are_kept_for_added_rows(tiny_model, tmp_path):
 def test_bad_weights_are_refused(tiny_model, weights):
     with pytest.raises(MPDError, match="sample_weight"):
         MPDClassifier(model=tiny_model()).fit(TEXTS, LABELS, sample_weight=weights)
+
+
+@pytest.mark.parametrize("options", [{"valid_labels": list(tiny.TOPICS)}, {}])
+def test_a_heavy_row_that_is_left_out_does_not_lighten_the_others(tiny_model, options):
+    plain = MPDClassifier(model=tiny_model("sentence")).fit(TEXTS, LABELS)
+    weighted = MPDClassifier(model=tiny_model("sentence"), **options).fit(
+        [*TEXTS, "soup"], [*LABELS, "junk"], sample_weight=[*[1] * len(TEXTS), 10_000]
+    )
+    if not options:
+        weighted.add_examples(remove=["junk"])
+    np.testing.assert_allclose(weighted.predict_proba(NEW), plain.predict_proba(NEW), atol=1e-4)
+
+
+def test_a_recipe_that_would_ignore_weights_refuses_them(tiny_model):
+    with pytest.raises(MPDError, match="Leave out sample_weight"):
+        MPDClassifier(model=tiny_model(), recipe="paper").fit(TEXTS, LABELS, sample_weight=range(1, 25))
