@@ -68,7 +68,9 @@ def add_examples(
     if none_label is not None or examples.space.none in examples.labels:
         examples = replace(examples, space=replace(examples.space, classes=examples.space.known))
     if not model.matrix:
-        examples = replace(examples, space=replace(examples.space, classes=sorted(examples.space.classes)))
+        examples = replace(
+            examples, space=replace(examples.space, classes=find_classes(examples.space.classes))
+        )
     trainer = replace(trainer, examples=readable_rows(trainer.embedder, examples))
     _check_named(trainer)
     describe(trainer.examples)

@@ -110,3 +110,11 @@ def test_a_bad_none_label_is_refused(tiny_model, options):
 def test_auroc_is_scikit_learns(high, low):
     expected = roc_auc_score([1] * len(high) + [0] * len(low), high + low)
     assert auroc(np.array(high), np.array(low)) == pytest.approx(expected)
+
+
+def test_a_named_none_label_is_refused_beside_numbered_classes(tiny_model):
+    texts, labels = tiny.examples(8, 0, TAUGHT)
+    numbered = MPDClassifier(model=tiny_model("sentence")).fit(texts, [int(x == "food") for x in labels])
+    with pytest.raises(MPDError, match="mix strings and numbers"):
+        numbered.add_examples(none_label="other")
+    assert numbered.add_examples(none_label="-1").classes_.tolist() == [-1, 0, 1]
