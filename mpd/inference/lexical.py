@@ -10,8 +10,8 @@ from mpd.prompts.words import token_ids
 from mpd.texts import Text
 
 MAX_CHARACTERS = 1_000_000  # that are read of a text
-# A unigram's key is its token id. A bigram's is a hash that about a thousand pairs share, so that a folder's
-# keys can't be chained back into its training texts.
+# A unigram's key is its token id. A bigram's is a hash, which obscures the pair but does not hide it: of the
+# many pairs that share a hash, few consist of two tokens that the folder lists as unigrams.
 FIRST_BIGRAM, BIGRAM_BUCKETS, BIGRAM_FACTOR = 1 << 18, 1 << 20, 1_000_003
 _BLOCK = 64  # texts that are tokenised at once
 
