@@ -61,7 +61,7 @@ def test_a_checkpoint_with_no_lm_head_gives_no_label_word_scores_and_says_so(
     tiny.write_model("sentence", tmp_path)
     (tmp_path / "1_Pooling" / "config.json").unlink()
     assert make(model=tmp_path).fit(TEXTS, LABELS).choices_["label_words"] == []
-    assert "has no LM head" in caplog.text
+    assert "neither a masked model nor a sentence model" in caplog.text
 
 
 def test_a_text_scores_the_same_alone_in_any_batch_and_from_eight_threads(topics):

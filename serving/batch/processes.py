@@ -37,7 +37,7 @@ def process_pool(
         except (EOFError, ConnectionError):
             raise MPDError(
                 "A worker process ended, perhaps for lack of memory. Run the same command with fewer "
-                "--workers, and it resumes."
+                "--workers. A run into a file resumes."
             ) from None
         finally:
             idle.put(worker)

@@ -203,7 +203,8 @@ def test_training_again_does_not_trust_the_host_that_a_folder_names(kind, tmp_pa
 
         monkeypatch.setenv("MPD_CACHE", str(tmp_path / "elsewhere"))
         loaded, before = MPDClassifier.load(tmp_path / "theirs"), len(proxy.headers)
-        for classifier in loaded, clone(loaded), pickle.loads(pickle.dumps(loaded)):
+        pickled = [] if kind == "llm" else [pickle.loads(pickle.dumps(loaded))]  # which needs its rows
+        for classifier in loaded, clone(loaded), *pickled:
             with pytest.raises(MPDError, match="would send your texts"):
                 classifier.fit(*FEW)
         assert len(proxy.headers) == before

@@ -99,12 +99,13 @@ def test_known_prefixes_go_by_the_models_name(name, prefix):
 
 def test_a_classifier_keeps_the_prefix_that_it_was_trained_with(mpd, tiny_model):
     model, (texts, labels) = shutil.copytree(tiny_model("sentence"), "e5-small-v2"), tiny.examples()
-    mpd("train", "train.jsonl", "--model", model, "--out", "known")
-    mpd("train", "train.jsonl", "--model", model, "--text-prefix", "", "--out", "none")
+    mpd("train", "train.jsonl", "--model", model, "--precision", "fp32", "--out", "known")
+    mpd("train", "train.jsonl", "--model", model, "--precision", "fp32", "--text-prefix", "", "--out", "none")
     known, none = MPDClassifier.load("known"), MPDClassifier.load("none")
     assert (known.text_prefix, none.text_prefix) == ("query: ", "")
-    named = MPDClassifier(model=tiny_model("sentence"), text_prefix="query: ").fit(texts, labels)
-    np.testing.assert_allclose(known.predict_proba(TEXTS), named.predict_proba(TEXTS), atol=0.03)
+    named = MPDClassifier(model=tiny_model("sentence"), text_prefix="query: ", precision="fp32")
+    named.fit(texts, labels)
+    np.testing.assert_allclose(known.predict_proba(TEXTS), named.predict_proba(TEXTS), atol=1e-4)
     assert np.abs(known.predict_proba(TEXTS) - none.predict_proba(TEXTS)).max() > 0.03
 
 

@@ -102,6 +102,17 @@ def test_what_one_text_says_stays_out_of_the_folder(tiny_model):
     )
 
 
+def test_a_passage_that_several_texts_quote_leaves_no_order_of_words_in_the_folder(tiny_model):
+    (texts, labels), passage = tickets(10, 0), "brot tor regen suppe spiel wolke"
+    texts[:4] = [f"{passage} {text}" for text in texts[:4]]
+    stage = MPDClassifier(model=tiny_model("sentence")).fit(texts, labels)._model.first
+    [(keys, _)] = ngrams(stage.embedder.first, [passage])
+    others = np.concatenate([keys for keys, _ in ngrams(stage.embedder.first, texts[4:])])
+    pairs = np.setdiff1d(keys[keys >= FIRST_BIGRAM], others)
+    assert len(pairs) >= 5 and not np.isin(pairs, stage.lexical.keys).any()
+    assert (stage.lexical.keys >= FIRST_BIGRAM).any()
+
+
 @quick
 @given(st.integers(0, 999))
 def test_the_regression_is_scikit_learns(seed):

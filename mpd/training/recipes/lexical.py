@@ -21,6 +21,7 @@ from mpd.training.recipes.scaling import fit_weights
 PENALTY, STEPS = 0.2, 20  # of the regression, and of conjugate gradients
 MIN_SCALE = 0.01
 MAX_KEYS, MAX_WEIGHTS = 100_000, 8_000_000
+PASSAGE_BIGRAMS = 3  # so many that always come together are taken for a passage
 MIN_GAIN = 0.05  # the share by which the view must lower the validation loss
 # Normal priors of the weights of: the head's logits, the regression, the names, the class priors, a constant.
 STACK_MEANS, STACK_STDS = np.array([1.0, 0, 0, 0, 0]), np.array([0.7, 5.0, 3.0, 0.3, 3.0])
@@ -90,10 +91,19 @@ def stack(fit: Fit, lexical: LexicalFit, train: Dataset) -> Fit:
 
 
 def _vocabulary(texts: Sequence[Ngrams], names: Sequence[Ngrams], most: int) -> np.ndarray:
-    """The names' tokens, and the commonest keys. What only one or two texts say stays out of the folder."""
-    distinct = {keys.tobytes(): keys for keys, _ in texts}
-    frequency = np.bincount(np.concatenate(list(distinct.values())))
+    """The names' tokens, and the commonest keys.
+
+    What only one or two texts say stays out of the folder. So do the bigrams of a passage that some texts
+    share, such as a signature or a quoted mail, since they could be chained to read it.
+    """
+    distinct = list({keys.tobytes(): keys for keys, _ in texts}.values())
+    frequency = np.bincount(every := np.concatenate(distinct))
     common = np.flatnonzero(frequency >= MIN_DISTINCT)
+    # Keys that are in just the same texts have the same sum of the texts' random marks.
+    marks = np.random.default_rng(0).random(len(distinct)).repeat(list(map(len, distinct)))
+    bigrams = common[common >= FIRST_BIGRAM]
+    _, group, sizes = np.unique(np.bincount(every, marks)[bigrams], return_inverse=True, return_counts=True)
+    common = np.setdiff1d(common, bigrams[sizes[group] >= PASSAGE_BIGRAMS])
     common = common[np.argsort(-frequency[common], kind="stable")[:most]]
     return np.unique(np.concatenate([common, *(keys[keys < FIRST_BIGRAM] for keys, _ in names)])).astype(
         np.int32
