@@ -17,7 +17,7 @@ from mpd.texts import Text
 from mpd.training.budget import Budget, Option, Timing, measure
 from mpd.training.distillation import DistillOptions
 from mpd.training.distillation.cascade import LAST, RISK_STEP, SKIPPED, Point, Trials, every_cascade
-from mpd.training.distillation.distill import held_out_metrics, small_student, static_student
+from mpd.training.distillation.distill import held_out_metrics, pruned_student, small_student, static_student
 from mpd.training.distillation.frozen import candidate_models, open_frozen, pick_model
 from mpd.training.distillation.pool import Splits, label_pool
 from mpd.training.distillation.rounds import read_in_rounds
@@ -28,7 +28,8 @@ from mpd.training.settings import Settings
 
 MIN_POOL = 300  # distinct unlabelled texts, from which students are distilled
 HELD_OUT, MIN_HELD_OUT = 6, 50  # with no pool, one row in so many sets a threshold, if that makes enough
-USEFUL_SHARE = 0.2  # a second small student is trained only if it has time for this share of the texts
+USEFUL_SHARE = 0.1  # a further student is trained only if it has time for this share of the texts
+PRUNED_TIME = 0.5  # about the share of its time that a student takes once it is pruned
 CHECKS, CHECK_SECONDS, HEADROOM = 4, 2.0, 1.03  # a cascade is timed whole, and chosen again if it is too slow
 STEP = 2.5  # the factor of speed between two cascades that the frontier shows
 
@@ -63,11 +64,22 @@ def students_from_pool(
     small = small_student(teacher, picked, splits, options, scratch.path)
     static = static_student(teacher, smallest, small, splits, options, scratch.path).first
     smalls, timings = [small.first], [measure(small.score, rows.texts)]
-    if picked != smallest and not budget.allows(timings[0]):
-        frozen = measure(Embedder([open_frozen(teacher, smallest, options).reader]).embed, rows.texts)
-        if budget.load(Timing(USEFUL_SHARE * frozen.seconds, frozen.latency)) <= 1:
-            smalls.append(small_student(teacher, smallest, splits, options, scratch.path).first)
-            timings.append(measure(smalls[-1].score, rows.texts))
+
+    def is_useful(faster: Timing) -> bool:
+        has_time = budget.allows(Timing(USEFUL_SHARE * faster.seconds, faster.latency))
+        return has_time and not budget.allows(timings[-1])
+
+    def add(student: Model) -> None:
+        smalls.append(student.first)
+        timings.append(measure(student.score, rows.texts))
+
+    can_prune = options.epochs and small.first.embedder.first.encoder.spec.family.graph == "bert"
+    if can_prune and is_useful(timings[0].times(PRUNED_TIME)):
+        add(pruned_student(teacher, picked, small, splits, options, scratch.path))
+    if picked != smallest and is_useful(
+        measure(Embedder([open_frozen(teacher, smallest, options).reader]).embed, rows.texts)
+    ):
+        add(small_student(teacher, smallest, splits, options, scratch.path))
     texts, last = list(dict.fromkeys([*rows.texts, *splits.train_texts]))[:4096], model.without_rows().first
     fastest = measure(static.score, texts)
     cascades = [

@@ -150,6 +150,24 @@ def small_student(
     return cached_student(key, train, options, scratch)
 
 
+def pruned_student(
+    teacher: Teacher, model: str, small: Model, splits: Splits, options: DistillOptions, scratch: Path
+) -> Model:
+    """`small`, a tuned `model`, pruned and tuned again. Pruning before any tuning loses more."""
+    from mpd.training.distillation.tuned import tune_student
+
+    def train(work: Path) -> Stage:
+        frozen = fit_frozen(teacher, model, splits, options)
+        log.info("Pruning %s, and tuning it again.", model)
+        start = str(next(iter(small.first.checkpoints), model))  # it has none if tuning did not help
+        reader, weights = tune_student(frozen, splits.train, options, work, start)
+        stage = student_stage(teacher, reader, frozen.head, splits, frozen.templates)
+        return replace(stage, checkpoints=[weights])
+
+    key = "pruned", small.fingerprint, options.epochs, options.seed, _cache_key(teacher, splits)
+    return cached_student(key, train, options, scratch)
+
+
 def static_student(
     teacher: Teacher, source: str, labeller: Model, splits: Splits, options: DistillOptions, scratch: Path
 ) -> Model:
