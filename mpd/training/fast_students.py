@@ -79,7 +79,7 @@ def students_from_pool(
     if picked != smallest and is_useful(
         measure(Embedder([open_frozen(teacher, smallest, options).reader]).embed, rows.texts)
     ):
-        add(small_student(teacher, smallest, splits, options, scratch.path))
+        add(small_student(teacher, smallest, splits, options, scratch.path, ModelTeacher(small)))
     texts, last = list(dict.fromkeys([*rows.texts, *splits.train_texts]))[:4096], model.without_rows().first
     fastest = measure(static.score, texts)
     cascades = [

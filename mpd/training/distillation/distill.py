@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
@@ -21,15 +22,16 @@ from mpd.training.calibration import carry_limits, check_provable
 from mpd.training.distillation import AUTO, STATIC, DistillOptions
 from mpd.training.distillation.cache import cached_student
 from mpd.training.distillation.from_llm import distill_llm
-from mpd.training.distillation.frozen import candidate_models, fit_frozen, pick_model
+from mpd.training.distillation.frozen import FrozenStudent, candidate_models, fit_frozen, pick_model
 from mpd.training.distillation.pool import Splits, label_pool
 from mpd.training.distillation.rounds import read_in_rounds
 from mpd.training.distillation.savings import write_page
 from mpd.training.distillation.stages import Distilled, build_cascade, needs_static_stage, static_then_small
 from mpd.training.distillation.student import fidelity, fit_to_teacher, student_reader, student_stage
-from mpd.training.distillation.teacher import ModelTeacher, Teacher, narrowed
+from mpd.training.distillation.teacher import ModelTeacher, Teacher, narrowed, paid_stage
 
-AUGMENTED_PER_TEXT, MAX_AUGMENTED = 4, 20_000  # for a static student
+AUGMENTED_PER_TEXT, MAX_AUGMENTED = 4, 20_000
+FAR = 0.12  # the share of disagreement, before tuning, at which augmented texts are worth their time
 
 log = logging.getLogger("mpd")
 
@@ -108,9 +110,11 @@ def _distill(teacher: Teacher, texts: list[Text], options: DistillOptions) -> Di
 
 def train_students(teacher: Teacher, splits: Splits, options: DistillOptions, scratch: Path) -> list[Stage]:
     """The student that was asked for, or else a static and a small one, which are to be stages."""
+    is_cheap = teacher.hints.model and not (teacher.hints.large or paid_stage(teacher))
+    labeller = teacher if is_cheap else None
     if options.model not in (AUTO, STATIC):
         splits = read_in_rounds(teacher, str(options.model), splits, options)
-        return [small_student(teacher, str(options.model), splits, options, scratch).first]
+        return [small_student(teacher, str(options.model), splits, options, scratch, labeller).first]
     models = list(map(str, options.start_from)) or candidate_models(teacher.hints)
     source = next((model for model in models if not options.runtime.open(model)[0].spec.masked), None)
     optional = options.model == AUTO and options.agreement is None  # the static student, that is
@@ -118,7 +122,7 @@ def train_students(teacher: Teacher, splits: Splits, options: DistillOptions, sc
         raise MPDError("A static student starts from a sentence model. Name one with --start-from.")
     picked = pick_model(teacher, models, splits, options)
     splits = read_in_rounds(teacher, picked, splits, options)
-    small = small_student(teacher, picked, splits, options, scratch)
+    small = small_student(teacher, picked, splits, options, scratch, labeller)
     if not source or (optional and not needs_static_stage(small.first, teacher, splits)):
         return [small.first]
     static = static_student(teacher, source, small, splits, options, scratch)
@@ -126,17 +130,30 @@ def train_students(teacher: Teacher, splits: Splits, options: DistillOptions, sc
 
 
 def small_student(
-    teacher: Teacher, model: str, splits: Splits, options: DistillOptions, scratch: Path
+    teacher: Teacher,
+    model: str,
+    splits: Splits,
+    options: DistillOptions,
+    scratch: Path,
+    labeller: Teacher | None = None,
 ) -> Model:
-    """A small transformer. It is tuned if that brings it closer to the teacher on the validation rows."""
+    """A small transformer. It is tuned if that brings it closer to the teacher on the validation rows.
+
+    If it starts far from the teacher, it also learns `labeller`'s answers for augmented texts.
+    """
 
     def train(work: Path) -> Stage:
         frozen = fit_frozen(teacher, model, splits, options)
         if options.epochs:
             from mpd.training.distillation.tuned import tune_student
 
-            log.info("Tuning %s on %d texts.", model, len(splits.train))
-            reader, weights = tune_student(frozen, splits.train, options, work)
+            rows, epochs = splits.train, options.epochs
+            if labeller and _is_far(frozen, splits.validation) and (extra := _augmented(splits, options)):
+                log.info("Labelling %d more texts for %s.", len(extra), model)
+                rows = rows.concat(Dataset(extra, probabilities=labeller.answer(extra)))
+                epochs = math.ceil(epochs / 2)  # they repeat the words of the rows many times
+            log.info("Tuning %s on %d texts.", model, len(rows))
+            reader, weights = tune_student(frozen, rows, replace(options, epochs=epochs), work)
             before, after = frozen.divergence(splits.validation), frozen.divergence(splits.validation, reader)
             log.debug("KL divergence from the teacher: %.3f before tuning, %.3f after.", before, after)
             if after < before:
@@ -146,7 +163,7 @@ def small_student(
         return student_stage(teacher, frozen.reader, frozen.head, splits, frozen.templates)
 
     built = Path(options.runtime.locate(model)).name  # which includes the revision and precision
-    key = built, options.epochs, options.seed, _cache_key(teacher, splits)
+    key = built, options.epochs, options.seed, _cache_key(teacher, splits), *["augmented"] * bool(labeller)
     return cached_student(key, train, options, scratch)
 
 
@@ -173,10 +190,9 @@ def static_student(
 ) -> Model:
     """A static student. It needs more rows than the teacher has time for, so `labeller` labels the rest."""
     from mpd.static.export import export_static  # it imports onnx
-    from mpd.static.fitting import BagOfTokens, StaticFeatures, augmented_texts
+    from mpd.static.fitting import BagOfTokens, StaticFeatures
 
-    count = min(AUGMENTED_PER_TEXT * len(splits.train_texts), MAX_AUGMENTED)
-    extra = [*splits.unread, *augmented_texts(splits.train_texts, count, options.seed)]
+    extra = [*splits.unread, *_augmented(splits, options)]
     encoder, location = options.runtime.open(source)
     reader = student_reader(teacher, encoder, location)
 
@@ -198,6 +214,19 @@ def static_student(
 
     key = STATIC, Path(location).name, labeller.fingerprint, extra, _cache_key(teacher, splits)
     return cached_student(key, train, options, scratch)
+
+
+def _augmented(splits: Splits, options: DistillOptions) -> list[Text]:
+    from mpd.static.fitting import augmented_texts  # it imports onnx
+
+    count = min(AUGMENTED_PER_TEXT * len(splits.train_texts), MAX_AUGMENTED)
+    return [*augmented_texts(splits.train_texts, count, options.seed)]
+
+
+def _is_far(student: FrozenStudent, rows: Dataset) -> bool:
+    if rows.space.kind == "regression":  # whose numbers always differ
+        return False
+    return rows.space.disagree(student.probabilities(rows.texts), rows.probabilities).mean() > FAR
 
 
 def _without(texts: list[Text], reserved: Sequence[Text]) -> list[Text]:
