@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.data import RESULTS, add_results, read_results
 from benchmarks.frontier.budget import check_budgets
 from benchmarks.frontier.ours import train_ours
-from benchmarks.frontier.peers import train_peers
+from benchmarks.frontier.peers import PEERS, train_peers
 from benchmarks.frontier.plot import plot
 from benchmarks.frontier.promise import check_promise
 from benchmarks.frontier.tasks import TASKS, FrontierTask
@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--threads", type=int, default=allowed_cpus())
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
@@ -41,7 +42,7 @@ def main() -> None:
         if "ours" in args.steps:
             train_ours(task)
         if "peers" in args.steps:
-            train_peers(task)
+            train_peers(task, args.peers)
         if "promise" in args.steps:
             _record(PROMISE, task, check_promise(task))
         if "time" in args.steps:

@@ -12,7 +12,7 @@ from mpd.errors import MPDError
 from mpd.training.frontier import train_within
 from mpd.training.settings import Settings
 
-MULTIPLES = 10, 100, 1000
+MULTIPLES = 10, 25, 100, 1000
 
 
 def check_budgets(task: FrontierTask) -> Iterator[dict[str, Any]]:

@@ -145,13 +145,13 @@ PEERS |= {name: partial(setfit, body=body) for name, body in SETFIT_MODELS.items
 TAUGHT = ", taught"  # ends the name of a peer that also has our teacher's labels for the pool
 
 
-def train_peers(task: FrontierTask) -> None:
-    """The taught ones wait for a later run if the teacher has not been trained."""
+def train_peers(task: FrontierTask, names: Iterable[str]) -> None:
+    """The taught ones wait for a later run if there is no teacher yet. mpnet would read the pool too slowly."""
     labelled, teacher = task.rows("train-{}"), task.results("teacher")
     lessons = {"": labelled}
     if teacher:
         lessons[TAUGHT] = Rows(labelled.texts + task.pool, labelled.labels + teacher["pool_labels"])
-    for name, fit in PEERS.items():
+    for name in names:
         for ending, rows in lessons.items():
-            if not task.results(name + ending):
-                task.record(name + ending, fit(task, rows)(task.rows("test").texts))
+            if not task.results(name + ending) and name + ending != "SetFit on mpnet" + TAUGHT:
+                task.record(name + ending, PEERS[name](task, rows)(task.rows("test").texts))
