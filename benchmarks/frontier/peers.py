@@ -146,7 +146,7 @@ TAUGHT = ", taught"  # ends the name of a peer that also has our teacher's label
 
 
 def train_peers(task: FrontierTask, names: Iterable[str]) -> None:
-    """The taught ones wait for a later run if there is no teacher yet. mpnet would read the pool too slowly."""
+    """The taught ones wait until there is a teacher. SetFit on mpnet has none, to save time."""
     labelled, teacher = task.rows("train-{}"), task.results("teacher")
     lessons = {"": labelled}
     if teacher:
