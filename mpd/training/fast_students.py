@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from mpd.dataset import Dataset
+from mpd.export.check import MismatchError
 from mpd.files import Scratch
 from mpd.inference.embedder import Embedder
 from mpd.inference.model import Model
@@ -73,9 +74,17 @@ def students_from_pool(
         smalls.append(student.first)
         timings.append(measure(student.score, rows.texts))
 
-    can_prune = options.epochs and small.first.embedder.first.encoder.spec.family.graph == "bert"
+    # A sentence student is narrow, and has too few neurons to spare.
+    can_prune = (
+        options.epochs
+        and picked != smallest
+        and small.first.embedder.first.encoder.spec.family.graph == "bert"
+    )
     if can_prune and is_useful(timings[0].times(PRUNED_TIME)):
-        add(pruned_student(teacher, picked, small, splits, options, scratch.path))
+        try:
+            add(pruned_student(teacher, picked, small, splits, options, scratch.path))
+        except MismatchError as error:
+            log.info("The pruned student is left out. %s", error)
     if picked != smallest and is_useful(
         measure(Embedder([open_frozen(teacher, smallest, options).reader]).embed, rows.texts)
     ):
