@@ -1,6 +1,7 @@
 """Training within a speed budget. The models really run, but a clock that counts their work times them."""
 
 import logging
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -99,6 +100,22 @@ def test_with_a_pool_a_looser_budget_buys_a_cascade_that_is_closer_to_the_teache
         assert chosen(fast)["agreement"] == pytest.approx(fast.choices_["agreement"], abs=0.1)
         agreements.append(fast.choices_["agreement"])
     assert agreements[0] > agreements[1] > 0.5
+
+
+@pytest.mark.slow
+def test_a_student_that_is_too_slow_is_pruned_and_teaches_the_smallest(
+    clock, sized_models, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO, "mpd")
+    wide = str(sized_models / "distilroberta-base")
+    monkeypatch.setattr("mpd.training.fast_students.find_spec", find_spec)
+    monkeypatch.setattr("mpd.training.fast_students.pick_model", lambda *_: wide)
+    monkeypatch.setattr("mpd.training.distillation.distill.FAR", 0)
+    fast = MPDClassifier(model=sized_models / "roberta-large", speed=400, precision="fp32")
+    names = {record["name"] for record in fast.fit(*ROWS, unlabelled=POOL).choices_["frontier"]}
+    assert {"distilroberta-base-pruned student", "all-MiniLM-L6-v2 student"} <= names
+    assert f"more texts for {sized_models / 'all-MiniLM-L6-v2'}" in caplog.text
+    assert speed_of(fast, clock) >= 0.8 * 400
 
 
 @pytest.mark.slow
