@@ -1,6 +1,6 @@
 """The `Encoder` protocol, for a language model that turns prompts into features, and what encoders share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
@@ -123,14 +123,19 @@ def token_batches(lengths: np.ndarray, budget: int, unpadded: bool = False) -> l
 
 
 def encode_in_batches(
-    prompts: Prompts, run: Callable[[Prompts], Features], budget: int, unpadded: bool = False
+    prompts: Prompts,
+    run: Callable[[Prompts], Features],
+    budget: int,
+    unpadded: bool = False,
+    map_batches: Callable[..., Iterable[Features]] = map,
 ) -> Features:
     """Apply `run` to each batch, and restore the rows' order. Prompts that fit one batch are not sorted."""
     if not unpadded and 0 < prompts.input_ids.size <= budget and (prompts.owners[:, -1] != PADDING).any():
         return {name: values.astype(np.float32, copy=False) for name, values in run(prompts).items()}
     features: dict[str, np.ndarray] = {}
-    for rows in token_batches(prompts.lengths, budget, unpadded):
-        for name, values in run(prompts.take(rows)).items():
+    batches = token_batches(prompts.lengths, budget, unpadded)
+    for rows, found in zip(batches, map_batches(lambda rows: run(prompts.take(rows)), batches), strict=True):
+        for name, values in found.items():
             if name not in features:
                 features[name] = np.empty((len(prompts), *values.shape[1:]), np.float32)
             features[name][rows] = values

@@ -3,10 +3,13 @@
 import ctypes
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from weakref import WeakSet
 
+import numpy as np
 import onnxruntime
 
 from mpd.dataset import Features
@@ -18,6 +21,10 @@ from mpd.prompts import Prompts
 
 TOKENS_PER_THREAD = 256  # in one batch
 STATIC_TOKENS = 8192  # in one batch of a static encoder, whose rows then stay in the CPU's cache
+# Streams run a batch on each thread, so no thread waits for another between operators.
+STREAM_BATCHES = 2  # for each thread, at least; with fewer, too many threads would be idle at the end
+STREAM_MAX_WEIGHTS = 2**27  # bytes, of which the streams' session packs a copy of its own
+STREAM_MAX_LENGTH = 512  # tokens; every stream holds attention scores, which grow with its square
 
 _with_thread_pool: WeakSet["CpuEncoder"] = WeakSet()
 
@@ -42,8 +49,11 @@ class CpuEncoder(StoredEncoder):
         self.threads = threads or allowed_cpus()
         self.token_budget = STATIC_TOKENS if self.spec.static else TOKENS_PER_THREAD * self.threads
         self._session_threads = 1 if self.spec.static else self.threads  # lookups are too quick to share
-        self._session = self._open()
+        self._session = self._open(self._session_threads)
         self._inherited, self._reopening = False, threading.Lock()
+        packed = sum(values.nbytes for name, values in self.weights.items() if name != "words")
+        self._may_stream = self._session_threads > 1 and packed <= STREAM_MAX_WEIGHTS
+        self._stream_session: onnxruntime.InferenceSession | None = None
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
         if self._session_threads > 1:
@@ -52,16 +62,39 @@ class CpuEncoder(StoredEncoder):
     def encode(self, prompts: Prompts) -> Features:
         if self._inherited:
             self._reopen()
-        return encode_in_batches(prompts, self._run, self.token_budget, self.spec.reads_padding)
+        unpadded = self.spec.reads_padding
+        if self._suits_streams(prompts) and (session := self._for_streams()):
+            with ThreadPoolExecutor(self.threads) as pool:
+                return encode_in_batches(
+                    prompts, partial(self._run, session), TOKENS_PER_THREAD, unpadded, pool.map
+                )
+        return encode_in_batches(prompts, partial(self._run, self._session), self.token_budget, unpadded)
 
-    def _run(self, batch: Prompts) -> Features:
+    def _run(self, session: onnxruntime.InferenceSession, batch: Prompts) -> Features:
         with self.unchanged():
-            outputs = self._session.run(None, {name: getattr(batch, name) for name in self._inputs})
+            outputs = session.run(None, {name: getattr(batch, name) for name in self._inputs})
         return dict(zip(self._outputs, outputs, strict=True))
 
-    def _open(self) -> onnxruntime.InferenceSession:
+    def _open(self, threads: int) -> onnxruntime.InferenceSession:
         with self.opening():
-            return open_session(self.folder / GRAPH, self._session_threads)
+            return open_session(self.folder / GRAPH, threads)
+
+    def _suits_streams(self, prompts: Prompts) -> bool:
+        rows, length = prompts.input_ids.shape
+        least = STREAM_BATCHES * self.threads
+        if not self._may_stream or rows < least or length > STREAM_MAX_LENGTH:
+            return False
+        return np.minimum(prompts.lengths, TOKENS_PER_THREAD).sum() >= least * TOKENS_PER_THREAD
+
+    def _for_streams(self) -> onnxruntime.InferenceSession | None:
+        """A session with no threads of its own, opened on first use. None if the folder has since gone."""
+        with self._reopening:
+            if self._may_stream and not self._stream_session:
+                try:
+                    self._stream_session = self._open(1)
+                except (MPDError, OSError):
+                    self._may_stream = False
+            return self._stream_session
 
     def _reopen(self) -> None:
         """Give a forked child a session with its own threads.
@@ -71,7 +104,7 @@ class CpuEncoder(StoredEncoder):
         with self._reopening:
             if self._inherited:
                 with suppress(MPDError, OSError):
-                    self._session = self._open()
+                    self._session = self._open(self._session_threads)
                 self._inherited = False
 
 
