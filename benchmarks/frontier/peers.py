@@ -24,7 +24,6 @@ Predict = Callable[[list[str]], Any]
 PENALTIES = 1, 10, 100  # scikit-learn's C
 SETFIT_MODELS = {"SetFit": SMALL_SENTENCE_MODEL, "SetFit on mpnet": SENTENCE_MODEL}
 SETFIT_STEPS = {"banking77": 300, "recalls": 300}  # a cap: its default epoch has up to 94,000 steps there
-SETFIT_TOKENS = 128  # that it reads of a text while it is tuned
 SETFIT_BATCH = 32  # its default in prediction
 _MARKS = re.compile(r"[^\w\s]")
 
@@ -69,21 +68,17 @@ def fasttext(task: FrontierTask, rows: Rows) -> Predict:
 
 def setfit(task: FrontierTask, rows: Rows, body: str) -> Predict:
     """Its body is tuned on the labelled rows with its default arguments, and its head is fitted to `rows`."""
-    import torch
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
-
-    from mpd.encoders.reference import fast_products
 
     if not (folder := task.folder(f"setfit-{Path(body).name}")).exists():
         model, labelled = SetFitModel.from_pretrained(body), task.rows("train-{}")
         with tempfile.TemporaryDirectory() as logs:
             quiet = {"save_strategy": "no", "report_to": "none", "show_progress_bar": False}
             steps = SETFIT_STEPS.get(task.name, -1)
-            arguments = TrainingArguments(logs, max_steps=steps, max_length=SETFIT_TOKENS, **quiet)
+            arguments = TrainingArguments(logs, max_steps=steps, **quiet)
             table = Dataset.from_dict({"text": labelled.texts, "label": labelled.labels})
-            with fast_products(torch.device("cpu")):
-                Trainer(model, arguments, table).train()
+            Trainer(model, arguments, table).train()
         model.save_pretrained(folder)
     return _logistic(task, SetFitModel.from_pretrained(str(folder)).encode, rows)
 
