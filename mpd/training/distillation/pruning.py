@@ -60,7 +60,7 @@ def keep_neurons(up: Linear, down: Linear, seen: Activations, count: int) -> Non
     own = covariance[:, kept]
     penalty = RIDGE * own.diagonal().mean().clamp(min=1e-12) * torch.eye(count, device=own.device)
     weight = torch.linalg.solve(own + penalty, covariance @ down.weight.T.double()).T.float().contiguous()
-    down.bias += down.weight @ mean - weight @ mean[kept]
+    down.bias.data += down.weight @ mean - weight @ mean[kept]
     up.weight.data, up.bias.data, down.weight.data = up.weight[kept], up.bias[kept], weight
     up.out_features = down.in_features = count
 
