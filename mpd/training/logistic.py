@@ -8,6 +8,9 @@ import numpy as np
 from mpd.tasks.label_space import LabelSpace
 
 MEMORY, MAX_HALVINGS = 6, 20
+# A step must gain this share of what the slope predicts (Armijo's rule). Otherwise one that jumps across the
+# minimum to nearly the same loss would pass for convergence.
+SUFFICIENT_DECREASE = 0.01
 
 
 def fit_logistic(
@@ -61,7 +64,7 @@ def _lbfgs(
         step = _direction(gradient, history)
         for _ in range(MAX_HALVINGS):
             new_loss, new_gradient = objective(point + step)
-            if new_loss < loss:
+            if loss - new_loss > SUFFICIENT_DECREASE * abs(np.vdot(gradient, step)):
                 break
             step /= 2
         else:

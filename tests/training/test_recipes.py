@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sklearn import linear_model
 from sklearn import metrics as theirs
@@ -125,6 +125,7 @@ def test_logistic_regression_matches_scikit_learn(seed, classes, penalty):
 
 @quick
 @given(st.integers(0, 999), st.sampled_from(["single", "multi"]))
+@example(832, "single")  # a full step lands across the minimum, at nearly the same loss
 def test_calibration_is_logistic_regression(seed, kind):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(80, 3))
@@ -132,7 +133,8 @@ def test_calibration_is_logistic_regression(seed, kind):
     terms, weights = x[:, None] if kind == "multi" else np.stack([0 * x, x], 1), rng.uniform(0.5, 1.5, 80)
     labels, classes = ([[1] * one for one in y.tolist()], [1]) if kind == "multi" else (y.tolist(), [0, 1])
     rows = Dataset([""] * 80, labels, space=LabelSpace.of(kind, classes), weights=weights.tolist())
-    expected = LogisticRegression(C=4, fit_intercept=False, tol=1e-8).fit(x, y, weights).coef_[0]
+    relative = weights / weights.mean()  # only the weights' ratios count
+    expected = LogisticRegression(C=4, fit_intercept=False, tol=1e-8).fit(x, y, relative).coef_[0]
     found = fit_weights(terms, rows, np.zeros(3), np.full(3, 2.0))
     np.testing.assert_allclose(found, expected, atol=0.01)
 
