@@ -42,7 +42,8 @@ def composed(text: str) -> str:
 def mostly_capitals(text: str) -> bool:
     sample = text[:_CASE_SAMPLE]
     encoded = sample.encode("ascii", "ignore")
-    if len(encoded) - len(encoded.translate(None, _SMALL_LETTERS)) > (1 - MOSTLY) * len(sample):
+    small = len(encoded) - len(encoded.translate(None, _SMALL_LETTERS))
+    if len(sample) - small < MOSTLY * len(sample):
         return False  # the fast path, which most texts take
     capitals = sum(map(str.isupper, sample))
     return capitals >= _FEWEST_CAPITALS and capitals >= MOSTLY * sum(map(str.isalpha, sample))

@@ -6,7 +6,7 @@ import unicodedata
 from dataclasses import asdict
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from mpd import MPDError
@@ -107,6 +107,7 @@ def test_only_a_text_that_a_template_follows_gets_a_stop(templates, stops):
 
 @seeded
 @given(messy)
+@example("AAAA")  # with the "a", exactly the share of capitals that is lowered
 @pytest.mark.slow
 def test_any_text_keeps_something_to_read_and_the_default_changes_nothing(text):
     assert Preparation()(text) == text
