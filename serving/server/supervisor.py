@@ -100,13 +100,14 @@ class Supervisor:
             with writer:
                 self._processes[number] = fork(partial(self._work, number, writer))
             reports.append(reader)
-        for reader in reports:
+        for number, reader in zip(numbers, reports, strict=True):
             with reader:
                 try:
                     failure = reader.recv()
                 except EOFError:
                     failure = "A worker ended as it started."
             if failure and not self._stopping:
+                self._processes[number].join()  # or it would stay as a zombie, once replaced
                 raise MPDError(failure)
 
     def _load(self, name: str) -> None:

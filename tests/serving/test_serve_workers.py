@@ -40,4 +40,4 @@ def test_a_replacement_that_is_killed_as_it_starts_is_replaced_too(tiny_folder):
         wait_until(lambda: server.log.count("Starting another") == 2, 60)
         server.http.headers["Connection"] = "close"
         assert {classify(server, ["rain"]).status_code for _ in range(10)} == {200}
-        assert len(supervisor.children()) == 2
+        wait_until(lambda: len(supervisor.children()) == 2, 60)
