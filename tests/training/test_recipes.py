@@ -168,13 +168,16 @@ def test_auto_keeps_its_defaults_when_rows_are_too_few_or_all_alike():
         )
 
 
-@pytest.mark.parametrize(("classes", "noise"), [(3, 0), (3, 1), (6, 1)])
+@pytest.mark.parametrize("classes", [3, 4, 5, 6])
+@pytest.mark.parametrize("noise", [0, 1])
 def test_features_that_say_nothing_do_no_better_than_chance_on_held_out_rows(classes, noise):
     labels, rng = np.tile(np.arange(classes), 12), np.random.default_rng(0)
-    # One draw of so few rows can beat chance by luck, so the mean of several is tested.
+    # One draw of so few rows can beat chance by luck, so the draws are fixed.
     draws = 1 + noise * rng.standard_normal((8, len(labels), 3, 3, 64), np.float32)
     fits = [auto.fit(embedded({"states": states}, labels, classes), FitOptions()) for states in draws]
-    assert np.mean([fit.losses.mean() for fit in fits]) > 0.95 * np.log(classes)
+    losses = [fit.losses.mean() for fit in fits]
+    assert min(losses) > 0.85 * np.log(classes)
+    assert np.mean(losses) > 0.95 * np.log(classes)
 
 
 @quick
