@@ -110,7 +110,7 @@ def test_a_student_that_is_too_slow_is_pruned_and_teaches_the_smallest(
     wide = str(sized_models / "distilroberta-base")
     monkeypatch.setattr("mpd.training.fast_students.find_spec", find_spec)
     monkeypatch.setattr("mpd.training.fast_students.pick_model", lambda *_: wide)
-    monkeypatch.setattr("mpd.training.distillation.distill.FAR", 0)
+    monkeypatch.setattr("mpd.training.distillation.distill.AUGMENTATION_THRESHOLD", 0)
     fast = MPDClassifier(model=sized_models / "roberta-large", speed=400, precision="fp32")
     names = {record["name"] for record in fast.fit(*ROWS, unlabelled=POOL).choices_["frontier"]}
     assert {"distilroberta-base-pruned student", "all-MiniLM-L6-v2 student"} <= names

@@ -31,7 +31,7 @@ from mpd.training.distillation.student import fidelity, fit_to_teacher, student_
 from mpd.training.distillation.teacher import ModelTeacher, Teacher, narrowed, paid_stage
 
 AUGMENTED_PER_TEXT, MAX_AUGMENTED = 4, 20_000
-FAR = 0.12  # the share of disagreement, before tuning, at which augmented texts are worth their time
+AUGMENTATION_THRESHOLD = 0.12  # the disagreement before tuning above which augmented texts pay
 
 log = logging.getLogger("mpd")
 
@@ -139,7 +139,7 @@ def small_student(
 ) -> Model:
     """A small transformer. It is tuned if that brings it closer to the teacher on the validation rows.
 
-    If it starts far from the teacher, it also learns `labeller`'s answers for augmented texts.
+    If it often disagrees with the teacher, it also learns `labeller`'s answers for augmented texts.
     """
 
     def train(work: Path) -> Stage:
@@ -148,7 +148,7 @@ def small_student(
             from mpd.training.distillation.tuned import tune_student
 
             rows, epochs = splits.train, options.epochs
-            if labeller and _is_far(frozen, splits.validation) and (extra := _augmented(splits, options)):
+            if labeller and _needs_augmentation(frozen, splits) and (extra := _augmented(splits, options)):
                 log.info("Labelling %d more texts for %s.", len(extra), model)
                 rows = rows.concat(Dataset(extra, probabilities=labeller.answer(extra)))
                 epochs = math.ceil(epochs / 2)  # they repeat the words of the rows many times
@@ -163,7 +163,7 @@ def small_student(
         return student_stage(teacher, frozen.reader, frozen.head, splits, frozen.templates)
 
     built = Path(options.runtime.locate(model)).name  # which includes the revision and precision
-    key = built, options.epochs, options.seed, _cache_key(teacher, splits), *["augmented"] * bool(labeller)
+    key = built, options.epochs, options.seed, _cache_key(teacher, splits), labeller is not None
     return cached_student(key, train, options, scratch)
 
 
@@ -223,10 +223,11 @@ def _augmented(splits: Splits, options: DistillOptions) -> list[Text]:
     return [*augmented_texts(splits.train_texts, count, options.seed)]
 
 
-def _is_far(student: FrozenStudent, rows: Dataset) -> bool:
+def _needs_augmentation(student: FrozenStudent, splits: Splits) -> bool:
+    rows = splits.validation
     if rows.space.kind == "regression":  # whose numbers always differ
         return False
-    return rows.space.disagree(student.probabilities(rows.texts), rows.probabilities).mean() > FAR
+    return student.disagreement(rows.texts, rows.probabilities) > AUGMENTATION_THRESHOLD
 
 
 def _without(texts: list[Text], reserved: Sequence[Text]) -> list[Text]:

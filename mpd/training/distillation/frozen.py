@@ -50,6 +50,10 @@ class FrozenStudent:
     def probabilities(self, texts: Sequence[Text]) -> np.ndarray:
         return self.space.probabilities(frozen_vectors(self, texts) @ self.weights.T + self.biases)
 
+    def disagreement(self, texts: Sequence[Text], expected: np.ndarray) -> float:
+        """The share of texts whose label differs from that of the teacher's `expected` probabilities."""
+        return float(self.space.disagree(self.probabilities(texts), expected).mean())
+
     def divergence(self, rows: Dataset, tuned: Reader | None = None) -> float:
         """The mean KL divergence from the teacher, on this model or with the same head on a `tuned` one."""
         embedder = Embedder([tuned]) if tuned else Embedder([self.reader]).cached()

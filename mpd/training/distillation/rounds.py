@@ -55,7 +55,7 @@ def read_in_rounds(teacher: Teacher, model: str, splits: Splits, options: Distil
             return _with_read(splits, texts, checked_answers(teacher, texts)) if texts else splits
         last, seconds_each = divergence, (time.perf_counter() - start) / len(texts)
         if space.kind != "regression":  # whose numbers always differ
-            surprise = float(space.disagree(student.probabilities(texts), probabilities).mean())
+            surprise = student.disagreement(texts, probabilities)
         splits = _with_read(splits, texts, probabilities)
     return splits
 
