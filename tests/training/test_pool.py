@@ -1,5 +1,8 @@
 """Class names and unlabelled rows, on features whose classes are known."""
 
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 import ot
 import pytest
@@ -11,6 +14,7 @@ from sklearn.preprocessing import normalize
 
 from mpd.head import LabelWords
 from mpd.training.recipes import FitOptions, auto, self_training
+from mpd.training.recipes.off_topic import on_topic
 from tests.training.embedded import embedded
 
 WIDTH = 48
@@ -99,6 +103,19 @@ def test_a_pool_about_something_else_does_no_harm(shots):
     assert mean_gain(shots, [0] * 4 + [1] * 4, [1] * 4) > -0.02
 
 
+@pytest.mark.parametrize(("shots", "masked"), [(0, False), (1, False), (1, True)])
+def test_a_pool_that_is_half_about_something_else_still_helps(shots, masked):
+    assert mean_gain(shots, [1] * 8, [1] * 4, masked) > 0.05
+
+
+@pytest.mark.parametrize(("classes", "kept"), [(4, 4), (5, 8), (8, 8)])
+def test_part_of_a_pool_is_left_out_only_if_no_class_is_about_it(classes, kept):
+    labels, hidden = np.arange(2 * classes) % classes, np.arange(320) % 8
+    pool = replace(embedded(topics(hidden, 2)), texts=list(map(str, hidden)))
+    found = on_topic(embedded(topics(labels, 1), labels, classes), FitOptions(pool=pool))
+    assert Counter(found.texts) == {str(label): 40 for label in range(kept)}
+
+
 @pytest.mark.parametrize("shots", [0, 1])
 def test_an_even_pool_helps_with_few_labels(shots):
     assert mean_gain(shots, [1] * 4, [1] * 4) > 0.05
@@ -139,6 +156,27 @@ def test_a_skewed_pool_does_not_swell_the_rare_class_where_classes_overlap():
     plain, taught = fitted(data), fitted(data, draw(skewed[:600], 2, 2.2, True))
     before, after = (np.mean(fit.head.fused(test).argmax(axis=1) == skewed) for fit in (plain, taught))
     assert taught.choices["pool_rows"] == 600 and after > before
+
+
+def test_a_none_class_gets_modes_which_tell_its_scattered_strays():
+    def rows(count, seed, none):
+        """Six classes, and strays from twenty other clusters."""
+        clusters = np.append(np.arange(6 * count) % 6, 6 + np.arange(5 * count) % 20)
+        data = embedded(draw(clusters, seed), np.minimum(clusters, 6), 7)
+        return replace(data, space=replace(data.space, none=none))
+
+    test = rows(200, 9, None)
+    plain, split = (fitted(rows(12, 1, none)) for none in (None, 6))
+    before, after = (
+        np.mean(fit.head.fused(test.features).argmax(axis=1) == test.labels) for fit in (plain, split)
+    )
+    assert "modes" not in plain.choices and split.choices["modes"] > 10 and after > before + 0.02
+
+
+def test_pairs_start_less_sure_than_single_texts():
+    single, new = labelled(3, 1, masked=True), draw(np.arange(300) % 3, 9, masked=True)
+    sure, unsure = (fitted(rows).head.logits(new) for rows in (single, replace(single, texts=[("", "")] * 3)))
+    assert unsure == pytest.approx(0.4 * sure, abs=1e-4)
 
 
 def test_a_pool_does_not_make_one_row_a_class_sure_of_itself():

@@ -20,6 +20,7 @@ from mpd.training.recipes import MANY_CLASSES, Fit, FitOptions, clearly_better, 
 from mpd.training.recipes.design import Design, Projection
 from mpd.training.recipes.linear import Hyperparameters, LinearFit, LinearProblem
 from mpd.training.recipes.modes import median_class_size
+from mpd.training.recipes.off_topic import on_topic
 from mpd.training.recipes.pool import assess_clusters, fit_with_pool
 from mpd.training.recipes.scaling import scale_scores
 
@@ -54,6 +55,8 @@ def fit(train: Dataset, options: FitOptions) -> Fit:
             "The label words say the opposite of the labels, so they are left out. Are labels swapped?"
         )
         options = replace(options, words={})
+    if _can_use_pool(train, options):
+        options = replace(options, pool=on_topic(train, options))
     problem, best, losses = _default_fit(train, options, split=True)
     if problem.modes.any_split and median_class_size(problem.targets) >= MIN_SHOTS_AGAINST_MODES:
         *_, unsplit_losses = unsplit = _default_fit(train, options, split=False)
@@ -70,7 +73,7 @@ def fit(train: Dataset, options: FitOptions) -> Fit:
         choices["name_rows"] = problem.name_rows
     if problem.modes.any_split:
         choices["modes"] = int(problem.modes.counts.max())
-    if train.space.kind == "single" and len(options.pool) >= max(MIN_POOL, len(train.space.classes)):
+    if _can_use_pool(train, options):
         with_pool, measures = fit_with_pool(problem, best)
         pool_hurts = enough_rows(train) and clearly_better(
             losses + MAX_POOL_HARM, _validation_losses(problem, with_pool), 0
@@ -80,6 +83,10 @@ def fit(train: Dataset, options: FitOptions) -> Fit:
             best, choices["pool_rows"] = with_pool, len(options.pool)
         choices |= measures
     return _as_head(problem, best, choices)
+
+
+def _can_use_pool(train: Dataset, options: FitOptions) -> bool:
+    return train.space.kind == "single" and len(options.pool) >= max(MIN_POOL, len(train.space.classes))
 
 
 def _default_fit(

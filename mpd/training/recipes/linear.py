@@ -62,7 +62,8 @@ class LinearProblem:
         self.weights = rows.row_weights
         self.design, self._words = cache(self._design), cache(self._score_words)
         matrix = self.design(Hyperparameters.layers, Hyperparameters.sentence_share).rows
-        self.modes = Modes.of(matrix, self.targets, split and space.kind == "single", options.seed)
+        split = split and space.kind == "single"
+        self.modes = Modes.of(matrix, self.targets, split, options.seed, space.none_index)
         self.folds = stratified_folds(train.targets, options.seed, bool(self.name_rows))
         self.validation = np.concatenate([np.zeros(0, int), *self.folds])
         self.validation_rows = replace(train, features={}).take(self.validation)

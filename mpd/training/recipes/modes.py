@@ -1,4 +1,4 @@
-"""A class that is far larger than the rest, such as "other", is split into clusters, called modes.
+"""The none class, and any class that is far larger than the rest, is split into clusters, called modes.
 
 A single direction for such a class would absorb its small neighbours. Each mode gets a prototype.
 """
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 MIN_MODES = 8  # a class is split if it is at least this many times the size of the median one
+NONE_ROWS = 3  # for each mode of the none class, whose rows have little in common
 MAX_MODES = 32  # the most prototypes that the kernel takes
 ROUNDS = 10  # of k-means
 
@@ -18,15 +19,21 @@ class Modes:
     targets: np.ndarray  # [N, M]
 
     @classmethod
-    def of(cls, rows: np.ndarray, targets: np.ndarray, split: bool, seed: int) -> "Modes":
-        counts = targets.sum(axis=0)
-        if not split or counts.max() < MIN_MODES * (median := median_class_size(targets)):
+    def of(
+        cls, rows: np.ndarray, targets: np.ndarray, split: bool, seed: int, none: int | None = None
+    ) -> "Modes":
+        """`none` is the column of the none class."""
+        sizes = targets.sum(axis=0)
+        counts = sizes // median_class_size(targets) if split else np.zeros(len(sizes), int)
+        counts[counts < MIN_MODES] = 1
+        if split and none is not None:
+            counts[none] = max(counts[none], sizes[none] // NONE_ROWS)
+        if counts.max() == 1:
             return cls(np.arange(len(counts)), targets)
         parts = []
-        for column, count in zip(targets.T, counts, strict=True):
+        for column, count in zip(targets.T, np.minimum(counts, MAX_MODES), strict=True):
             found = np.full(len(rows), -1)
-            clusters = min(count // median, MAX_MODES)
-            found[column] = k_means(rows[column], clusters, seed) if clusters >= MIN_MODES else 0
+            found[column] = k_means(rows[column], count, seed) if count > 1 else 0
             parts.append(found[:, None] == np.arange(max(found.max(), 0) + 1))
         return cls(np.repeat(np.arange(len(parts)), [part.shape[1] for part in parts]), np.hstack(parts))
 

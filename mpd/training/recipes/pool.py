@@ -24,8 +24,10 @@ MAX_POOL_WEIGHT = 20  # in a class's centroid, its pool rows weigh at most as mu
 SHARPNESS = 3.0  # the standard deviation of a mixture's logits over the pool
 LABELLED_SHARE = 0.5  # of those logits, the part from the labelled rows' model, in the anchored mixture
 PRIOR_WEIGHT = 0.5  # of the log of each class's estimated share, likewise
-MIXTURE_WEIGHT = 0.6  # the most weight that the anchored mixture gets in the average
-HALF_SKEW = 0.028  # evenness is 0.5 where skew * classes ** (1 / 6) equals this
+# In the finished model, unless it has only names. More would cost a class that the pool lacks its recall.
+FINAL_PRIOR_WEIGHT = 1.25
+MIXTURE_WEIGHT = 0.8  # the most weight that the anchored mixture gets in the average
+HALF_SKEW = 0.036  # evenness is 0.5 where skew * classes ** (1 / 6) equals this
 # Each of these maps a range of measured values, linearly, to a range of weights.
 AGREEMENT = [0.05, 0.4], [0.25, 1.0]  # the share of the logits' variance that lies between clusters
 COVERAGE = [0.1, 0.35], [0.0, 1.0]  # the labelled rows' mean percentile of density
@@ -42,6 +44,7 @@ class Mixture:
     posteriors: np.ndarray  # [N, M], of the pool's rows
     weights: np.ndarray  # [d, M]
     offsets: np.ndarray  # [M]
+    priors: np.ndarray  # [M]: the log of each class's share, on the scale of the offsets
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,10 @@ def fit_with_pool(problem: LinearProblem, first: LinearFit) -> tuple[LinearFit, 
     known, rows = np.split(labeller.design.rows, [len(problem.targets)])
     even, agreed = assess_clusters(rows, labeller.logits(first.projection), known, problem.modes.targets)
     covered = _coverage(problem, labeller.design)
-    # Names are unlike any text, so without labelled rows a low coverage doesn't rule out self-training.
-    self_training = even * agreed * (covered if problem.train else 1.0)
-    mixture = (1 - self_training) * agreed * covered * MIXTURE_WEIGHT
+    # Names are unlike any text, so without labelled rows neither measure counts as much against the pool.
+    trust = agreed**2 if problem.train else agreed
+    self_training = even * trust * (covered if problem.train else 1.0)
+    mixture = (1 - self_training) * trust * covered**2 * MIXTURE_WEIGHT
     members = []
     if self_training >= MIN_WEIGHT:
         members.append(_Member(self_trainer(labeller), self_training, SHRINKAGE[labeller.solver]))
@@ -118,10 +122,10 @@ def fit_mixture(
         offsets = -(centroids**2).sum(axis=1) / 2
         scores = rows @ centroids.T + offsets - members * squares / totals  # less each row's pull on itself
         gain = (1 - anchor) * SHARPNESS / _spread(scores)
-        priors = prior_weight * np.log(sizes / sizes.mean() + 0.1)
-        posteriors = softmax(gain * scores + priors + anchor * SHARPNESS / spread * logits)
+        priors = np.log(sizes / sizes.mean() + 0.1)
+        posteriors = softmax(gain * scores + prior_weight * priors + anchor * SHARPNESS / spread * logits)
     scale = spread / (LABELLED_SHARE * SHARPNESS)
-    return Mixture(posteriors, scale * gain * centroids.T, scale * (gain * offsets + priors))
+    return Mixture(posteriors, scale * gain * centroids.T, scale * gain * offsets, scale * priors)
 
 
 def coverage(rows: np.ndarray, known: np.ndarray, classes: int) -> float:
@@ -184,12 +188,13 @@ def _coverage(problem: LinearProblem, design: Design) -> float:
 def _mixture_learner(labeller: PseudoLabeller) -> Learner:
     problem, design = labeller.problem, labeller.design
     known, rows = np.split(design.rows, [len(problem.targets)])
+    prior_weight = FINAL_PRIOR_WEIGHT if problem.train else PRIOR_WEIGHT
 
     def learn(start: Projection, fold: np.ndarray) -> tuple[Projection, np.ndarray]:
         targets = problem.weighted_targets
         targets[fold] = 0
         mixture = fit_mixture(rows, labeller.logits(start), known, targets, anchored=True)
-        change = design.projection(mixture.weights).shifted(mixture.offsets)
+        change = design.projection(mixture.weights).shifted(mixture.offsets + prior_weight * mixture.priors)
         projection = start.plus(change.times(1 / problem.inverse_temperature))
         return projection, projection.views(take_features(problem.features, fold))
 

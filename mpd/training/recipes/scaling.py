@@ -13,6 +13,7 @@ from mpd.training.recipes.linear import LinearFit, LinearProblem
 # Normal priors of the weights, set on the dev rows of the paper's nine tasks.
 SCALE_STD, WORD_STD = 0.6, 0.3  # as shares of the default inverse temperature
 MIN_SCALE = 0.15  # likewise; validation rows that look like noise must not invert the scores
+PAIR_SHOTS = 1.5  # pairs are harder than single texts: with so many rows a class, the default is halved
 CLASS_PRIOR_MEANS, CLASS_PRIOR_STDS = [0.5], [0.3]  # for the log of a class's share of the rows
 MULTI_PRIOR_MEANS, MULTI_PRIOR_STDS = [1.0, 0.0], [0.5, 1.0]  # for a label's log odds, and for a constant
 
@@ -24,6 +25,8 @@ def scale_scores(problem: LinearProblem, linear: LinearFit, scores: np.ndarray, 
     """
     train, space = problem.train, problem.train.space
     default, beta = linear.shrinkage * problem.inverse_temperature, problem.word_weight
+    if train.pairs and train.space.kind == "single":
+        default *= mean_shots(train) / (mean_shots(train) + PAIR_SHOTS)
     validation, counts = problem.validation_rows, problem.weights @ problem.targets
     if space.exclusive:
         sizes = np.maximum(counts, 0.5) / problem.modes.counts
