@@ -38,6 +38,9 @@ SLACK = 3.0  # over the square root of the rows: a small sample shows too few st
 DISCOUNT_RANGE, MAX_DISCOUNT = (0.8, 2.7), 0.8
 WHITENED_RANGE = 0.8, 2.0  # with `axes`, distances are the more telling
 FAR_RATIO, FAR_DISTANCE = 2.6, 1.1  # the fall ends no sooner than so many medians, or this squared distance
+# Where the head is very sure, the fall starts later: by so much of its span for each factor of e by which the
+# probability of the other classes lies below the top of this range. Accurate classifiers so stay calibrated.
+DOUBT_RANGE, DELAY = (0.001, 0.05), 0.1
 MIN_DISCOUNT_ROWS = 16  # fewer training texts say too little about what is familiar
 _MIN_DEVIATIONS = 0.05, 0.005  # of the log distance and the topic
 STEPS = 2048  # in a unit of length. Products of such integers add up exactly in float32, in any batch.
@@ -139,7 +142,8 @@ class TrainingProfile:
         if not (span := self.discount_range):
             return probabilities
         start, end = np.array(span)
-        shares = np.clip((distances - start) / (end - start), 0, MAX_DISCOUNT)[:, None]
+        delays = DELAY * np.log(DOUBT_RANGE[1] / np.clip(1 - probabilities.max(axis=1), *DOUBT_RANGE))
+        shares = np.clip((distances - start) / (end - start) - delays, 0, MAX_DISCOUNT)[:, None]
         return ((1 - shares) * probabilities + shares * target).astype(np.float32)
 
     def anonymised(self) -> "TrainingProfile":

@@ -76,7 +76,10 @@ def discounted(
     if not profile.discount_range:
         return given
     (start, end), target = profile.discount_range, space.stray_probabilities
-    shares = g("Clip", g("Div", g("Sub", distance, start), end - start), 0.0, novelty.MAX_DISCOUNT)
+    doubt = g("Clip", g("Sub", 1.0, g("ReduceMax", given, [1], keepdims=0)), *novelty.DOUBT_RANGE)
+    delays = g("Mul", g("Log", g("Div", novelty.DOUBT_RANGE[1], doubt)), novelty.DELAY)
+    shares = g("Sub", g("Div", g("Sub", distance, start), end - start), delays)
+    shares = g("Clip", shares, 0.0, novelty.MAX_DISCOUNT)
     return g("Add", given, g("Mul", g("Unsqueeze", shares, [1]), g("Sub", target.astype(np.float32), given)))
 
 

@@ -28,6 +28,18 @@ def test_probabilities_keep_their_sum_and_order_and_most_familiar_ones_their_bit
     assert (familiar.argmax(axis=1) == before.argmax(axis=1)).all()
 
 
+def test_a_very_sure_answer_keeps_its_confidence_longer_but_not_for_ever():
+    profile = TrainingProfile(np.zeros((1, 1)), np.sort(np.random.default_rng(0).standard_normal(500)))
+    (start, end), equal = profile.discount_range, np.full(2, 0.5)
+    before = np.float32([[0.9, 0.1], [0.9999, 0.0001], [1, 0]])
+    near, far = (
+        profile.discounted(before, np.full(3, start + share * (end - start)), equal) for share in (0.3, 1.2)
+    )
+    assert near[:, 0] == pytest.approx([0.78, 0.9999, 1]) and far[:, 0] == pytest.approx(
+        [0.58, 0.6, 0.6], abs=1e-4
+    )
+
+
 @pytest.mark.parametrize("reference", [np.arange(15.0), np.ones(100)])
 def test_few_or_identical_training_texts_discount_nothing(reference):
     before = np.float32([[0.9, 0.1]])
