@@ -32,6 +32,7 @@ from mpd.serving.server.running import ServerOptions, listen, public_url, web_se
 
 _TICK = 0.1  # seconds between looks at the signal to stop
 _ATTEMPTS = 3  # at starting a dead worker's replacement, before the server stops
+HUNG_SECONDS = 300  # that a worker may take to load a model, which is several times what the largest needs
 
 log = logging.getLogger("mpd")
 
@@ -118,13 +119,19 @@ class Supervisor:
             loaded = open_copy(copy, path, options)
             check_off_gpu(encoders_of(loaded))
             for number in self._processes:
-                self._peers.call(number, "prepare", name, str(copy))
+                self._call_or_kill(number, "prepare", name, str(copy))
         for number in self._processes:
-            self._peers.call(number, "switch")
+            self._call_or_kill(number, "switch")
         for encoder in encoders_of(loaded):
             self._copies.setdefault(encoder, scratch)
         self._loaded[name] = loaded
         log_loaded(name, loaded, options)
+
+    def _call_or_kill(self, number: int, *method_and_arguments: str) -> None:
+        """A worker that hangs would hold up every reload, and then serve the old model. It is replaced."""
+        if self._peers.call(number, *method_and_arguments, timeout=HUNG_SECONDS) is None:
+            log.error("A worker does not answer.")
+            self._processes[number].kill()
 
     def _reload(self, name: str) -> bool:
         try:
@@ -166,10 +173,15 @@ def _join(registry: ModelRegistry, peers: Peers, number: int) -> None:
     """Make a worker's registry part of the whole server."""
     prepared: list[ServedModel] = []
 
-    def prepare(name: str, copy: str) -> None:
+    def prepare(name: str, copy: str) -> bool:
         prepared[:] = [
             registry.prepare(name, open_copy(Path(copy), registry.folders[name], registry.options))
         ]
+        return True
+
+    def switch() -> bool:
+        registry.switch(prepared.pop())
+        return True
 
     def reload(name: str) -> None:
         if not peers.call(SUPERVISOR, "reload", name):
@@ -177,7 +189,7 @@ def _join(registry: ModelRegistry, peers: Peers, number: int) -> None:
 
     methods: dict[str, Callable[..., object]] = {
         "prepare": prepare,
-        "switch": lambda: registry.switch(prepared.pop()),
+        "switch": switch,
         "metrics": lambda: peers.save_metrics(registry.own_metrics()),
     }
     threading.Thread(target=peers.listen(number, methods).serve_forever, daemon=True).start()
