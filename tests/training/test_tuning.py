@@ -20,12 +20,13 @@ from mpd.files import work_folder
 from mpd.inference.embedder import Embedder
 from mpd.inference.stage import Stage
 from mpd.storage.loading import load_classifier
+from mpd.tasks.label_space import LabelSpace
 from mpd.training.rows import training_rows
 from mpd.training.settings import Settings
 from mpd.training.train import train
 from mpd.training.trainer import Trainer
 from mpd.training.tuning import PROGRESS_FILES, FinetuneOptions, tunable_model
-from mpd.training.tuning.finetune import MAX_HELD_OUT, choose_schedule, hold_out
+from mpd.training.tuning.finetune import choose_schedule, hold_out
 from mpd.training.tuning.loop import Schedule
 from mpd.training.tuning.snapshots import Progress
 from tests import tiny
@@ -232,8 +233,15 @@ def test_held_out_rows_are_stratified_share_no_text_and_empty_no_class(seed):
     held = hold_out(dataset, seed)
     assert np.array_equal(held[: len(rows) : 5], held[len(rows) :])
     counts = dataset.targets[: len(rows)][held[: len(rows)]].sum(axis=0)
-    assert (counts < sizes).all() and counts.sum() == min(-(-len(rows) // 4), MAX_HELD_OUT, sum(sizes - 1))
+    wanted = min(-(-len(rows) // 4), max(500, -(-len(rows) // 10)))
+    assert (counts < sizes).all() and counts.sum() == min(wanted, sum(sizes - 1))
     assert np.abs(counts - counts.sum() * (sizes - 1) / max(sum(sizes - 1), 1)).max() <= 1
+
+
+@pytest.mark.parametrize(("count", "held"), [(400, 100), (3000, 500), (9000, 900)])
+def test_many_rows_give_a_larger_held_out_set(count, held):
+    rows = Dataset(list(map(str, range(count))), [row % 2 for row in range(count)], space=LabelSpace([0, 1]))
+    assert hold_out(rows, 0).sum() == held
 
 
 @pytest.mark.slow

@@ -33,8 +33,10 @@ from mpd.training.tuning import FinetuneOptions, tunable_model
 from mpd.training.tuning.loop import Schedule, exported, main_metric, tune
 from mpd.training.tuning.snapshots import Progress
 
-HELD_OUT_SHARE, MAX_HELD_OUT = 0.25, 500  # of the training rows, if there are no dev rows
-NEGLIGIBLE_SHARE = 0.1  # if more of the rows were held out, the model is tuned again with them
+# Without dev rows, so many training rows are held out, within these shares of them. Where rows are many,
+# tuning gains about a point, which a few hundred rows can't show.
+HELD_OUT, HELD_OUT_SHARES = 500, (0.1, 0.25)
+NEGLIGIBLE_SHARE = 0.125  # if more of the rows were held out, the model is tuned again with them
 
 MIN_STEPS, EPOCHS, BATCH, RATE, LORA_RATE = 100, 3, 8, 2e-5, 3e-4
 # For a sentence model. Its batch grows with the rows, and its rate with the root of the batch.
@@ -92,7 +94,7 @@ def hold_out(rows: Dataset, seed: int) -> np.ndarray:
     classes = rows.targets.argmax(axis=1)
     distinct = distinct[np.argsort(classes[distinct], kind="stable")]
     spare = distinct[np.diff(classes[distinct], prepend=-1) == 0]  # all but the first of each class
-    count = min(len(spare), math.ceil(HELD_OUT_SHARE * len(distinct)), MAX_HELD_OUT)
+    count = min(len(spare), math.ceil(np.clip(HELD_OUT, *np.multiply(HELD_OUT_SHARES, len(distinct)))))
     return np.isin(hashes, hashes[spare[np.arange(count) * len(spare) // max(count, 1)]])
 
 
