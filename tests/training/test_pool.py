@@ -14,6 +14,7 @@ from sklearn.preprocessing import normalize
 
 from mpd.head import LabelWords
 from mpd.training.recipes import FitOptions, auto, self_training
+from mpd.training.recipes.modes import k_means
 from mpd.training.recipes.off_topic import on_topic
 from tests.training.embedded import embedded
 
@@ -171,6 +172,13 @@ def test_a_none_class_gets_modes_which_tell_its_scattered_strays():
         np.mean(fit.head.fused(test.features).argmax(axis=1) == test.labels) for fit in (plain, split)
     )
     assert "modes" not in plain.choices and split.choices["modes"] > 10 and after > before + 0.02
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(3, 80), st.integers(2, 32), st.integers(0, 100))
+def test_no_mode_gives_away_a_single_row(count, modes, seed):
+    sizes = np.bincount(k_means(draw(np.arange(count), seed)["pooled"], modes, seed))
+    assert sizes.sum() == count and len(sizes) <= modes and sizes.min() >= 3
 
 
 def test_pairs_start_less_sure_than_single_texts():

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpd.kernels.sinkhorn_numpy import unit
+
 MIN_MODES = 8  # a class is split if it is at least this many times the size of the median one
-NONE_ROWS = 3  # for each mode of the none class, whose rows have little in common
+NONE_ROWS = 2  # for each starting mode of the none class, whose rows have little in common
+MIN_ROWS = 3  # in a mode, so that its weights don't give away a single row's vector
 MAX_MODES = 32  # the most prototypes that the kernel takes
 ROUNDS = 10  # of k-means
 
@@ -63,10 +66,14 @@ def median_class_size(targets: np.ndarray) -> int:
 
 
 def k_means(rows: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Each row's cluster by the cosine, numbered from 0 with none empty."""
+    """Each row's cluster by the cosine, numbered from 0 with none under `MIN_ROWS`."""
     centres = rows[np.random.default_rng(seed).permutation(len(rows))[:count]]
     for _ in range(ROUNDS):
-        lengths = np.maximum(np.linalg.norm(centres, axis=1), 1e-12)
-        _, clusters = np.unique((rows @ centres.T / lengths).argmax(axis=1), return_inverse=True)
+        cosines = rows @ unit(centres).T
+        _, clusters = np.unique(cosines.argmax(axis=1), return_inverse=True)
         centres = (np.arange(clusters.max() + 1)[:, None] == clusters).astype(np.float32) @ rows
-    return clusters
+    while True:
+        sizes = np.bincount(clusters := cosines.argmax(axis=1), minlength=cosines.shape[1])
+        if sizes.min() >= min(MIN_ROWS, len(rows)):
+            return clusters
+        cosines = np.delete(cosines, sizes.argmin(), axis=1)
