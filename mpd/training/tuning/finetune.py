@@ -34,7 +34,7 @@ from mpd.training.tuning.loop import Schedule, exported, main_metric, tune
 from mpd.training.tuning.snapshots import Progress
 
 # Without dev rows, so many training rows are held out, within these shares of them. Where rows are many,
-# tuning gains about a point, which a few hundred rows can't show.
+# tuning may gain only a point, which a few hundred rows can't show.
 HELD_OUT, HELD_OUT_SHARES = 500, (0.1, 0.25)
 NEGLIGIBLE_SHARE = 0.125  # if more of the rows were held out, the model is tuned again with them
 
