@@ -211,6 +211,15 @@ def topic_vectors(features: Features) -> np.ndarray:
     return features["states"][:, :, -1].mean(axis=1, dtype=np.float32)
 
 
+def first_component(vectors: np.ndarray, rounds: int) -> np.ndarray:
+    """`[N]`: the vectors' first principal component, up to a factor, by power iteration."""
+    centred = vectors - vectors.mean(axis=0)
+    along = centred @ centred[(centred**2).sum(axis=1).argmax()]
+    for _ in range(rounds):
+        along = centred @ (along / max(np.abs(along).max(), 1) @ centred)
+    return along
+
+
 def _members(targets: np.ndarray) -> np.ndarray:
     """`[N, classes]`. A regression's row counts for its nearer end. Rows with no label are a class too."""
     top = targets.max(axis=1, keepdims=True)
@@ -246,10 +255,7 @@ def _halved(vectors: np.ndarray, rows: np.ndarray, smallest: float) -> Iterator[
     if len(rows) < 2 * smallest:
         yield rows
         return
-    centred = vectors[rows] - vectors[rows].mean(axis=0)
-    along = centred @ centred[(centred**2).sum(axis=1).argmax()]
-    for _ in range(_POWER_ROUNDS):
-        along = centred @ (along / max(np.abs(along).max(), 1) @ centred)
+    along = first_component(vectors[rows], _POWER_ROUNDS)
     for half in np.array_split(np.argsort(along, kind="stable"), 2):
         yield from _halved(vectors, rows[half], smallest)
 

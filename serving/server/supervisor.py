@@ -32,7 +32,7 @@ from mpd.serving.server.running import ServerOptions, listen, public_url, web_se
 
 _TICK = 0.1  # seconds between looks at the signal to stop
 _ATTEMPTS = 3  # at starting a dead worker's replacement, before the server stops
-HUNG_SECONDS = 300  # that a worker may take to load a model, which is several times what the largest needs
+HUNG_SECONDS = 300  # that a worker may take to load a model, before it is replaced
 
 log = logging.getLogger("mpd")
 

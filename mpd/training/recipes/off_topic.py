@@ -7,6 +7,7 @@ and the labelled rows of every class lie on that other side.
 import numpy as np
 
 from mpd.dataset import Dataset, concat_features
+from mpd.inference.novelty import first_component
 from mpd.kernels.sinkhorn_numpy import unit
 from mpd.training.recipes import POOL_VECTORS, FitOptions
 from mpd.training.recipes.design import Design
@@ -47,10 +48,7 @@ def on_topic(train: Dataset, options: FitOptions) -> Dataset:
 
 def _two_means(rows: np.ndarray) -> np.ndarray:
     """`[N]`: each row's side, by k-means from a cut across the principal direction."""
-    centred = rows - rows.mean(axis=0)
-    along = centred @ centred[(centred**2).sum(axis=1).argmax()]
-    for _ in range(ROUNDS):
-        along = centred @ (unit(along) @ centred)
+    along = first_component(rows, ROUNDS)
     for _ in range(ROUNDS):
         if (along > 0).any() and (along <= 0).any():
             along = _positions(rows, rows, along > 0)
