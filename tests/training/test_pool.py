@@ -181,6 +181,11 @@ def test_no_mode_gives_away_a_single_row(count, modes, seed):
     assert sizes.sum() == count and len(sizes) <= modes and sizes.min() >= 3
 
 
+def test_copies_of_one_row_make_no_mode_of_their_own():
+    clusters = k_means(np.tile(draw(np.arange(30), 1)["pooled"], (3, 1)), 32, 0)
+    assert np.bincount(clusters[:30]).min() >= 3
+
+
 def test_pairs_start_less_sure_than_single_texts():
     single, new = labelled(3, 1, masked=True), draw(np.arange(300) % 3, 9, masked=True)
     sure, unsure = (fitted(rows).head.logits(new) for rows in (single, replace(single, texts=[("", "")] * 3)))

@@ -11,7 +11,7 @@ from mpd.kernels.sinkhorn_numpy import unit
 
 MIN_MODES = 8  # a class is split if it is at least this many times the size of the median one
 NONE_ROWS = 2  # for each starting mode of the none class, whose rows have little in common
-MIN_ROWS = 3  # in a mode, so that its weights don't give away a single row's vector
+MIN_ROWS = 3  # distinct ones in a mode, so that its weights don't give away a single row's vector
 MAX_MODES = 32  # the most prototypes that the kernel takes
 ROUNDS = 10  # of k-means
 
@@ -72,8 +72,10 @@ def k_means(rows: np.ndarray, count: int, seed: int) -> np.ndarray:
         cosines = rows @ unit(centres).T
         _, clusters = np.unique(cosines.argmax(axis=1), return_inverse=True)
         centres = (np.arange(clusters.max() + 1)[:, None] == clusters).astype(np.float32) @ rows
+    distinct = list({row.tobytes(): index for index, row in enumerate(rows)}.values())
     while True:
-        sizes = np.bincount(clusters := cosines.argmax(axis=1), minlength=cosines.shape[1])
-        if sizes.min() >= min(MIN_ROWS, len(rows)):
+        clusters = cosines.argmax(axis=1)
+        sizes = np.bincount(clusters[distinct], minlength=cosines.shape[1])
+        if sizes.min() >= min(MIN_ROWS, len(distinct)):
             return clusters
         cosines = np.delete(cosines, sizes.argmin(), axis=1)
